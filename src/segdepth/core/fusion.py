@@ -1,7 +1,8 @@
 """From a stream of samples to one prediction."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from copy import deepcopy
 from itertools import chain
 from typing import Any
 
@@ -55,14 +56,20 @@ def fuse(samples: Iterable[Sample], size: tuple[int, int], calibration: Calibrat
     return _fuse_rows(chain([first], stream), size, slice(0, size[0]), calibration)
 
 
+def fuse_growing(samples: Iterable[Sample], size: tuple[int, int], counts: Container[int]) -> Iterator[Prediction]:
+    """What `fuse` gives for the first n samples, for each n in `counts`, from one pass over them."""
+    totals = _Totals(size, slice(0, size[0]))
+    for count, sample in enumerate(samples, 1):
+        totals.add(sample)
+        if count in counts:
+            yield deepcopy(totals).finish(Calibration())
+
+
 def _fuse_rows(samples: Iterable[Sample], size: tuple[int, int], rows: slice, calibration: Calibration) -> Prediction:
-    classes, depth = _ClassTotals(size, rows), _DepthTotals(size, rows)
+    totals = _Totals(size, rows)
     for sample in samples:
-        if sample.class_scores is not None:
-            classes.add(sample)
-        if sample.depth is not None:
-            depth.add(sample)
-    return Prediction(**classes.finish(calibration.temperature), **depth.finish(calibration.variance_scale))
+        totals.add(sample)
+    return totals.finish(calibration)
 
 
 def _fuse_in_strips(samples: list[Sample], size: tuple[int, int], calibration: Calibration) -> Prediction:
@@ -92,6 +99,22 @@ def _fuse_in_strips(samples: list[Sample], size: tuple[int, int], calibration: C
         return full
 
     return Prediction(**maps, _probs=probs, _strips=prob_strips)
+
+
+class _Totals:
+    def __init__(self, size: tuple[int, int], rows: slice) -> None:
+        self.classes, self.depth = _ClassTotals(size, rows), _DepthTotals(size, rows)
+
+    def add(self, sample: Sample) -> None:
+        if sample.class_scores is not None:
+            self.classes.add(sample)
+        if sample.depth is not None:
+            self.depth.add(sample)
+
+    def finish(self, calibration: Calibration) -> Prediction:
+        """Uses the totals up."""
+        classes, depth = self.classes.finish(calibration.temperature), self.depth.finish(calibration.variance_scale)
+        return Prediction(**classes, **depth)
 
 
 class _ClassTotals:

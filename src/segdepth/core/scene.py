@@ -18,12 +18,18 @@ class Scene:
         labels: int16 (H, W), class indices from 0 and `VOID` where there is none; None if the frame has no labels.
         depth: float32 (H, W), metres, and 0 where unknown; None if the frame has no depth. It may lie outside
             the domain's range: see `valid_depth`.
+        original: If the image has been scaled, the `digest` that it had before.
     """
 
     id: str
     image: Tensor
     labels: Tensor | None = None
     depth: Tensor | None = None
+    original: str = ""
+
+    def digest(self) -> str:
+        """By which a model remembers that it has seen this frame."""
+        return self.original or image_digest(self.image)
 
 
 def valid_depth(depth: Tensor, depth_range: tuple[float, float]) -> Tensor:

@@ -1,8 +1,9 @@
 """The loop over a split that `evaluate` and `score` share."""
 
 import logging
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -53,20 +54,51 @@ def score_split(
     """
     if out.has(SCORES_FILE):
         log.info("%s is finished already. Pass --overwrite to score again.", out.path)
-        return read_result(out.path).scores
+    else:
+        score_together(split, lambda scene: [predict(scene)], scoring, {out: extra or {}})
+    return read_result(out.path).scores
+
+
+def score_together(
+    split: Split,
+    predict: Callable[[Scene], Iterable[Prediction | Estimate]],
+    scoring: Scoring,
+    extras: Mapping[OutputFolder, Mapping[str, Any]],
+) -> None:
+    """As `score_split`, for several results from one pass: `predict` answers once for each folder, in their order."""
+    boards = {out: _resume(split, scoring, out) for out in extras if not out.has(SCORES_FILE)}
+    done = set.intersection(*(board.images() for board in boards.values())) if boards else set(split.ids)
+    if done and boards:
+        log.info("Resuming after %d of %d frames.", len(done), len(split))
+    saved = time.monotonic()
+    with task("Scoring", len(split), len(done)) as advance:
+        for scene in split.subset(index for index, image in enumerate(split.ids) if image not in done):
+            if scene.labels is not None or scene.depth is not None:
+                for out, estimate in zip(extras, predict(scene), strict=True):
+                    if out in boards:
+                        _add(boards[out], scene, estimate)
+            advance()
+            if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES * math.sqrt(len(boards)):
+                for out, board in boards.items():
+                    write_state(out.file(_STATE_FILE), board.snapshot())
+                saved = time.monotonic()
+    for out, board in boards.items():
+        _finish(board, split, out, extras[out])
+
+
+def _resume(split: Split, scoring: Scoring, out: OutputFolder) -> Scoreboard:
     board = Scoreboard(split.domain, scoring)
     if out.has(_STATE_FILE):
         board.absorb(read_state(out.file(_STATE_FILE)), out.file(_STATE_FILE))
-        log.info("Resuming after %d of %d frames.", len(board.images()), len(split))
-    _count(board, split, predict, out)
-    _report_gaps(board, split)
+    return board
 
-    result = summarise(board, scoring, {frame.id: frame.original or frame.id for frame in split.frames()})
-    result = replace(result, scores=result.scores | to_json({"data": _data(split), **(extra or {})}))
-    result.write(out)
+
+def _finish(board: Scoreboard, split: Split, out: OutputFolder, extra: Mapping[str, Any]) -> None:
+    _report_gaps(board, split)
+    result = summarise(board, board.scoring, {frame.id: frame.original or frame.id for frame in split.frames()})
+    replace(result, scores=result.scores | to_json({"data": _data(split), **extra})).write(out)
     if out.has(_STATE_FILE):
         out.file(_STATE_FILE).unlink()
-    return result.scores
 
 
 def _data(split: Split) -> dict[str, Any]:
@@ -83,23 +115,8 @@ def _content(split: Split) -> str:
     return json_digest([scenes, [part.path.stat().st_size for part in parts]])
 
 
-def _count(board: Scoreboard, split: Split, predict: Predict, out: OutputFolder) -> None:
-    done, saved = board.images(), time.monotonic()
-    with task("Scoring", len(split), len(done)) as advance:
-        for index, image in enumerate(split.ids):
-            if image in done:
-                continue
-            _add(board, split[index], predict)
-            advance()
-            if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
-                write_state(out.file(_STATE_FILE), board.snapshot())
-                saved = time.monotonic()
-
-
-def _add(board: Scoreboard, scene: Scene, predict: Predict) -> None:
-    if scene.labels is None and scene.depth is None:
-        return
-    estimate, device = predict(scene), torch.device("cpu")
+def _add(board: Scoreboard, scene: Scene, estimate: Prediction | Estimate) -> None:
+    device = torch.device("cpu")
     if isinstance(estimate, Prediction):
         source = f"The prediction for frame {scene.id!r}"
         maps = {

@@ -10,7 +10,7 @@ from segdepth.core.digests import tensors_digest
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.progress import task
-from segdepth.core.scene import VOID, Scene, image_digest, valid_depth
+from segdepth.core.scene import VOID, Scene, valid_depth
 from segdepth.data.dataset import Split
 from segdepth.models.model import Frames
 from segdepth.training.holdout import Parts
@@ -41,7 +41,7 @@ def survey(parts: Parts, domain: Domain) -> Survey:
     with task("Reading the frames", sum(map(len, vars(parts).values()))) as advance:
         for name, part in vars(parts).items():
             for scene in _scenes(part):
-                seen[name][scene.id] = image_digest(scene.image)
+                seen[name][scene.id] = scene.digest()
                 truths = {key: truth for key in ("labels", "depth") if (truth := getattr(scene, key)) is not None}
                 digest = tensors_digest(truths, [digest, scene.id, seen[name][scene.id]])
                 if name == "train" and domain.classes and scene.labels is not None:

@@ -16,6 +16,7 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.output import OutputFolder, claim, require_apart
 from segdepth.core.progress import track
 from segdepth.data.check import open_split
+from segdepth.data.dataset import Split
 from segdepth.inference.cache import FeatureCache
 from segdepth.inference.predictor import Predictor
 from segdepth.models.encoder import Encoder
@@ -41,15 +42,21 @@ _RESCUE_SECONDS = 60
 
 
 def train(
-    recipe: Recipe, data: Path, out: Path, *, split: str = "train", device: str = "auto", overwrite: bool = False
+    recipe: Recipe,
+    data: Path | Split,
+    out: Path,
+    *,
+    split: str = "train",
+    device: str = "auto",
+    overwrite: bool = False,
 ) -> None:
-    """Resumes what `out` holds of the same work, and leaves a finished model as it is."""
+    """On a dataset's `split`, or on the frames given. Resumes what `out` holds; a finished model stays."""
     target = choose_device(device)
     fabric = make_fabric(recipe, target)
     if recipe.tensorboard:
         require_tensorboard()
     require_apart(out, [recipe.init, recipe.encoder])
-    frames = open_split(data, split)
+    frames = data if isinstance(data, Split) else open_split(data, split)
     domain, parts = trained_domain(recipe, frames.domain), divide(frames, recipe.holdout)
     start = Start(recipe, domain)
     found = survey(parts, domain)

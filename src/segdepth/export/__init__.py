@@ -1,0 +1,1 @@
+"""From a predictor to an ONNX file."""

@@ -24,10 +24,15 @@ def blank(width: int, height: int) -> Image.Image:
     return Image.new("RGB", (width, height), PAPER)
 
 
+def printable(words: str) -> str:
+    """On one line, and without what a file name may hold but no font can show."""
+    return "".join(letter if letter.isprintable() else " " for letter in words)
+
+
 def text(words: str, limit: int, size: int = 14, bold: bool = False, colour: tuple[int, ...] = INK) -> Image.Image:
     """One line, shortened in the middle if it is wider than `limit` pixels."""
     face = font(size, bold)
-    line = whole = "".join(letter if letter.isprintable() else " " for letter in words)
+    line = whole = printable(words)
     keep = min(len(whole), limit) // 2
     while keep >= 0 and (len(line) > limit or face.getlength(line) > limit):
         line = whole[:keep] + "…" + whole[len(whole) - keep :]

@@ -11,14 +11,26 @@ from segdepth.core.errors import SegdepthError
 
 @dataclass(frozen=True)
 class Measured:
-    """Reads as "value ± spread", and is ranked by its value."""
+    """Reads as "value ± spread" above its 95 % `interval`, with whichever it has, and is ranked by its value."""
 
-    value: float
-    spread: float
+    value: float | None
+    spread: float | None = None
+    interval: Sequence[float] | None = None
 
 
 # None and NaN stand for what is undefined.
 Value = str | float | Measured | None
+
+
+class Quoted(tuple[Value, ...]):
+    """A row with the paper's figures. It is set apart, and takes no part in the ranking."""
+
+
+@dataclass(frozen=True)
+class Heading:
+    """Among the rows, it starts a part of the table. Each part has its own best cells."""
+
+    title: str
 
 
 @dataclass(frozen=True)
@@ -28,29 +40,42 @@ class Column:
         group: A heading shared with its neighbours of the same group.
         better: The direction in which the best cell lies; None marks no cell.
         digits: After the decimal point. An int has none.
+        signed: Whether positive numbers get a plus, as differences do.
     """
 
     title: str
     group: str = ""
     better: Literal["higher", "lower"] | None = None
     digits: int = 3
+    signed: bool = False
 
 
 class Cell(NamedTuple):
     text: str
+    interval: str
     best: bool
+
+
+class Line(NamedTuple):
+    """A row, with the title of the part that it is in."""
+
+    part: str
+    quoted: bool
+    values: Sequence[Value]
+    cells: Sequence[Cell]
 
 
 @dataclass(frozen=True)
 class Table:
-    """The first column names the rows."""
+    """The first column names the rows. `name` is that of its CSV and LaTeX files, as far as a file name allows."""
 
     columns: Sequence[Column]
-    rows: Sequence[Sequence[Value]]
+    rows: Sequence[Sequence[Value] | Heading]
     caption: str = ""
+    name: str = "table"
 
     def __post_init__(self) -> None:
-        for row in self.rows:
+        for row in self._values():
             if len(row) != len(self.columns):
                 raise SegdepthError(f"The row {row!r} has {len(row)} cells. Give one per column: {len(self.columns)}.")
 
@@ -59,31 +84,70 @@ class Table:
         return [(group, len(list(run))) for group, run in groupby(column.group for column in self.columns)]
 
     def holds_text(self, index: int) -> bool:
-        return all(row[index] is None or isinstance(row[index], str) for row in self.rows)
+        return all(row[index] is None or isinstance(row[index], str) for row in self._values())
 
-    def cells(self) -> list[tuple[Cell, ...]]:
-        """Row by row. Values that read the same share the mark, and a column in which all do has none."""
-        columns = [_cells(column, [row[index] for row in self.rows]) for index, column in enumerate(self.columns)]
-        return list(zip(*columns, strict=True))
+    def without_empty_columns(self) -> "Table":
+        """Leaves out the columns in which only quoted rows have a value, or none has."""
+        ours = [row for row in self._values() if not isinstance(row, Quoted)]
+        kept = [index for index in range(len(self.columns)) if any(_is_defined(row[index]) for row in ours)]
+        rows = [
+            row if isinstance(row, Heading) else (Quoted if isinstance(row, Quoted) else list)(row[i] for i in kept)
+            for row in self.rows
+        ]
+        return Table([self.columns[index] for index in kept], rows, self.caption, self.name)
+
+    def lines(self) -> list[Line]:
+        """Values that read the same share the mark, and a column in which all do has none."""
+        parts: list[tuple[str, list[Sequence[Value]]]] = [("", [])]
+        for row in self.rows:
+            if isinstance(row, Heading):
+                parts.append((row.title, []))
+            else:
+                parts[-1][1].append(row)
+        lines = []
+        for title, rows in parts:
+            cells = zip(*(_cells(column, rows, index) for index, column in enumerate(self.columns)), strict=True)
+            lines += [Line(title, isinstance(row, Quoted), row, each) for row, each in zip(rows, cells, strict=True)]
+        return lines
+
+    def _values(self) -> list[Sequence[Value]]:
+        return [row for row in self.rows if not isinstance(row, Heading)]
 
 
-def _cells(column: Column, values: list[Value]) -> list[Cell]:
-    ranks = [_rank(value, column.digits) for value in values]
-    distinct = {rank for rank in ranks if rank is not None}
-    best = (max if column.better == "higher" else min)(distinct) if column.better and len(distinct) > 1 else math.nan
-    return [Cell(_text(value, column.digits), rank == best) for value, rank in zip(values, ranks, strict=True)]
-
-
-def _rank(value: Value, digits: int) -> float | None:
+def number_of(value: Value) -> float | None:
+    """None for text and for what is undefined."""
     number = value.value if isinstance(value, Measured) else value
-    return None if number is None or isinstance(number, str) or math.isnan(number) else round(float(number), digits)
+    return None if number is None or isinstance(number, str) or math.isnan(number) else number
 
 
-def _text(value: Value, digits: int) -> str:
+def reading(value: Value, digits: int = 3, signed: bool = False) -> str:
+    """How a value is written, without its interval."""
     if isinstance(value, str):
         return value
-    if _rank(value, digits) is None:
+    if (number := number_of(value)) is None:
         return "–"
-    if isinstance(value, Measured):
-        return f"{_text(value.value, digits)} ± {_text(value.spread, digits)}"
-    return (f"{value:,}" if isinstance(value, int) else f"{value:z,.{digits}f}").replace("-", "−")
+    sign = "+" * signed
+    text = (f"{number:{sign},}" if isinstance(number, int) else f"{number:{sign}z,.{digits}f}").replace("-", "−")
+    spread = number_of(value.spread) if isinstance(value, Measured) else None
+    return text if spread is None else f"{text} ± {reading(spread, digits)}"
+
+
+def _is_defined(value: Value) -> bool:
+    return isinstance(value, str) or number_of(value) is not None
+
+
+def _cells(column: Column, rows: list[Sequence[Value]], index: int) -> list[Cell]:
+    numbers = [None if isinstance(row, Quoted) else number_of(row[index]) for row in rows]
+    ranks = [None if number is None else round(float(number), column.digits) for number in numbers]
+    distinct = {rank for rank in ranks if rank is not None}
+    best = (max if column.better == "higher" else min)(distinct) if column.better and len(distinct) > 1 else math.nan
+    return [
+        Cell(reading(row[index], column.digits, column.signed), _interval(row[index], column), rank == best)
+        for row, rank in zip(rows, ranks, strict=True)
+    ]
+
+
+def _interval(value: Value, column: Column) -> str:
+    if not isinstance(value, Measured) or value.interval is None or number_of(value) is None:
+        return ""
+    return " to ".join(reading(end, column.digits, column.signed) for end in value.interval)

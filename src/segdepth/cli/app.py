@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from segdepth.cli import cache, compare, console, data, demo, evaluate, predict, score, show, train
+from segdepth.cli import cache, compare, console, data, demo, evaluate, predict, score, show, study, train
 from segdepth.cli.memory import reuse_freed_memory
 from segdepth.core.errors import SegdepthError
 from segdepth.core.progress import watching
@@ -18,6 +18,7 @@ app.command()(train.train)
 app.command()(evaluate.evaluate)
 app.command()(score.score)
 app.command()(compare.compare)
+app.command()(study.study)
 app.command()(show.show)
 app.add_typer(data.app, name="data")
 app.add_typer(cache.app, name="cache")

@@ -55,12 +55,18 @@ class OutputFolder:
 
 @contextmanager
 def claim(
-    path: Path, command: str, settings: Mapping[str, Any], *, overwrite: bool = False, adds: bool = False
+    path: Path,
+    command: str,
+    settings: Mapping[str, Any],
+    *,
+    overwrite: bool = False,
+    adds: bool = False,
+    patience: float = 0,
 ) -> Iterator[OutputFolder]:
     """Holds a folder that is new, empty, or has the work of the same command with the same (JSON) settings.
 
     With `overwrite`, any folder will do, and the files that segdepth wrote there before are removed first,
-    unless they are this command's and it `adds` to its folder.
+    unless they are this command's and it `adds` to its folder. It waits `patience` seconds for another process.
     """
     header = json.loads(json.dumps({"format": FORMAT, "command": command, "settings": settings}))
     if path.exists() and not path.is_dir():
@@ -68,7 +74,7 @@ def claim(
     if path.is_dir() and not overwrite and not (path / _LEDGER).exists():
         _require_empty(path)
     path.mkdir(parents=True, exist_ok=True)
-    with _locked(path):
+    with _locked(path, patience):
         earlier, files = _read_ledger(path)
         for leftover in path.rglob(f"{PARTIAL_PREFIX}*") if earlier else ():
             if leftover.is_file() and _nearest_claim(leftover) == path:
@@ -92,9 +98,9 @@ def require_apart(out: Path, inputs: Iterable[str | Path]) -> None:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _locked(path: Path, patience: float) -> Iterator[None]:
     # The system drops this lock when its process dies, so a killed run is no obstacle.
-    lock = FileLock(path / _LOCK, timeout=0)
+    lock = FileLock(path / _LOCK, timeout=patience)
     try:
         lock.acquire()
     except Timeout:

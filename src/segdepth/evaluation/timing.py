@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import Any
 
@@ -13,26 +14,47 @@ from segdepth.data.dataset import Split
 from segdepth.inference.predictor import Predictor
 
 WARM_UP, RUNS = 2, 20
-_FEWEST_RUNS, _SECONDS = 3, 5.0  # a slow model stops early
+_FEWEST_RUNS, _SECONDS = 3, 5.0  # for each predictor: a slow one stops early
 
 
 def time_inference(predictor: Predictor, split: Split) -> dict[str, Any]:
     """One image at a time, already on the device, and without the feature cache."""
-    device, seconds = predictor.device, []
+    return _summary(predictor.device, [seconds for (seconds,) in _rounds([predictor], split)])
+
+
+def time_in_turns(predictors: Sequence[Predictor], split: Split) -> list[dict[str, Any]]:
+    """As `time_inference` for each, with the mean and the deviation of its time ÷ the first one's on the same image."""
+    rounds, times = _rounds(predictors, split), []
+    for index, predictor in enumerate(predictors):
+        ratios = [seconds[index] / seconds[0] for seconds in rounds]
+        relative = {"ratio": statistics.mean(ratios), "ratio_std": statistics.stdev(ratios)}
+        times.append(_summary(predictor.device, [seconds[index] for seconds in rounds]) | relative)
+    return times
+
+
+def _rounds(predictors: Sequence[Predictor], split: Split) -> list[list[float]]:
+    rounds = []
     for index in track(list(islice(cycle(range(len(split))), WARM_UP + RUNS)), "Timing"):
-        image = split[index].image.to(device)
-        synchronise(device)
-        began = time.perf_counter()
-        predictor(image)
-        synchronise(device)
-        seconds.append(time.perf_counter() - began)
-        if len(seconds) >= WARM_UP + _FEWEST_RUNS and sum(seconds) > _SECONDS:
+        image = split[index].image
+        rounds.append([_seconds(predictor, image.to(predictor.device)) for predictor in predictors])
+        if len(rounds) >= WARM_UP + _FEWEST_RUNS and sum(map(sum, rounds)) > _SECONDS * len(predictors):
             break
-    milliseconds = [1000 * value for value in seconds[WARM_UP:]]
+    return rounds[WARM_UP:]
+
+
+def _seconds(predictor: Predictor, image: torch.Tensor) -> float:
+    synchronise(image.device)
+    began = time.perf_counter()
+    predictor(image)
+    synchronise(image.device)
+    return time.perf_counter() - began
+
+
+def _summary(device: torch.device, seconds: Sequence[float]) -> dict[str, Any]:
     return {
-        "mean_ms": statistics.mean(milliseconds),
-        "std_ms": statistics.stdev(milliseconds),
-        "runs": len(milliseconds),
+        "mean_ms": 1000 * statistics.mean(seconds),
+        "std_ms": 1000 * statistics.stdev(seconds),
+        "runs": len(seconds),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "threads": torch.get_num_threads(),
     }

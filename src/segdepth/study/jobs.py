@@ -1,0 +1,174 @@
+"""The jobs of a study: train a model, score an entry, time an entry."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import torch
+
+from segdepth.core.files import write_json
+from segdepth.core.fusion import fuse_growing
+from segdepth.core.output import claim
+from segdepth.core.prediction import Prediction
+from segdepth.core.scene import Scene
+from segdepth.core.settings import parse
+from segdepth.evaluation.loop import score_together
+from segdepth.evaluation.timing import time_in_turns
+from segdepth.inference.cache import FeatureCache
+from segdepth.inference.predictor import Predictor, describe, draw_samples, load, models_of, predict_batch
+from segdepth.metrics.results import SCORES_FILE
+from segdepth.models.folder import MODEL_FILE
+from segdepth.study.matrix import CLEAR, Condition, Entry
+from segdepth.study.study import Study
+from segdepth.training.recipe import Recipe
+from segdepth.training.train import train
+
+TIME_FORMAT = 1
+TIME_FILE = "time.json"
+# These say how the work is spread, and leave a model what it is.
+_SPREAD = {"format", "accumulate", "devices", "workers", "tensorboard"}
+
+
+class Job(Protocol):
+    """
+    Attributes:
+        name: Also its folder, below the study's.
+        needs: The jobs whose results it reads.
+        result: The file that it writes last.
+    """
+
+    result: ClassVar[str]
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def needs(self) -> tuple["Job", ...]: ...
+
+    def essence(self, study: Study) -> dict[str, Any]:
+        """As JSON, all that shapes the result besides `needs`. Defaults are left out: a later release adds some."""
+
+    def run(self, study: Study, out: Path) -> None:
+        """Resumes what `out` holds."""
+
+
+@dataclass(frozen=True)
+class Train:
+    name: str
+    recipe: Recipe
+    needs: tuple[Job, ...] = ()
+    result: ClassVar[str] = MODEL_FILE
+
+    def essence(self, study: Study) -> dict[str, Any]:
+        recipe = self.recipe.model_dump(mode="json", exclude=_SPREAD, exclude_defaults=True)
+        return {"recipe": recipe, **study.sources.train.identity}
+
+    def run(self, study: Study, out: Path) -> None:
+        train(self.recipe, study.sources.train.split, out, device=study.device)
+
+
+@dataclass(frozen=True)
+class Score:
+    """With several `sizes`, the entry's own is scored into the job's folder, and each other into members-N in it."""
+
+    entry: Entry
+    condition: Condition
+    sizes: tuple[int, ...]
+    needs: tuple[Job, ...]
+    result: ClassVar[str] = SCORES_FILE
+
+    @property
+    def name(self) -> str:
+        return "-".join(filter(None, (f"scores/{self.entry.name}", self.condition.name)))
+
+    def part(self, size: int) -> str:
+        """Where the result for that many members lies in the job's folder."""
+        return "" if size == self.entry.method.members else f"members-{size:02}"
+
+    def essence(self, study: Study) -> dict[str, Any]:
+        # A result holds the counts of both protocols.
+        scoring = study.plan.scoring.model_dump(mode="json", exclude={"protocol"}, exclude_defaults=True)
+        sizes = {self.part(size): size for size in self.sizes}
+        own = {"scoring": scoring, "sizes": sizes, "samples": self.entry.method.samples}
+        return own | study.sources.test(self.condition).identity
+
+    def run(self, study: Study, out: Path) -> None:
+        source = study.sources.test(self.condition)
+        predictor = predictor_of(study, self.needs, self.entry.method.samples)
+        cache = FeatureCache(len(source.split))
+
+        @torch.no_grad()
+        def predict(scene: Scene) -> Iterator[Prediction]:
+            images = (source.shift(scene) if source.shift else scene).image[None]
+            if len(self.sizes) == 1:
+                yield predict_batch(predictor, images, cache)[0]
+            else:
+                samples = draw_samples(predictor, images, cache)
+                yield from (each[0] for each in fuse_growing(samples, (images.shape[1], images.shape[2]), self.sizes))
+
+        described = {size: describe(Predictor(*models_of(predictor)[:size])) for size in self.sizes}
+        settings = self.essence(study) | {"model": described[self.sizes[-1]]["digest"]}
+        with claim(out, "study", settings) as folder:
+            about = {"shift": source.identity["shift"], "height": study.plan.data.height or None}
+            extras = {
+                folder.inside(self.part(size)) if self.part(size) else folder: about | {"model": model}
+                for size, model in described.items()
+            }
+            score_together(source.split, predict, study.plan.scoring, extras)
+
+
+@dataclass(frozen=True)
+class Time:
+    """Times an entry in turns with the main model's single pass, so that the ratio holds whichever host ran it."""
+
+    entry: Entry
+    models: tuple[Job, ...]
+    baseline: Job
+    result: ClassVar[str] = TIME_FILE
+
+    @property
+    def name(self) -> str:
+        return f"times/{self.entry.name}"
+
+    @property
+    def needs(self) -> tuple[Job, ...]:
+        return *self.models, self.baseline
+
+    def essence(self, study: Study) -> dict[str, Any]:
+        return {"samples": self.entry.method.samples} | study.sources.test(CLEAR).identity
+
+    def run(self, study: Study, out: Path) -> None:
+        predictors = [predictor_of(study, [self.baseline])]
+        if self.models != (self.baseline,):
+            predictors.append(predictor_of(study, self.models, self.entry.method.samples))
+        with claim(out, "study", {}) as folder:
+            time = time_in_turns(predictors, study.sources.test(CLEAR).split)[-1]
+            write_json(folder.file(TIME_FILE), {"format": TIME_FORMAT, **time})
+
+
+def predictor_of(study: Study, models: Sequence[Job], samples: int | None = None) -> Predictor:
+    return load(*(study.out / job.name for job in models), device=study.device, samples=samples)
+
+
+def list_jobs(study: Study) -> list[Job]:
+    """Each job once, after those that it needs. Timing comes last, when a machine has nothing else to do."""
+    matrix, jobs = study.matrix, list[Job]()
+    for seed in study.plan.seeds:
+        for entry in matrix.entries(seed):
+            for condition in matrix.conditions(entry):
+                sizes = matrix.sizes(entry, condition)
+                models = _models(study, entry, sizes[-1])
+                jobs += [*models, Score(entry, condition, sizes, models)]
+    entries = matrix.entries(study.plan.seeds[0])
+    (baseline,) = _models(study, entries[0], 1)
+    jobs += [Time(entry, _models(study, entry, entry.method.members), baseline) for entry in entries]
+    return list({job.name: job for job in jobs}.values())
+
+
+def _models(study: Study, entry: Entry, members: int) -> tuple[Job, ...]:
+    def recipe(member: int) -> Recipe:
+        keys = entry.recipe_keys(member)
+        return parse(Recipe, study.recipe.model_dump() | keys, f"The recipe of {entry.model(member)}")
+
+    return tuple(Train(entry.model(member), recipe(member)) for member in range(members))

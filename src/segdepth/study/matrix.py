@@ -1,0 +1,160 @@
+"""What a plan asks for: models × methods × seeds, and the conditions under which they are scored."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from segdepth.core.domain import Domain
+from segdepth.core.errors import SegdepthError
+from segdepth.study.plan import MAX_MEMBERS, Kind, Methods, Plan, Weather
+
+SINGLE, SUB_ENSEMBLE, DEEP_ENSEMBLE, STUDENT = "single", "sub-ensemble", "deep-ensemble", "student"
+TASKS_OF: dict[Kind, tuple[str, ...]] = {
+    "segmentation": ("segmentation",),
+    "depth": ("depth",),
+    "joint": ("segmentation", "depth"),
+}
+
+
+@dataclass(frozen=True)
+class Method:
+    """
+    Attributes:
+        name: For folders.
+        label: For people.
+        rate, samples: Of MC dropout.
+    """
+
+    name: str
+    label: str
+    rate: float = 0
+    samples: int | None = None
+    heads: int = 1
+    members: int = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row of the main table, for one seed."""
+
+    kind: Kind
+    method: Method
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return f"seed-{self.seed}/{self.kind}-{self.method.name}"
+
+    def model(self, member: int = 0) -> str:
+        """The name of a model's job. The single model is the deep ensemble's first member."""
+        if self.method.name in (SINGLE, DEEP_ENSEMBLE):
+            return f"models/seed-{self.seed}/{self.kind}-member-{member + 1:02}"
+        return f"models/{self.name}"
+
+    def recipe_keys(self, member: int) -> dict[str, Any]:
+        """What tells this model from the study's others."""
+        own = {"tasks": TASKS_OF[self.kind], "heads": self.method.heads, "mc_dropout": self.method.rate}
+        return own | {"seed": self.seed * (MAX_MEMBERS + 1) + member}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Frames to score on.
+
+    Attributes:
+        name: For folders; empty for the test split as it is.
+        weather: "fog" or "rain": the table in which it stands.
+        folder, split: Empty for the study's own dataset and its test split.
+        shift: As after --shift, if it is simulated.
+        clear: Whether it has no fog or rain.
+    """
+
+    name: str = ""
+    weather: str = ""
+    folder: str = ""
+    split: str = ""
+    shift: str = ""
+    every: int = 1
+    clear: bool = False
+
+
+CLEAR = Condition(clear=True)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """
+    Attributes:
+        kinds: The models. The last is the main one, which has the curve, the student, and fog and rain.
+    """
+
+    plan: Plan
+    kinds: tuple[Kind, ...]
+
+    @classmethod
+    def of(cls, plan: Plan, domain: Domain) -> "Matrix":
+        has = {"segmentation": bool(domain.classes), "depth": domain.has_depth}
+        possible = tuple(kind for kind, tasks in TASKS_OF.items() if all(map(has.get, tasks)))
+        if not possible or set(plan.models) - set(possible):
+            raise SegdepthError(
+                f"The plan's models are {list(plan.models or TASKS_OF)}, but {domain.name} has "
+                f"{domain.tasks or 'no truth'}. With --set 'models=[]', a study takes the models that its data allows."
+            )
+        return cls(plan, tuple(kind for kind in possible if kind in (plan.models or possible)))
+
+    @property
+    def main(self) -> Kind:
+        return self.kinds[-1]
+
+    def entries(self, seed: int) -> list[Entry]:
+        """The main model's come first, so that a study that is cut short has what matters most."""
+        return [Entry(kind, method, seed) for kind in (self.main, *self.kinds[:-1]) for method in self.methods(kind)]
+
+    def methods(self, kind: Kind) -> Iterator[Method]:
+        methods = self.plan.methods
+        yield Method(SINGLE, "single pass")
+        for rate in methods.mc_dropout:
+            yield Method(f"mc-dropout-{100 * rate:g}", f"MC dropout {100 * rate:g} %", rate, methods.samples)
+        if methods.heads:
+            yield Method(SUB_ENSEMBLE, "sub-ensemble", heads=methods.heads)
+        if methods.members:
+            members = methods.members if kind == self.main else _single_task_members(methods)
+            yield Method(DEEP_ENSEMBLE, "deep ensemble", members=members)
+        if methods.student and kind == self.main:
+            yield Method(STUDENT, "student")
+
+    def sizes(self, entry: Entry, condition: Condition) -> tuple[int, ...]:
+        """The numbers of members at which an entry is scored."""
+        methods, sizes = self.plan.methods, {entry.method.members}
+        if entry.method.name == DEEP_ENSEMBLE and entry.kind == self.main and condition == CLEAR:
+            # One task is compared with two at the same size.
+            sizes |= {*methods.curve, _single_task_members(methods) if len(self.kinds) > 1 else methods.members}
+        return tuple(sorted(sizes))
+
+    def conditions(self, entry: Entry | None = None) -> list[Condition]:
+        """All, or those under which an entry is scored."""
+        plan = self.plan
+        if entry and (entry.kind != self.main or not (plan.shifted == "all" or entry.method.name in _ALWAYS_SHIFTED)):
+            return [CLEAR]
+        return [CLEAR, *_conditions("fog", plan.fog), *_conditions("rain", plan.rain)]
+
+
+_ALWAYS_SHIFTED = (SINGLE, DEEP_ENSEMBLE)
+
+
+def _single_task_members(methods: Methods) -> int:
+    return methods.single_task_members or methods.members
+
+
+def _conditions(kind: str, weather: Weather) -> Iterator[Condition]:
+    for split in dict.fromkeys(filter(None, (weather.clear, *weather.splits))):
+        name = _safe(split if kind in split else f"{kind}-{split}")
+        yield Condition(name, kind, weather.folder, split, every=weather.every, clear=split == weather.clear)
+    strengths = (f"{each:g}" if isinstance(each, float) else each for each in weather.simulated)
+    for strength in dict.fromkeys(each.removeprefix(f"{kind}:") for each in strengths):
+        yield Condition(_safe(f"simulated-{kind}-{strength}"), kind, shift=f"{kind}:{strength}", every=weather.every)
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9.-]", "_", name)[:100]

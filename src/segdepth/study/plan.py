@@ -1,0 +1,132 @@
+"""What a plan can say. The defaults are the paper's."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
+
+from segdepth.core.settings import Settings
+from segdepth.metrics.settings import Scoring
+from segdepth.models.model import DEFAULT_SAMPLES
+from segdepth.models.network import MAX_HEADS
+
+FORMAT = 1
+MAX_MEMBERS = 999
+Kind = Literal["segmentation", "depth", "joint"]
+Members = Annotated[int, Field(ge=2, le=MAX_MEMBERS)]
+# A study decides these keys, whatever the recipe says: some alike for all models, and the others for each.
+PLAIN_RECIPE = {"members": 1, "folds": 0, "samples": DEFAULT_SAMPLES, "calibrate": False}
+_PLANNED_KEYS = ("tasks", "heads", "mc_dropout", "seed", *PLAIN_RECIPE)
+
+
+class Data(Settings):
+    """
+    Attributes:
+        folder: The dataset, unless --data names one.
+        generate: Without a dataset, how many street scenes to generate for training and for the test.
+        train, test: The names of the splits. An empty `test` is the dataset's default.
+        height: Taller frames are scaled down to this many rows, for training and for scoring; 0 for no limit.
+    """
+
+    folder: str = ""
+    generate: tuple[Annotated[int, Field(ge=1)], Annotated[int, Field(ge=1)]] | None = None
+    train: str = "train"
+    test: str = ""
+    height: NonNegativeInt = 0
+
+
+class Methods(Settings):
+    """The single pass is always run. An empty list or a 0 leaves a method out.
+
+    Attributes:
+        mc_dropout: The rates.
+        heads: Of the sub-ensemble.
+        members: Of the deep ensemble.
+        single_task_members: Of the deep ensembles for one task, if they are to have fewer.
+        curve: Further sizes at which the main model's deep ensemble is scored.
+        student: Whether that deep ensemble is distilled into a single pass.
+    """
+
+    mc_dropout: tuple[Annotated[float, Field(ge=0.001, lt=1)], ...] = (0.2, 0.5)
+    samples: int = Field(10, ge=2)
+    heads: int = Field(10, ge=0, le=MAX_HEADS)
+    members: int = Field(10, ge=0, le=MAX_MEMBERS)
+    single_task_members: Members | None = None
+    curve: tuple[Members, ...] = ()
+    student: bool = False
+
+    @field_validator("mc_dropout", "curve")
+    @classmethod
+    def _ascending(cls, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(sorted(set(values)))
+
+    @model_validator(mode="after")
+    def _are_ensembles(self) -> "Methods":
+        for name in ("heads", "members"):
+            if getattr(self, name) == 1:
+                raise ValueError(f"{name} = 1 is the single pass; choose 0 to leave the method out, or 2 and more")
+        if not self.members and (self.curve or self.student):
+            raise ValueError("members = 0 leaves out the deep ensemble, so set curve = [] and student = false too")
+        return self
+
+
+class Weather(Settings):
+    """Fog or rain. Each list runs from the lightest to the heaviest.
+
+    Attributes:
+        folder: The dataset that has `splits`, if it is not the study's own.
+        splits: Of frames that are stored with fog or rain.
+        clear: A split with the same scenes in clear weather, where the test split has others.
+        simulated: Strengths as after `--shift fog:` or `rain:`, applied to the test split.
+        every: Only every so many frames are scored.
+    """
+
+    folder: str = ""
+    splits: tuple[str, ...] = ()
+    clear: str = ""
+    simulated: tuple[float | str, ...] = ()
+    every: int = Field(1, ge=1)
+
+
+class Slurm(Settings):
+    """What each job asks for. An empty text leaves the choice to the cluster.
+
+    Attributes:
+        minutes: The time limit. Work that is not done by then is saved and queued again.
+    """
+
+    partition: str = ""
+    account: str = ""
+    minutes: int = Field(24 * 60, ge=1)
+    gpus: NonNegativeInt = 1
+    cpus: int = Field(8, ge=1)
+    memory_gb: NonNegativeInt = 0
+
+
+class Plan(Settings):
+    """docs/studies.md describes every key."""
+
+    format: int = FORMAT
+    recipe: str
+    training: dict[str, Any] = Field(default_factory=dict)
+    models: tuple[Kind, ...] = ()
+    seeds: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)
+    shifted: Literal["ensemble", "all"] = "ensemble"
+
+    data: Data = Data()
+    methods: Methods = Methods()
+    fog: Weather = Weather()
+    rain: Weather = Weather()
+    scoring: Scoring = Scoring()
+    slurm: Slurm = Slurm()
+
+    @field_validator("models", "seeds")
+    @classmethod
+    def _once_each(cls, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(dict.fromkeys(values))
+
+    @field_validator("training")
+    @classmethod
+    def _not_planned(cls, training: dict[str, Any]) -> dict[str, Any]:
+        if found := [key for key in _PLANNED_KEYS if key in training]:
+            raise ValueError(f"the plan decides {found[0]} for each model; use models, seeds and [methods] instead")
+        return training

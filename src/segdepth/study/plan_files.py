@@ -1,0 +1,60 @@
+"""Plans from TOML files, by path or by the name of one in the package, with changes from the command line."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from segdepth.core.changes import apply_change
+from segdepth.core.errors import SegdepthError
+from segdepth.core.files import check_format, read_toml
+from segdepth.core.settings import parse
+from segdepth.study.plan import FORMAT, PLAIN_RECIPE, Plan
+from segdepth.study.shipped import shipped_plans
+from segdepth.training.recipe import Recipe
+from segdepth.training.recipe_files import read_recipe
+
+_FOLDERS = ("data.folder", "fog.folder", "rain.folder")
+_PATHS = ("recipe", "training.encoder", "training.init", *_FOLDERS)
+_TEXTS = (*_PATHS, "data.train", "data.test", "fog.clear", "rain.clear", "slurm.partition", "slurm.account")
+
+
+def read_plan(name: str | Path, changes: Sequence[str] = ()) -> tuple[Plan, Recipe]:
+    """The plan, and its recipe with the changes under [training]. All paths in them are absolute."""
+    file = Path(name) if Path(name).is_file() else shipped_plans().get(str(name))
+    if file is None:
+        raise SegdepthError(f"The plan {name} is no file. Name a TOML file, or one of: {', '.join(shipped_plans())}.")
+    content = read_toml(file)
+    _resolve(content, file.parent, always=() if file in shipped_plans().values() else _FOLDERS)
+    for change in changes:
+        apply_change(content, change, _TEXTS)
+    _resolve(content, Path(), always=_FOLDERS)
+    check_format(content.get("format", FORMAT), FORMAT, file)
+    if "recipe" not in content and {"encoder", "epochs"} & content.keys():
+        raise SegdepthError(f'{name} is a recipe, not a plan. Write a plan with recipe = "{Path(name).name}" in it.')
+    source = f"The plan {name}" + (" with --set" if changes else "")
+    plan = parse(Plan, content, source)
+    try:
+        return plan, read_recipe(plan.recipe, list(_as_changes(plan.training | PLAIN_RECIPE)))
+    except SegdepthError as error:
+        raise SegdepthError(f"{source}: " + str(error).replace(" with --set:", " with [training]:", 1)) from None
+
+
+def _resolve(content: dict[str, Any], base: Path, always: Sequence[str]) -> None:
+    """Makes paths absolute. Outside `always`, one that names nothing below `base` is left as a name."""
+    for key in _PATHS:
+        table, _, last = key.rpartition(".")
+        holder = content.get(table) if table else content
+        if isinstance(holder, dict) and isinstance(text := holder.get(last), str) and text and "\0" not in text:
+            path = base / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (Path's raises on ~unknown)
+            if key in always or (os.path.isfile if key == "recipe" else os.path.isdir)(path):
+                holder[last] = str(path.resolve())
+
+
+def _as_changes(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _as_changes(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={json.dumps(value, ensure_ascii=False, default=str)}"

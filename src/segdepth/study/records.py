@@ -1,0 +1,101 @@
+"""What a study's folder remembers of each job, and the state that follows from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from segdepth.core.digests import json_digest
+from segdepth.core.files import check_format, read_json, write_json
+from segdepth.core.settings import Settings, parse
+from segdepth.study.jobs import Job
+from segdepth.study.lease import is_held
+from segdepth.study.study import Study
+
+FORMAT = 1
+JOBS = "jobs"
+State = Literal["done", "running", "failed", "blocked", "waiting", "stopped", "changed", "to do"]
+
+
+class Record(Settings):
+    """jobs/NAME.json.
+
+    Attributes:
+        key: A digest of what the job's folder is for.
+        stamp: A digest of its finished model, on which the keys of later jobs rest.
+        seconds: Spent on it, over all runs that ended in an orderly way.
+    """
+
+    format: int = FORMAT
+    key: str
+    state: Literal["begun", "done", "failed"]
+    stamp: str = ""
+    error: str = ""
+    seconds: float = 0
+    host: str = ""
+
+
+@dataclass(frozen=True)
+class Status:
+    """
+    Attributes:
+        state: "waiting" for a job that it needs, or "blocked" by one that failed; "stopped" if it can be resumed.
+        reason: Why it failed or is blocked.
+    """
+
+    state: State
+    reason: str = ""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it could be started now."""
+        return self.state in ("to do", "changed", "stopped", "failed")
+
+
+class Records:
+    """Reads the disk on every call, since other processes write there too."""
+
+    def __init__(self, study: Study) -> None:
+        self.study = study
+
+    def file(self, job: Job, ending: str) -> Path:
+        return self.study.out / JOBS / f"{job.name}.{ending}"
+
+    def read(self, job: Job) -> Record | None:
+        file = self.file(job, "json")
+        if not file.exists():
+            return None
+        content = read_json(file)
+        check_format(content.get("format"), FORMAT, file)
+        return parse(Record, content, file)
+
+    def write(self, job: Job, record: Record) -> None:
+        write_json(self.file(job, "json"), record.model_dump())
+
+    def key(self, job: Job) -> str | None:
+        """Changes whenever the job's result would. None until the jobs that it needs have been done."""
+        stamps = [self._stamp(need) for need in job.needs]
+        return None if None in stamps else json_digest([job.essence(self.study), stamps])
+
+    def is_done(self, job: Job) -> bool:
+        return self._stamp(job) is not None and (self.study.out / job.name / job.result).is_file()
+
+    def status(self, job: Job) -> Status:
+        if self.is_done(job):
+            return Status("done")
+        if is_held(self.file(job, "lock")):
+            return Status("running")
+        open_needs = {need.name: self.status(need).state for need in job.needs if not self.is_done(need)}
+        if failed := [name for name, state in open_needs.items() if state in ("failed", "blocked")]:
+            return Status("blocked", f"It needs {failed[0]}, which is not there.")
+        if open_needs:
+            return Status("waiting")
+        record = self.read(job)
+        if record is None or record.key != self.key(job):
+            return Status("changed" if record else "to do")
+        if record.state == "failed":
+            return Status("failed", record.error)
+        return Status("stopped" if record.state == "begun" else "to do")
+
+    def _stamp(self, job: Job) -> str | None:
+        record = self.read(job)
+        return record.stamp if record and record.state == "done" and record.key == self.key(job) else None

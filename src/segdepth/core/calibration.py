@@ -1,12 +1,81 @@
-"""What is fitted after training, on frames that the network has not seen."""
+"""What is fitted after training, on frames that the network has not seen. `core.bounds` applies it."""
 
-from pydantic import Field
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from segdepth.core.settings import Settings
 
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+class Targets(Settings):
+    """What a calibration is asked for.
+
+    Attributes:
+        level: The share of an image's pixels whose truth should lie in their class set, or depth interval.
+        class_risk: The share of the trusted labels that may be wrong.
+        depth_risk: The share of the trusted depths that may fail δ1.
+        false_alarms: The share of ordinary frames that may be called unfamiliar.
+    """
+
+    level: Share = 0.9
+    class_risk: Share = 0.1
+    depth_risk: Share = 0.1
+    false_alarms: Share = 0.05
+
+
+class Cover(Settings):
+    """Class sets or depth intervals. Their `level` is guaranteed in expectation over images like the `frames`.
+
+    Attributes:
+        reach: A set holds the classes whose log-probability is within this of the best one's. An interval spans this
+            many relative deviations each way from the depth's logarithm.
+    """
+
+    level: Share
+    frames: PositiveInt
+    reach: NonNegativeFloat
+
+
+class Trust(Settings):
+    """A trusted-pixel mask.
+
+    Attributes:
+        risk: The share of the kept pixels that may be wrong. As `basis` says, it is not guaranteed.
+        threshold: The highest entropy (nats), or deviation ÷ depth, that is kept. None keeps nothing: the risk could
+            not be met, or there were too few frames to tell.
+        kept: The share of the calibration pixels that it kept.
+    """
+
+    risk: Share
+    basis: Literal["estimated"] = "estimated"
+    frames: PositiveInt
+    threshold: NonNegativeFloat | None
+    kept: float = Field(ge=0, le=1)
+
+
+class Familiarity(Settings):
+    """When a frame is unfamiliar.
+
+    Attributes:
+        false_alarms: The guaranteed rate. It is above the one asked for if there were too few `frames` for that.
+        threshold: The highest unfamiliarity of a familiar frame.
+        reference: Which frames count as familiar: the model's training frames or, without them, calibration frames.
+        sha256: Of the reference's tensors, which are stored apart.
+    """
+
+    false_alarms: Share
+    frames: PositiveInt
+    threshold: NonNegativeFloat
+    reference: Literal["training", "calibration"]
+    reference_frames: PositiveInt
+    sha256: str
+
 
 class Calibration(Settings):
-    """
+    """A part is None if it was not fitted: for want of the task, of its truth or of frames.
+
     Attributes:
         temperature: Divides the logarithms of the fused class probabilities.
         variance_scale: Multiplies the fused depth variance, both its parts alike.
@@ -14,3 +83,8 @@ class Calibration(Settings):
 
     temperature: float = Field(1.0, gt=0)
     variance_scale: float = Field(1.0, gt=0)
+    class_sets: Cover | None = None
+    depth_interval: Cover | None = None
+    class_trust: Trust | None = None
+    depth_trust: Trust | None = None
+    familiarity: Familiarity | None = None

@@ -5,12 +5,18 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from segdepth.core import bounds
+from segdepth.core.calibration import Calibration
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
     """Maps at the image's size, with a leading batch axis if they are for a batch. An absent task's are None.
+
+    The masks, sets and intervals are None unless the model is calibrated for them, and are computed on first use.
 
     Attributes:
         labels: int64 (H, W), the most probable class.
@@ -19,6 +25,8 @@ class Prediction:
         depth: float32 (H, W), metres.
         depth_var: float32 (H, W), square metres: the mean variance plus the variance of the means.
         depth_var_epistemic: float32 (H, W), square metres: the variance of the means.
+        unfamiliarity: float32 (), higher the less the image resembles the training data.
+        calibration: The model's: what the masks, sets and intervals promise.
     """
 
     labels: Tensor | None = None
@@ -27,6 +35,8 @@ class Prediction:
     depth: Tensor | None = None
     depth_var: Tensor | None = None
     depth_var_epistemic: Tensor | None = None
+    unfamiliarity: Tensor | None = None
+    calibration: Calibration | None = None
     _probs: Callable[[], Tensor] | None = field(default=None, repr=False)
     _strips: Callable[[], Iterable[Tensor]] | None = field(default=None, repr=False)
 
@@ -51,6 +61,57 @@ class Prediction:
         """float32 (H, W), square metres: the samples' mean variance."""
         return _rest(self.depth_var, self.depth_var_epistemic)
 
+    @cached_property
+    def labels_trusted(self) -> Tensor | None:
+        """bool (H, W): the labels to keep, at the risk that the model was calibrated for."""
+        trust = self.calibration and self.calibration.class_trust
+        return None if trust is None or self.entropy is None else bounds.labels_trusted(self.entropy, trust)
+
+    @cached_property
+    def depth_trusted(self) -> Tensor | None:
+        """bool (H, W): the depths to keep, likewise."""
+        trust = self.calibration and self.calibration.depth_trust
+        if trust is None or self.depth is None or self.depth_var is None:
+            return None
+        return bounds.depth_trusted(self.depth, self.depth_var, trust)
+
+    @cached_property
+    def class_sets(self) -> Tensor | None:
+        """bool (C, H, W): the classes that cannot be ruled out, at the level that the model was calibrated for."""
+        cover = self.calibration and self.calibration.class_sets
+        return None if cover is None or self.probs is None else bounds.class_sets(self.probs, cover)
+
+    @cached_property
+    def set_size(self) -> Tensor | None:
+        """int32 (H, W): how many classes each of `class_sets` holds. It needs no whole map of probabilities."""
+        cover = self.calibration and self.calibration.class_sets
+        if cover is None or self.labels is None:
+            return None
+        return torch.cat([bounds.set_size(strip, cover) for strip in self.prob_strips()], -2)
+
+    @property
+    def depth_low(self) -> Tensor | None:
+        """float32 (H, W), metres: the near end of the interval, at the level that the model was calibrated for."""
+        return self._interval[0]
+
+    @property
+    def depth_high(self) -> Tensor | None:
+        """float32 (H, W), metres: its far end."""
+        return self._interval[1]
+
+    @property
+    def unfamiliar(self) -> Tensor | None:
+        """bool (): whether the image is so unlike the training data that none of the promises should be relied on."""
+        familiarity = self.calibration and self.calibration.familiarity
+        return None if familiarity is None or self.unfamiliarity is None else self.unfamiliarity > familiarity.threshold
+
+    @cached_property
+    def _interval(self) -> tuple[Tensor | None, Tensor | None]:
+        cover = self.calibration and self.calibration.depth_interval
+        if cover is None or self.depth is None or self.depth_var is None:
+            return None, None
+        return bounds.depth_interval(self.depth, self.depth_var, cover)
+
     def __getitem__(self, index: int) -> "Prediction":
         """One image of a batch."""
         return self._map(lambda tensor: tensor[index])
@@ -65,6 +126,7 @@ class Prediction:
         probs, strips = self._probs, self._strips
         return Prediction(
             **maps,
+            calibration=self.calibration,
             _probs=None if probs is None else lambda: change(probs()),
             _strips=None if strips is None else lambda: map(change, strips()),
         )

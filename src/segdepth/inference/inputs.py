@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from segdepth.core.reference import signature
 from segdepth.inference.cache import FeatureCache
 from segdepth.models.encoder import Encoder
 from segdepth.models.intake import Intake
@@ -18,6 +19,8 @@ class Inputs:
         self.images, self.cache = images, cache
         self._pixels: dict[tuple[Intake, int], Tensor] = {}
         self._features: dict[tuple[Intake, Encoder], Sequence[Tensor]] = {}
+        self._signatures: dict[tuple[Intake, Encoder], Tensor] = {}
+        self._windows: dict[tuple[int, ...], dict[tuple[Intake, Encoder], Tensor]] = {}
 
     @cached_property
     def checksums(self) -> list[int]:
@@ -33,9 +36,24 @@ class Inputs:
 
     def features(self, intake: Intake, encoder: Encoder) -> Sequence[Tensor]:
         """The encoder's maps, each (B, C, h, w)."""
+        key = intake, encoder
+        if key in self._features:
+            return self._features[key]
         pixels = self.pixels(intake, encoder)
-        if not encoder.frozen:
-            return encoder(pixels)
-        if (intake, encoder) not in self._features:
-            self._features[intake, encoder] = self.cache.features(encoder, pixels) if self.cache else encoder(pixels)
-        return self._features[intake, encoder]
+        maps = self.cache.features(encoder, pixels) if self.cache and encoder.frozen else encoder(pixels)
+        self._signatures[key] = signature(maps)
+        if encoder.frozen:
+            self._features[key] = maps
+        return maps
+
+    def signature(self, intake: Intake, encoder: Encoder) -> Tensor:
+        """float32 (B, C). The encoder runs only if `features` has not been asked yet."""
+        if (intake, encoder) not in self._signatures:
+            self.features(intake, encoder)
+        return self._signatures[intake, encoder]
+
+    def window(self, rows: slice, columns: slice) -> "Inputs":
+        """A part of the images. Of the work on it, only the signatures are remembered."""
+        part = Inputs(self.images[:, rows, columns], self.cache)
+        part._signatures = self._windows.setdefault((rows.start, rows.stop, columns.start, columns.stop), {})
+        return part

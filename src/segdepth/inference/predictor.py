@@ -21,11 +21,12 @@ from segdepth.inference.cache import FeatureCache
 from segdepth.inference.inputs import Inputs
 from segdepth.inference.joining import joint_calibration, joint_domain, share_frozen_encoders, warn_of_twins
 from segdepth.inference.samplers import DeepEnsemble, EveryHead, McDropout, Sampler
-from segdepth.inference.windows import Windows
+from segdepth.inference.windows import Windows, tiles
 from segdepth.models.bundle import DEFAULT_MODEL
 from segdepth.models.folder import open_model
 from segdepth.models.intake import Intake
 from segdepth.models.model import Model
+from segdepth.models.modes import predicting
 from segdepth.models.network import Network
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class Predictor:
         self._seed = seed
         self.domain = joint_domain(self._models)
         self._calibration = joint_calibration(self._models)
+        self._reference = self._models[0].reference if self._calibration and self._calibration.familiarity else None
         warn_of_twins(self._models)
 
     @property
@@ -75,17 +77,25 @@ class Predictor:
             raise SegdepthError(f"batch takes one uint8 tensor or array of shape (B, H, W, 3), and got {found}.")
         return predict_batch(self, torch.stack([read_image(image) for image in images]))
 
-    def _sampler(self, pixels: int) -> Sampler:
+    def _sampler(self, inputs: Inputs) -> Sampler:
         members: list[Sampler] = []
         for model in self._models:
-            intake = model.intake
-            if intake.mode == "whole" and pixels > MAX_WHOLE_PIXELS:
+            intake = _intake(model, inputs)
+            if intake != model.intake:
                 log.warning("%s takes images whole up to 16 megapixels, so this one is taken in windows.", model.name)
-                intake = _FALLBACK
             for network in model.members:
                 seed = derive_seed(self._seed, len(members))
                 members.append(_member_sampler(network, intake, model.samples, seed))
         return DeepEnsemble(members)
+
+    def _signature(self, inputs: Inputs) -> Tensor:
+        intake, encoder = _intake(self._models[0], inputs), self._models[0].members[0].encoder
+        with predicting(encoder):
+            if intake.mode != "windows":
+                return inputs.signature(intake, encoder)
+            assert intake.size is not None
+            windows = (inputs.window(*tile) for tile in tiles(inputs, intake.size, intake.overlap))
+            return torch.stack([window.signature(Intake(), encoder) for window in windows]).mean(0)
 
 
 def load(
@@ -119,12 +129,25 @@ def load(
 @torch.no_grad()
 def draw_samples(predictor: Predictor, images: Tensor, cache: FeatureCache | None = None) -> Iterator[Sample]:
     """Every sample for uint8 (B, H, W, 3), one at a time."""
-    sampler = predictor._sampler(images.shape[1] * images.shape[2])
-    yield from sampler(Inputs(images.to(predictor.device), cache))
+    inputs = Inputs(images.to(predictor.device), cache)
+    yield from predictor._sampler(inputs)(inputs)
 
 
+@torch.no_grad()
 def predict_batch(predictor: Predictor, images: Tensor, cache: FeatureCache | None = None) -> Prediction:
-    return fuse(draw_samples(predictor, images, cache), (images.shape[1], images.shape[2]), predictor._calibration)
+    inputs, calibration = Inputs(images.to(predictor.device), cache), predictor._calibration
+    fused = fuse(predictor._sampler(inputs)(inputs), (images.shape[1], images.shape[2]), calibration)
+    unfamiliarity = None
+    if predictor._reference:
+        predictor._reference = predictor._reference.to(predictor.device)  # the networks may have been moved
+        unfamiliarity = predictor._reference.unfamiliarity(predictor._signature(inputs))
+    return replace(fused, unfamiliarity=unfamiliarity, calibration=calibration)
+
+
+@torch.no_grad()
+def signatures(predictor: Predictor, images: Tensor, cache: FeatureCache | None = None) -> Tensor:
+    """float32 (B, C) for uint8 (B, H, W, 3), from the first member's encoder alone and without dropout."""
+    return predictor._signature(Inputs(images.to(predictor.device), cache))
 
 
 def models_of(predictor: Predictor) -> Sequence[Model]:
@@ -135,7 +158,7 @@ def describe(predictor: Predictor) -> dict[str, str]:
     """For results: its `name`, its `method` in words, and a `digest` of all that shapes its answers."""
     models = predictor._models
     methods = ", ".join(dict.fromkeys(model.method for model in models))
-    calibration = predictor._calibration and predictor._calibration.model_dump()
+    calibration = predictor._calibration and predictor._calibration.model_dump(exclude_none=True)
     members = [
         [
             member.digest(),
@@ -160,6 +183,11 @@ def _check_samples(samples: object, models: Sequence[Model]) -> None:
             f"samples = {samples} asks for MC dropout, but the dropout rate of {models[0].name} is 0, "
             "so all samples would be equal. Leave it out, or train with mc_dropout = 0.2."
         )
+
+
+def _intake(model: Model, inputs: Inputs) -> Intake:
+    too_large = inputs.images.shape[1] * inputs.images.shape[2] > MAX_WHOLE_PIXELS
+    return _FALLBACK if model.intake.mode == "whole" and too_large else model.intake
 
 
 def _member_sampler(network: Network, intake: Intake, samples: int, seed: int) -> Sampler:

@@ -29,9 +29,7 @@ class Windows:
         height, width = images.shape[1:3]
         coverage = torch.zeros(_cells(height), _cells(width), device=images.device)
         canvases: list[Sample] = []
-        for rows, columns in product(
-            spans(height, self.size[0], self.overlap), spans(width, self.size[1], self.overlap)
-        ):
+        for rows, columns in tiles(inputs, self.size, self.overlap):
             cells = (
                 ...,
                 slice(_cells(rows.start), _cells(rows.stop)),
@@ -39,7 +37,7 @@ class Windows:
             )
             weight = _tent(coverage[cells])
             coverage[cells] += weight
-            for index, sample in enumerate(self.sampler(Inputs(images[:, rows, columns], inputs.cache))):
+            for index, sample in enumerate(self.sampler(inputs.window(rows, columns))):
                 if index == len(canvases):
                     blank = {
                         name: maps.new_zeros(maps.shape[:-2] + coverage.shape) for name, maps in sample.maps.items()
@@ -52,6 +50,12 @@ class Windows:
             for maps in canvas.maps.values():
                 maps /= coverage
             yield canvas
+
+
+def tiles(inputs: Inputs, size: tuple[int, int], overlap: float) -> Iterator[tuple[slice, slice]]:
+    """The rows and columns of each window."""
+    height, width = inputs.images.shape[1:3]
+    return product(spans(height, size[0], overlap), spans(width, size[1], overlap))
 
 
 def spans(length: int, window: int, overlap: float) -> list[slice]:

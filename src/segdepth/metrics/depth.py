@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from segdepth.core.bands import bands
+from segdepth.core.bounds import LEAST_DEPTH
 from segdepth.core.errors import SegdepthError
 from segdepth.core.scene import valid_depth
 from segdepth.metrics.estimate import Estimate
-from segdepth.metrics.measures import LEAST_DEPTH, depth_uncertainty
+from segdepth.metrics.measures import depth_uncertainty
 from segdepth.metrics.pixels import VALUES_PER_PIXEL, add_at, ordered, pieces, quantiles, select
 from segdepth.metrics.rows import Row
 from segdepth.metrics.settings import Scoring

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from segdepth.core.bounds import relative_deviation
 from segdepth.core.errors import SegdepthError
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.tally import Basis
 
-LEAST_DEPTH = 1e-3  # metres: the floor under a logarithm or a division
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -61,7 +61,7 @@ def depth_uncertainty(measure: str, estimate: Estimate) -> Tensor:
         key: value.float() for key, value in vars(estimate).items() if key.startswith("depth") and value is not None
     }
     if measure == "relative":
-        return maps["depth_var"].sqrt().div_(maps["depth"].clamp(min=LEAST_DEPTH))
+        return relative_deviation(maps["depth"], maps["depth_var"])
     if measure == "aleatoric":
         return (maps["depth_var"] - maps["depth_var_epistemic"]).clamp_(min=0)
     return maps[{"own": "depth_uncertainty", "total": "depth_var", "epistemic": "depth_var_epistemic"}[measure]]

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, model_validator
+from safetensors.torch import save
 
 from segdepth.core.calibration import Calibration
+from segdepth.core.digests import tensors_digest
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import check_format, read_json, write_json
+from segdepth.core.files import atomic, check_format, read_json, write_json
 from segdepth.core.output import OutputFolder
+from segdepth.core.reference import Reference
 from segdepth.core.settings import Settings, parse
 from segdepth.models import hub
 from segdepth.models.bundle import bundled_models
@@ -22,6 +25,7 @@ from segdepth.models.segformer import read_segformer
 
 FORMAT = 1
 MODEL_FILE = "model.json"
+REFERENCE_FILE = "reference.safetensors"
 Byte = Annotated[int, Field(ge=0, le=255)]
 
 
@@ -88,6 +92,10 @@ def finish_model(folder: OutputFolder, model: Model, recipe: Mapping[str, Any]) 
         recipe=dict(recipe),
         frames=model.frames,
     )
+    if model.calibration and model.calibration.familiarity:
+        assert model.reference is not None
+        with atomic(folder.file(REFERENCE_FILE)) as temporary:
+            temporary.write_bytes(save({name: each.cpu().contiguous() for name, each in vars(model.reference).items()}))
     write_json(folder.file(MODEL_FILE), stored.model_dump())
 
 
@@ -100,5 +108,18 @@ def _read_model(path: Path) -> Model:
     for index, member in enumerate(members):
         if (member.architecture.classes, member.architecture.depth) != (len(stored.classes), bool(stored.depth_range)):
             raise SegdepthError(f"{file} names other classes or tasks than member-{index}.json. Restore the folder.")
-    name = path.resolve().name
-    return Model(name, members, stored.domain, stored.intake, stored.samples, stored.frames, stored.calibration)
+    return Model(
+        *(path.resolve().name, members, stored.domain, stored.intake, stored.samples, stored.frames),
+        calibration=stored.calibration,
+        reference=_read_reference(path / REFERENCE_FILE, stored.calibration),
+        recipe=stored.recipe,
+    )
+
+
+def _read_reference(file: Path, calibration: Calibration | None) -> Reference | None:
+    if calibration is None or calibration.familiarity is None:
+        return None
+    tensors = hub.read_weights(file)
+    if tensors_digest(tensors) != calibration.familiarity.sha256:
+        raise SegdepthError(f"{file} does not belong to the {MODEL_FILE} beside it. Restore the folder.")
+    return Reference(**tensors)

@@ -1,12 +1,14 @@
 """A trained model: its networks, and all that is needed to use them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from pydantic import Field
 
 from segdepth.core.calibration import Calibration
 from segdepth.core.domain import ANY_DEPTH, Domain
+from segdepth.core.reference import Reference
 from segdepth.core.settings import Settings
 from segdepth.models.intake import Intake
 from segdepth.models.network import Network
@@ -46,6 +48,8 @@ class Model:
         name: For people.
         members: Several make a deep ensemble.
         samples: How many a member with MC dropout draws.
+        reference: For the first member's encoder. It counts only while the calibration has a `familiarity`.
+        recipe: As its folder records it.
     """
 
     name: str
@@ -55,6 +59,8 @@ class Model:
     samples: int = DEFAULT_SAMPLES
     frames: Frames = field(default_factory=Frames)
     calibration: Calibration | None = None
+    reference: Reference | None = None
+    recipe: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def method(self) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from segdepth.cli import console, options
+from segdepth.cli import console, options, reports
 from segdepth.cli.scores import ARROWS, LABELS, THRESHOLD_LABELS, number, span
 
 _SHOWN_RULES = ("mean", "median")
@@ -18,6 +18,7 @@ def compare(
     protocol: Annotated[
         str | None, Option(metavar="masked|paper", help="Default: the results' own, which must agree.")
     ] = None,
+    no_images: reports.NoImages = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Compare results on the same frames, with paired 95 % intervals.
@@ -26,11 +27,12 @@ def compare(
     """
     from segdepth.evaluation.comparison import compare_folders
 
-    comparison = compare_folders(results, out, protocol, overwrite=overwrite)
+    comparison = compare_folders(results, out, protocol, images=not no_images, overwrite=overwrite)
     for task in ("segmentation", "depth"):
         if comparison[task] is not None:
             _print_task(task, comparison[task], comparison["protocol"])
     console.out.print(f"All pairs are in {out / 'comparison.json'} and comparison.csv")
+    reports.announce(out)
 
 
 def _print_task(task: str, comparison: Mapping[str, Any], protocol: str) -> None:

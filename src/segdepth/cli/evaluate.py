@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from segdepth.cli import console, options
+from segdepth.cli import console, options, reports
 from segdepth.cli import scores as shared
 
 _SHIFT_HELP = "Simulate a condition: fog:GRADE, fog:beta=B, rain:1 to 3, or noise, blur, dark or jpeg with :1 to :5."
@@ -29,6 +29,7 @@ def evaluate(
     device: options.Device = "auto",
     samples: options.Samples = None,
     seed: options.Seed = 0,
+    no_images: reports.NoImages = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Score a model or an ensemble on a dataset, and time it."""
@@ -44,7 +45,7 @@ def evaluate(
     simulated = None if shift is None else make_shift(shift, frames, seed)
     predictor = load(*models or (), device=device, samples=samples, seed=seed)
     result = evaluate_predictor(
-        predictor, frames, scoring, out, shift=simulated, cache=not no_cache, overwrite=overwrite
+        predictor, frames, scoring, out, shift=simulated, cache=not no_cache, images=not no_images, overwrite=overwrite
     )
 
     conditions = f", with {simulated.label}" if simulated else ""
@@ -56,3 +57,4 @@ def evaluate(
         "Inference time: {mean_ms:.1f} ± {std_ms:.1f} ms on {device} ({runs} runs)".format_map(result["time"])
     )
     console.out.print(f"All scores are in {out / 'scores.json'}")
+    reports.announce(out)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Context
 
-from segdepth.cli import console, options
+from segdepth.cli import console, options, reports
 from segdepth.cli import scores as shared
 
 
@@ -23,6 +23,7 @@ def score(
     class_threshold: shared.ClassThreshold = None,
     depth_threshold: shared.DepthThreshold = None,
     eigen_crop: shared.EigenCrop = False,
+    no_images: reports.NoImages = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Score the saved predictions of any model.
@@ -34,5 +35,8 @@ def score(
     from segdepth.data.check import open_split
     from segdepth.evaluation.saved import score_saved
 
-    shared.print_scores(score_saved(predictions, open_split(data, split), scoring, out, overwrite=overwrite))
+    shared.print_scores(
+        score_saved(predictions, open_split(data, split), scoring, out, images=not no_images, overwrite=overwrite)
+    )
     console.out.print(f"All scores are in {out / 'scores.json'}")
+    reports.announce(out)

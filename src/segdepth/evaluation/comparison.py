@@ -13,8 +13,11 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.files import write_json
 from segdepth.core.output import claim
 from segdepth.core.settings import differences
+from segdepth.core.spreadsheet import write_csv
+from segdepth.evaluation.exhibiting import stored_exhibits
+from segdepth.evaluation.report import report_comparison
 from segdepth.metrics.headline import direction, headline_scores, interval, replicates
-from segdepth.metrics.results import SCORES_FILE, Result, read_result, write_csv
+from segdepth.metrics.results import SCORES_FILE, Result, read_result
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import TASKS
 from segdepth.metrics.summary import to_json
@@ -25,19 +28,22 @@ _TRUTH_ROUNDING = 1e-6
 
 
 def compare_folders(
-    paths: Sequence[Path], out: Path, protocol: str | None = None, *, overwrite: bool = False
+    paths: Sequence[Path], out: Path, protocol: str | None = None, *, images: bool = True, overwrite: bool = False
 ) -> dict[str, Any]:
-    """Compares result folders, writes comparison.json and comparison.csv to `out`, and returns the former's content."""
+    """Compares result folders, writes the comparison and its report to `out`, and returns comparison.json's content."""
     folders = [path.parent if path.name == SCORES_FILE else path for path in paths]
     if out.resolve() in [folder.resolve() for folder in folders]:
         raise SegdepthError(f"--out {out} is one of the results, which the comparison would replace. Choose another.")
-    results = dict(zip(_names(folders), map(read_result, folders), strict=True))
+    named = dict(zip(_names(folders), folders, strict=True))
+    results = {name: read_result(folder) for name, folder in named.items()}
+    exhibits = {name: stored_exhibits(folder) for name, folder in named.items() if images}
     comparison = compare(results, protocol)
     settings = {"results": {name: json_digest(each.scores) for name, each in results.items()}, "order": list(results)}
     with claim(out, "compare", settings | {"protocol": comparison["protocol"]}, overwrite=overwrite) as ours:
         header = ["task", "score", "result", "baseline", "value", "low", "high"]
         write_csv(ours.file("comparison.csv"), header, _lines(comparison))
         write_json(ours.file("comparison.json"), comparison)
+        report_comparison(results, comparison, exhibits, ours)
     return comparison
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from segdepth.core.progress import track
 from segdepth.core.scene import Scene, image_digest
 from segdepth.data.dataset import Split
 from segdepth.data.shifts import Shift
+from segdepth.evaluation.exhibiting import make_exhibits
 from segdepth.evaluation.loop import claim_settings, score_split
+from segdepth.evaluation.report import report_result
 from segdepth.evaluation.timing import time_inference
 from segdepth.inference.cache import FeatureCache
 from segdepth.inference.predictor import Predictor, describe, models_of, predict_batch
@@ -33,9 +36,10 @@ def evaluate(
     *,
     shift: Shift | None = None,
     cache: bool = True,
+    images: bool = True,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Scores every frame into the folder `out`, and returns the content of scores.json."""
+    """Scores every frame into the folder `out`, writes the report there, and returns the content of scores.json."""
     model, conditions = describe(predictor), shift and shift.settings
     with_classes = bool(predictor.domain.classes and split.domain.classes and scoring.needs("segmentation"))
     if with_classes:
@@ -53,10 +57,11 @@ def evaluate(
 
     settings = {"model": model["digest"], "shift": conditions, **claim_settings(split, scoring)}
     with claim(out, "evaluate", settings, overwrite=overwrite) as folder:
-        extra: dict[str, Any] = {"model": model, "shift": conditions}
+        extra: dict[str, Any] = {"model": model, "shift": conditions, "recipes": _recipes(predictor)}
         if not folder.has(SCORES_FILE):
             extra |= {"seen": _seen(predictor, split), "time": time_inference(predictor, split)}
         scores = score_split(split, predict, scoring, folder, extra)
+        report_result(model["name"], folder, partial(make_exhibits, split, predict, shift=shift) if images else None)
     if seen := scores["seen"]:
         log.warning(
             "%s has seen %d of these %d frames (%s), so its scores on them are too good. Evaluate on another split.",
@@ -64,6 +69,16 @@ def evaluate(
             ", ".join(f"{count} in {use}" for use, count in seen.items()),
         )
     return scores
+
+
+def _recipes(predictor: Predictor) -> dict[str, Any]:
+    models = models_of(predictor)
+    names = Counter(model.name for model in models)
+    return {
+        model.name + f" ({number})" * (names[model.name] > 1): dict(model.recipe)
+        for number, model in enumerate(models, 1)
+        if model.recipe
+    }
 
 
 def _seen(predictor: Predictor, split: Split) -> dict[str, int]:

@@ -16,6 +16,7 @@ from segdepth.core.prediction import Prediction
 from segdepth.core.progress import task
 from segdepth.core.scene import Scene
 from segdepth.data.dataset import Split
+from segdepth.evaluation.environment import describe_environment
 from segdepth.evaluation.state import read_state, write_state
 from segdepth.metrics.checks import check_values
 from segdepth.metrics.estimate import Estimate
@@ -96,7 +97,8 @@ def _resume(split: Split, scoring: Scoring, out: OutputFolder) -> Scoreboard:
 def _finish(board: Scoreboard, split: Split, out: OutputFolder, extra: Mapping[str, Any]) -> None:
     _report_gaps(board, split)
     result = summarise(board, board.scoring, {frame.id: frame.original or frame.id for frame in split.frames()})
-    replace(result, scores=result.scores | to_json({"data": _data(split), **extra})).write(out)
+    about = {"data": _data(split), "environment": describe_environment(), **extra}
+    replace(result, scores=result.scores | to_json(about)).write(out)
     if out.has(_STATE_FILE):
         out.file(_STATE_FILE).unlink()
 

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.output import claim
 from segdepth.core.scene import Scene
 from segdepth.data.dataset import Split
+from segdepth.evaluation.exhibiting import make_exhibits
 from segdepth.evaluation.loop import claim_settings, score_split
+from segdepth.evaluation.report import report_result
 from segdepth.metrics.checks import check_keys, check_shapes, check_values
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.settings import Scoring
@@ -20,8 +23,10 @@ from segdepth.metrics.settings import Scoring
 log = logging.getLogger(__name__)
 
 
-def score_saved(folder: Path, split: Split, scoring: Scoring, out: Path, *, overwrite: bool = False) -> dict[str, Any]:
-    """Scores one .npz file per scene into the folder `out`, and returns the content of scores.json."""
+def score_saved(
+    folder: Path, split: Split, scoring: Scoring, out: Path, *, images: bool = True, overwrite: bool = False
+) -> dict[str, Any]:
+    """Scores one .npz file per scene into the folder `out`, with a report. Returns the content of scores.json."""
     files = _find_files(folder, split)
     # `predict` wrote these predictions, so --overwrite would take them for earlier work and remove them.
     if folder.resolve().is_relative_to(out.resolve()) and (out / "predictions.json").exists():
@@ -41,7 +46,9 @@ def score_saved(folder: Path, split: Split, scoring: Scoring, out: Path, *, over
     with claim(
         out, "score", {"predictions": predictions, **claim_settings(split, scoring)}, overwrite=overwrite
     ) as ours:
-        return score_split(split, read, scoring, ours, {"predictions": str(folder)})
+        scores = score_split(split, read, scoring, ours, {"predictions": str(folder)})
+        report_result(folder.resolve().name, ours, partial(make_exhibits, split, read) if images else None)
+    return scores
 
 
 def _keys(with_classes: bool, with_depth: bool) -> tuple[str, ...]:

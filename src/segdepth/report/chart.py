@@ -44,6 +44,7 @@ class Panel:
         kind: Bars lie on their side, so that their names can be read: `y_label` then stands below them.
         log_x: A logarithmic x axis.
         diagonal: Draws y = x, with both axes from 0 to 1.
+        y_range: Default: that of the values.
         note: A line below the panel, such as the areas under its curves.
     """
 
@@ -54,6 +55,7 @@ class Panel:
     kind: Literal["lines", "points", "bars"] = "lines"
     log_x: bool = False
     diagonal: bool = False
+    y_range: tuple[float, float] | None = None
     note: str = ""
 
 

@@ -75,7 +75,7 @@ class Exhibit:
 
 
 def pack(indices: np.ndarray) -> bytes:
-    """int (H, W) from 0 to 65,535. Each byte is stored as its step from the one before, which makes smooth maps small."""
+    """int (H, W) from 0 to 65,535. Each byte is stored as its step from the last, so smooth maps are small."""
     planes = np.stack([indices & 255, indices >> 8]).astype(np.uint8).ravel()
     return zlib.compress(np.diff(planes, prepend=np.uint8(0)).tobytes())
 

@@ -26,7 +26,7 @@ REPORT_FILE = "report.html"
 
 
 def write_report(page: Page, out: OutputFolder) -> Path:
-    """Writes report.html, tables/ and figures/, and removes what only an earlier report had. Returns the page's path."""
+    """Writes report.html, tables/ and figures/, and removes what only an earlier report had. Returns its path."""
     tables = _named([block for block in page.blocks() if isinstance(block, Table)])
     charts = _named([block for block in page.blocks() if isinstance(block, Chart)])
     styles, drawings = styles_for(charts.values()), {}

@@ -25,6 +25,8 @@ def draw_panel(axes: Axes, panel: Panel, styles: Mapping[str, Style]) -> None:
         else:
             _line(axes, series, style_of(series, styles), index)
     (_bar_axes if panel.kind == "bars" else _number_axes)(axes, panel)
+    if panel.y_range:
+        (axes.set_xlim if panel.kind == "bars" else axes.set_ylim)(panel.y_range)
 
 
 def categories(panel: Panel) -> list[str]:

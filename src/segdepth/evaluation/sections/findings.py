@@ -1,0 +1,111 @@
+"""Which of several results is best at what cost, and which differences are within the noise."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from segdepth.evaluation.sections.reading import Times, find
+from segdepth.report.blocks import Block, Finding, Findings
+from segdepth.report.table import reading
+
+# Each score with its name in a sentence, and what it is to be best at it.
+_MAIN = {
+    "segmentation/scores/miou": ("mIoU", "has the best classes"),
+    "depth/scores/rmse": ("depth RMSE", "has the best depth"),
+    "segmentation/scores/ece": ("ECE", "has the best calibrated class confidence"),
+    "depth/scores/nll": ("depth NLL", "gives the true depth the highest likelihood"),
+    "segmentation/scores/auroc": ("class AUROC", "finds its wrong classes best"),
+    "depth/scores/auroc": ("depth AUROC", "finds its wrong depths best"),
+}
+_PAIRS_NAMED = 4
+Entry = Mapping[str, Any]
+
+
+def compared_findings(comparison: Mapping[str, Any], times: Times) -> list[Block]:
+    """From what `compare` returns. Only the ratios of the `times` matter."""
+    entries = {key: entry for key in _MAIN if (entry := find(comparison, key)) and len(entry["values"]) > 1}
+    costs = {name: time.value for name, time in times.items() if name in comparison["results"] and time.value}
+    items = [*_overall(entries, costs), *(_best(*_MAIN[key], entry, costs) for key, entry in entries.items())]
+    items += _alike(entries)
+    return [Findings(items)] if items else []
+
+
+def listing(words: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def _ranking(entry: Entry) -> list[str]:
+    sign = -1 if entry["better"] == "higher" else 1
+    return sorted(entry["values"], key=lambda name: sign * entry["values"][name]["value"])
+
+
+def _pair(entry: Entry, first: str, second: str) -> Entry:
+    return next(pair for pair in entry["differences"] if {pair["result"], pair["baseline"]} == {first, second})
+
+
+def _rivals(entry: Entry) -> list[str]:
+    """Those that the leader is not shown to beat."""
+    best, *others = _ranking(entry)
+    return [name for name in others if _pair(entry, best, name)["verdict"] in ("within noise", None)]
+
+
+def _cost(name: str, costs: Mapping[str, float]) -> str:
+    if name not in costs or len(costs) < 2:
+        return ""
+    fastest = min(costs, key=costs.__getitem__)
+    if name == fastest:
+        return f" {name} is also the fastest."
+    return f" {name} takes {costs[name] / costs[fastest]:.1f}× the time of the fastest, {fastest}."
+
+
+def _overall(entries: Mapping[str, Entry], costs: Mapping[str, float]) -> Iterator[Finding]:
+    wins = {_MAIN[key][0]: _ranking(entry)[0] for key, entry in entries.items() if not _rivals(entry)}
+    if len(entries) < 2 or not wins:
+        return
+    counts = Counter(wins.values()).most_common()
+    shares = "; ".join(
+        f"{name} leads in {listing([score for score in wins if wins[score] == name])}" for name, _ in counts
+    )
+    leader, most = counts[0]
+    if len(counts) > 1 and counts[1][1] == most:
+        yield Finding("No result is best overall.", f"{shares}.")
+    else:
+        claim = f"{leader} is clearly best on {most} of the {len(entries)} main scores."
+        yield Finding(claim, f"{shares}.{_cost(leader, costs)}")
+
+
+def _best(score: str, merit: str, entry: Entry, costs: Mapping[str, float]) -> Finding:
+    best, second, *_ = _ranking(entry)
+    pair, rivals = _pair(entry, best, second), _rivals(entry)
+    values = [reading(entry["values"][name]["value"], 4) for name in (best, second)]
+    evidence = f"Its {score} is {values[0]}, against {values[1]} for {second}"
+    if pair["interval"] is None:
+        return Finding(f"{best} comes first in {score}.", f"{evidence}. There is no interval to judge that by.")
+    # The interval of the lead, whichever of the two was the baseline and whichever direction is better.
+    sign = 1 if (pair["result"] == best) == (entry["better"] == "higher") else -1
+    low, high = (reading(end, 4) for end in sorted(sign * end for end in pair["interval"]))
+    evidence += f"; the lead's 95 % interval is {low} to {high}."
+    if not rivals:
+        return Finding(f"{best} {merit}.", evidence + _cost(best, costs))
+    timed = [name for name in (best, *rivals) if name in costs]
+    cheapest = f" Of these, {min(timed, key=costs.__getitem__)} is the fastest." if len(timed) > 1 else ""
+    return Finding(f"{best} leads in {score}, but within the noise of {listing(rivals)}.", evidence + cheapest)
+
+
+def _alike(entries: Mapping[str, Entry]) -> Iterator[Finding]:
+    noisy: dict[tuple[str, str], list[str]] = {}
+    judged: Counter[tuple[str, str]] = Counter()
+    for key, entry in entries.items():
+        for pair in filter(lambda pair: pair["verdict"], entry["differences"]):
+            judged[names := (pair["baseline"], pair["result"])] += 1
+            if pair["verdict"] == "within noise":
+                noisy.setdefault(names, []).append(_MAIN[key][0])
+    if not judged:
+        return
+    claim = f"Within the noise: {sum(map(len, noisy.values()))} of the {judged.total()} differences in the main scores."
+    closest = sorted(noisy, key=lambda names: -len(noisy[names]))[:_PAIRS_NAMED]
+    named = [f"{first} and {second} in {listing(noisy[first, second])}" for first, second in closest]
+    more = "Among them are " if len(noisy) > len(closest) else "They are those of "
+    caveat = "The noise is that of the choice of images. Training again with another seed would add to it."
+    yield Finding(claim, f"{more}{'; '.join(named)}. {caveat}" if named else caveat)

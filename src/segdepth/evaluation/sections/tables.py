@@ -1,0 +1,107 @@
+"""The tables of scores."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from segdepth.evaluation.sections.quoting import quotation_note, quoted_row, quotes_beside
+from segdepth.evaluation.sections.reading import Results, Times, better, column, find, having, label, measured
+from segdepth.metrics.settings import TASKS
+from segdepth.report.blocks import Block, Details
+from segdepth.report.labels import LABELS, TASK_LABELS, THRESHOLD_LABELS, rule_label
+from segdepth.report.table import Column, Heading, Measured, Quoted, Table, Value
+
+HEADLINE = (
+    *(f"segmentation/{name}" for name in ("miou", "ece", "auroc")),
+    *(f"depth/{name}" for name in ("rmse", "delta1", "auroc", "ause")),
+)
+INTERVALS = "Below each score is its 95 % interval over images."
+_PAPER_MODELS = {("segmentation",): "SegFormer", ("depth",): "DepthFormer", TASKS: "SegDepthFormer"}
+_ARROWS = {"higher": " ↑", "lower": " ↓", None: ""}
+Row = Sequence[Value] | Heading
+
+
+def headline_table(results: Results, times: Times) -> list[Block]:
+    """A row for each result, and one for each method of the paper's model with the same tasks."""
+    rows: list[Row] = [
+        [name, *(measured(result, key) for key in HEADLINE), times.get(name)] for name, result in results.items()
+    ]
+    model = _PAPER_MODELS[tuple(task for task in TASKS if having(results, task))]
+    quotes = [quote for quote in quotes_beside(results, "methods") if quote.model == model]
+    rows += [Quoted([*quoted_row(quote.method, quote, HEADLINE), None]) for quote in quotes]
+    columns = [Column("result"), *map(column, HEADLINE), Column("time (ms)", better="lower", digits=1)]
+    caption = (
+        f"{INTERVALS} ECE is the gap between confidence and accuracy. AUROC is the chance that a wrong pixel is less "
+        "certain than a right one. δ1 is the share of depths within a factor of 1.25 of the truth. AUSE is how far the "
+        "uncertainty is from removing the largest errors first."
+    )
+    return _filled(Table(columns, rows, caption + quotation_note(results, quotes), "headline"))
+
+
+def threshold_table(results: Results) -> list[Block]:
+    """No cell is marked as best: a threshold that keeps fewer pixels always finds more of the errors."""
+    rules = dict.fromkeys(
+        rule for task in TASKS for each in having(results, f"{task}/thresholds").values() for rule in each
+    )
+    quotes = quotes_beside(results, "thresholds") or quotes_beside(results, "methods")
+    rows: list[Row] = []
+    shown = []
+    for rule in rules:
+        keys = _threshold_keys(rule)
+        quoted = [quote for quote in quotes if not quote.values.keys().isdisjoint(keys)]
+        rows.append(Heading(f"threshold: {rule_label(rule)}"))
+        rows += [[name, *(measured(result, key) for key in keys)] for name, result in results.items()]
+        rows += [quoted_row(quote.method, quote, keys) for quote in quoted]
+        shown += quoted
+    columns = [Column("result"), *(replace(column(key), better=None) for key in _threshold_keys("mean"))]
+    caption = (
+        "A pixel is uncertain if it lies above its image's threshold. p(acc|cer) is the share of the certain pixels "
+        "that are right, p(unc|inacc) the share of the wrong pixels that are uncertain, and PAvPU the share of all "
+        "pixels that are right and certain, or wrong and uncertain. A lower threshold always raises p(unc|inacc), so "
+        f"read it together with the share certain. {INTERVALS}"
+    )
+    return _filled(Table(columns, rows, caption + quotation_note(results, shown), "thresholds"))
+
+
+def all_scores_table(results: Results) -> list[Block]:
+    """A column for each result."""
+    rows: list[Row] = []
+    for task in TASKS:
+        keys = [key for name in LABELS if having(results, key := f"{task}/{name}")]
+        rows += [Heading(TASK_LABELS[task])] * bool(keys)
+        rows += [
+            [label(key) + _ARROWS[better(key)], *(measured(each, key) for each in results.values())] for key in keys
+        ]
+    table = Table([Column("score"), *(Column(name, digits=4) for name in results)], rows, INTERVALS, "all-scores")
+    return [Details("All scores", [table])] if rows else []
+
+
+def differences_table(comparison: Mapping[str, Any]) -> list[Block]:
+    """Each pair of `compare` on the headline scores."""
+    pairs: dict[str, dict[str, dict[str, Value]]] = {}
+    for key in HEADLINE:
+        task, _, name = key.partition("/")
+        for pair in find(comparison, f"{task}/scores/{name}/differences") or ():
+            cells = pairs.setdefault(pair["baseline"], {}).setdefault(pair["result"], {})
+            cells[key] = Measured(pair["difference"], interval=pair["interval"])
+    rows: list[Row] = []
+    for baseline, others in pairs.items():
+        rows += [Heading(f"against {baseline}"), *([name, *map(each.get, HEADLINE)] for name, each in others.items())]
+    columns = [
+        replace(column(key), title=label(key) + _ARROWS[better(key)], better=None, digits=4, signed=True)
+        for key in HEADLINE
+    ]
+    caption = (
+        "Each result minus the one that it is set against, with the paired 95 % interval over images. A difference "
+        "whose interval holds 0 is within the noise."
+    )
+    return _filled(Table([Column("result"), *columns], rows, caption, "differences"))
+
+
+def _threshold_keys(rule: str) -> list[str]:
+    return [f"{task}/thresholds/{rule}/{name}" for task in TASKS for name in THRESHOLD_LABELS]
+
+
+def _filled(table: Table) -> list[Block]:
+    table = table.without_empty_columns()
+    return [table] if len(table.columns) > 1 else []

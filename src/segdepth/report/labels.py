@@ -1,0 +1,35 @@
+"""What scores are called where people read them."""
+
+TASK_LABELS = {"segmentation": "Classes", "depth": "Depth", "joint": "Both tasks"}
+LABELS = {
+    "miou": "mIoU",
+    "pixel_accuracy": "pixel accuracy",
+    "ece": "ECE",
+    "ace": "ACE",
+    "smece": "smooth ECE",
+    "brier": "Brier",
+    "rmse": "RMSE (m)",
+    "rmse_per_image": "RMSE per image (m)",
+    "abs_rel": "AbsRel",
+    "rmse_log": "RMSE log",
+    "silog": "SILog",
+    "delta1": "δ1",
+    "delta2": "δ2",
+    "delta3": "δ3",
+    "nll": "NLL",
+    "calibration_error": "coverage error",
+    "auroc": "AUROC",
+    "aupr": "AUPR",
+    "aurc": "AURC",
+    "ause": "AUSE (m)",
+}
+THRESHOLD_LABELS = {
+    "p_accurate_certain": "p(acc|cer)",
+    "p_uncertain_inaccurate": "p(unc|inacc)",
+    "pavpu": "PAvPU",
+    "p_certain": "share certain",
+}
+
+
+def rule_label(rule: str) -> str:
+    return rule.replace("robust", "robust, f = ")

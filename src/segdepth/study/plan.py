@@ -88,10 +88,12 @@ class Weather(Settings):
 
 
 class Slurm(Settings):
-    """What each job asks for. An empty text leaves the choice to the cluster.
+    """What each job asks for. An empty text, or no memory, leaves the choice to the cluster.
 
     Attributes:
         minutes: The time limit. Work that is not done by then is saved and queued again.
+        gpus: For a job that trains. Any other gets one at most.
+        options: Further options of sbatch, such as qos or constraint, without their dashes.
     """
 
     partition: str = ""
@@ -100,6 +102,16 @@ class Slurm(Settings):
     gpus: NonNegativeInt = 1
     cpus: int = Field(8, ge=1)
     memory_gb: NonNegativeInt = 0
+    options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]+$")], str | int] = Field(default_factory=dict)
+
+    @field_validator("partition", "account", "options")
+    @classmethod
+    def _one_line(cls, value: Any) -> Any:
+        # In a batch script, a second line would be a command.
+        for text in map(str, value.values()) if isinstance(value, dict) else [value]:
+            if not text.isprintable() or "\\" in text:
+                raise ValueError(f"sbatch cannot take {text!r}; leave out line breaks, backslashes and the like")
+        return value
 
 
 class Plan(Settings):

@@ -1,6 +1,6 @@
 """What a study's folder remembers of each job, and the state that follows from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -10,10 +10,11 @@ from segdepth.core.settings import Settings, parse
 from segdepth.study.jobs import Job
 from segdepth.study.lease import is_held
 from segdepth.study.study import Study
+from segdepth.study.tickets import Tickets
 
 FORMAT = 1
 JOBS = "jobs"
-State = Literal["done", "running", "failed", "blocked", "waiting", "stopped", "changed", "to do"]
+State = Literal["done", "running", "queued", "failed", "blocked", "waiting", "stopped", "changed", "to do"]
 
 
 class Record(Settings):
@@ -39,11 +40,14 @@ class Status:
     """
     Attributes:
         state: "waiting" for a job that it needs, or "blocked" by one that failed; "stopped" if it can be resumed.
-        reason: Why it failed or is blocked.
+        reason: Why it failed or is blocked, or what it waits for in Slurm's queue.
+        slurm_id, slurm_state: Of the job that was last submitted for these settings, such as "4711" and "PENDING".
     """
 
     state: State
     reason: str = ""
+    slurm_id: str = ""
+    slurm_state: str = ""
 
     @property
     def is_ready(self) -> bool:
@@ -56,6 +60,7 @@ class Records:
 
     def __init__(self, study: Study) -> None:
         self.study = study
+        self.tickets = Tickets(study.out / JOBS)
 
     def file(self, job: Job, ending: str) -> Path:
         return self.study.out / JOBS / f"{job.name}.{ending}"
@@ -76,10 +81,29 @@ class Records:
         stamps = [self._stamp(need) for need in job.needs]
         return None if None in stamps else json_digest([job.essence(self.study), stamps])
 
+    def wish(self, job: Job) -> str:
+        """As `key`, but known before anything has run: it rests on what is asked of the needs, not on their weights."""
+        return json_digest([job.essence(self.study), [self.wish(need) for need in job.needs]])
+
     def is_done(self, job: Job) -> bool:
         return self._stamp(job) is not None and (self.study.out / job.name / job.result).is_file()
 
     def status(self, job: Job) -> Status:
+        ticket = self.tickets.read(job.name)
+        if ticket is None or ticket.wish != self.wish(job):
+            return self._on_disk(job)
+        # In this order, a job that ends in between is not taken for one that has ended without a result.
+        fate, status = self.tickets.fate(ticket), self._on_disk(job)
+        if self.tickets.receipt(ticket.id).exists() or status.state == "done":
+            return replace(status, slurm_id=ticket.id)
+        if fate.is_active and status.state not in ("running", "blocked"):
+            status = Status("running") if fate.state == "RUNNING" else Status("queued", fate.note)
+        elif not fate.is_active and status.state not in ("blocked", "waiting"):
+            # Slurm knows of a death before the heartbeat is missed. A run outside Slurm removes the ticket.
+            status = Status("failed", self.tickets.explain(ticket, fate))
+        return replace(status, slurm_id=ticket.id, slurm_state=fate.state)
+
+    def _on_disk(self, job: Job) -> Status:
         if self.is_done(job):
             return Status("done")
         if is_held(self.file(job, "lock")):

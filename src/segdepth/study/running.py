@@ -5,47 +5,80 @@ import logging
 import socket
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import write_text
+from segdepth.core.stopping import Stopped
 from segdepth.study.jobs import Job
-from segdepth.study.lease import hold
+from segdepth.study.lease import Lease, hold
 from segdepth.study.records import Record, Records
 from segdepth.study.study import Study
 
 log = logging.getLogger(__name__)
 
 SUPERSEDED = "superseded"
-_SECONDS_BETWEEN_LOOKS = 2
+SECONDS_BETWEEN_LOOKS = 2
 
 
 def run_here(study: Study, jobs: Sequence[Job]) -> None:
     """Tries each job once. One that another process is running is left to it, and waited for at the end."""
     records, left = Records(study), list(jobs)
+    forget_ended(records, jobs)
     while left:
         before = len(left)
-        for job in list(left):
-            if any(need in left for need in job.needs):
-                continue
-            if records.status(job).state in ("done", "blocked", "waiting") or run_job(study, job):
+        for job in ready_jobs(records, left):
+            if run_job(study, job):
                 left.remove(job)
         if len(left) == before:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(SECONDS_BETWEEN_LOOKS)
+
+
+def ready_jobs(records: Records, left: list[Job]) -> Iterator[Job]:
+    """Those of `left` that can start now. The ones that are done, or never can, are taken out of it."""
+    for job in list(left):
+        if not any(need in left for need in job.needs):
+            if records.is_done(job) or not all(map(records.is_done, job.needs)):
+                left.remove(job)
+            else:
+                yield job
+
+
+def forget_ended(records: Records, jobs: Sequence[Job]) -> None:
+    """How a job once ended on Slurm says nothing about the run that follows."""
+    for job in jobs:
+        ticket = records.tickets.read(job.name)
+        if ticket and not records.is_done(job) and not records.tickets.fate(ticket).is_active:
+            records.tickets.remove(job.name)
 
 
 def run_job(study: Study, job: Job) -> bool:
-    """False if another process is running it. A failure is recorded and logged, not raised."""
+    """False if another process is running it. A failure is recorded and logged; only `Stopped` is raised."""
     records = Records(study)
-    with hold(records.file(job, "lock")) as ours:
-        if ours and not records.is_done(job) and all(map(records.is_done, job.needs)):
-            _run(study, job, records)
-    return ours
+    with hold(records.file(job, "lock")) as lease:
+        if lease and not records.is_done(job) and all(map(records.is_done, job.needs)):
+            _run(study, job, records, lease)
+    return lease is not None
 
 
-def _run(study: Study, job: Job, records: Records) -> None:
+def record_death(study: Study, job: Job, reason: str) -> None:
+    """For a job whose process died. One that has been finished or taken over since is left alone."""
+    records = Records(study)
+    with hold(records.file(job, "lock")) as lease:
+        if lease and not records.is_done(job) and (key := records.key(job)):
+            earlier = records.read(job)
+            if earlier and earlier.key != key:
+                _set_aside(study, job, earlier.key)
+            seconds = earlier.seconds if earlier and earlier.key == key else 0
+            records.write(
+                job, Record(key=key, state="failed", error=reason, seconds=seconds, host=socket.gethostname())
+            )
+            log.error("%s failed: %s", job.name, reason)
+
+
+def _run(study: Study, job: Job, records: Records, lease: Lease) -> None:
     key, earlier, folder = records.key(job), records.read(job), study.out / job.name
     assert key is not None
     if earlier and earlier.key != key:
@@ -61,10 +94,13 @@ def _run(study: Study, job: Job, records: Records) -> None:
     try:
         job.run(study, folder)
         outcome = {"state": "done", "stamp": _stamp(folder, key)}
+    except Stopped:
+        raise
     except Exception as error:  # whatever went wrong, the other jobs go on
         outcome = {"state": "failed", "error": _explain(error, records.file(job, "log"))}
         log.error("%s failed: %s", job.name, outcome["error"])
     finally:
+        lease.confirm()
         records.write(job, record.model_copy(update=outcome | {"seconds": seconds + time.monotonic() - began}))
 
 

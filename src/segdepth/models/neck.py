@@ -51,7 +51,7 @@ class Neck(nn.Module):
         """Maps (B, channels[i], h, w), finest first, to cells (B, h, w, width) at the finest one's size."""
         cells = self.position(_positions(features[0]))
         for feature, projection in zip(features, self.projections, strict=True):
-            normed = F.layer_norm(channels_last(feature), (feature.shape[1],))
+            normed = F.layer_norm(channels_last(feature), (int(feature.shape[1]),))  # a trace needs a constant
             cells = cells + _resize(projection(channels_last(self.dropout(channels_first(normed)))), cells)
         return self.blocks(cells)
 

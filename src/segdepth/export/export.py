@@ -1,0 +1,126 @@
+"""`segdepth export`: trace a predictor, compare the result with it, and only then write the file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from segdepth.core.errors import SegdepthError
+from segdepth.core.files import atomic
+from segdepth.core.progress import task
+from segdepth.data.streets.frame import MAX_SIDE, street_scene
+from segdepth.export.check import Runner, mismatch
+from segdepth.export.graph import Graph
+from segdepth.export.metadata import export_digest, stored_digest, write_metadata
+from segdepth.export.refusals import check_bytes, check_exportable
+from segdepth.export.tracing import trace
+from segdepth.inference.predictor import Predictor
+
+# Primes, so that no map happens to have the image's size: the trace would leave out its resizing for every image.
+TRACED = (149, 211)
+# Batch, height and width: one that is usually scaled down, an odd portrait, and one too low for any encoder.
+CHECKED = ((2, 360, 540), (3, 131, 97), (1, 23, 61))
+
+
+def export(
+    predictor: Predictor,
+    out: Path,
+    *,
+    size: tuple[int, int] | None = None,
+    probs: bool = False,
+    overwrite: bool = False,
+) -> bool:
+    """Writes one ONNX file for a predictor on the CPU. Returns False if `out` held this very export already.
+
+    Args:
+        size: Fixes the image's height and width, and the batch at 1.
+        probs: Adds the outputs with a class axis.
+    """
+    graph = Graph(predictor, size, probs)
+    check_exportable(graph)
+    digest = export_digest(predictor, graph)
+    if _is_done(out, digest, overwrite):
+        return False
+    try:
+        with atomic(out) as temporary:
+            temporary.touch()  # fails now rather than after the work
+            temporary.write_bytes(_checked_content(predictor, graph))
+            _is_done(out, digest, overwrite)  # a file may have come meanwhile
+    except OSError as error:
+        raise SegdepthError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
+    return True
+
+
+def _is_done(out: Path, digest: str, overwrite: bool) -> bool:
+    """Also refuses an `out` that is not ours to replace."""
+    if out.is_dir() or out.suffix.lower() != ".onnx":
+        problem = "is a folder" if out.is_dir() else "does not end in .onnx"
+        raise SegdepthError(f"--out {out} {problem}. Name a file such as model.onnx.")
+    if not os.path.lexists(out) or (out.is_file() and not out.stat().st_size):
+        return False
+    found = stored_digest(out) if out.is_file() else None
+    if found is None:
+        raise SegdepthError(f"{out} was not written by segdepth, so it stays. Move it or choose another --out.")
+    if found != digest and not overwrite:
+        raise SegdepthError(
+            f"{out} holds the export of another model, or with other options. "
+            "Choose another --out, or pass --overwrite to replace it."
+        )
+    return not overwrite
+
+
+def _checked_content(predictor: Predictor, graph: Graph) -> bytes:
+    shapes = [(1, *graph.fixed)] * 2 if graph.fixed else CHECKED
+    with task("Exporting", 1 + len(shapes)) as advance:
+        advance(0, "tracing")
+        content = _content(predictor, graph)
+        with _explained("onnxruntime cannot load the exported model", graph):
+            runner = Runner(content)
+        for index, shape in enumerate(shapes, 1):
+            where = f"For a batch of {shape[0]} at {shape[1]}x{shape[2]}"
+            advance(1, f"comparing with PyTorch at {shape[1]}x{shape[2]}")
+            images = _images(*shape, seed=10 * index)
+            with _explained(f"{where}, the exported model does not run", graph):
+                outputs = runner(images)
+            if difference := mismatch(outputs, predictor.batch(images)):
+                raise SegdepthError(f"{where}, the exported {difference}. {_remedy(graph)}")
+        advance()
+    return content
+
+
+def _content(predictor: Predictor, graph: Graph) -> bytes:
+    image = _images(1, *graph.fixed or TRACED, seed=0)
+    outputs = graph.outputs(predictor.batch(image))
+    with _explained("The model cannot be put into ONNX", graph):
+        model = trace(graph, image, outputs, dynamic=graph.fixed is None)
+    write_metadata(model, predictor, graph)
+    check_bytes(model.ByteSize())
+    return model.SerializeToString()
+
+
+def _images(batch: int, height: int, width: int, seed: int) -> Tensor:
+    """uint8 (B, H, W, 3) with edges, textures and plain areas. On noise, a misplaced map would look like any other."""
+    drawn = min(height, MAX_SIDE), min(width, MAX_SIDE)
+    images = torch.stack([street_scene(seed + index, drawn).image for index in range(batch)])
+    return F.interpolate(images.permute(0, 3, 1, 2), (height, width)).permute(0, 2, 3, 1).contiguous()
+
+
+@contextmanager
+def _explained(problem: str, graph: Graph) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # onnxruntime's errors have no other common class, and any encoder's code runs here
+        reason = str(error).strip().partition("\n")[0][:300].rstrip(". ") or type(error).__name__
+        raise SegdepthError(f"{problem}: {reason}. {_remedy(graph)}") from error
+
+
+def _remedy(graph: Graph) -> str:
+    if graph.fixed:
+        return "Nothing was written. Use `segdepth distill` to train a student on another encoder, and export that."
+    return "Nothing was written. The encoder's code may hold for one size only: try --size, such as --size 480x640."

@@ -6,7 +6,22 @@ import sys
 
 import typer
 
-from segdepth.cli import cache, compare, console, data, demo, evaluate, predict, score, show, study, train
+from segdepth.cli import (
+    cache,
+    calibrate,
+    compare,
+    console,
+    data,
+    demo,
+    distill,
+    evaluate,
+    export,
+    predict,
+    score,
+    show,
+    study,
+    train,
+)
 from segdepth.cli.memory import reuse_freed_memory
 from segdepth.core.errors import SegdepthError
 from segdepth.core.progress import watching
@@ -15,10 +30,13 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command()(demo.demo)
 app.command()(predict.predict)
 app.command()(train.train)
+app.command()(calibrate.calibrate)
+app.command()(distill.distill)
 app.command()(evaluate.evaluate)
 app.command()(score.score)
 app.command()(compare.compare)
 app.command()(study.study)
+app.command()(export.export)
 app.command()(show.show)
 app.add_typer(data.app, name="data")
 app.add_typer(cache.app, name="cache")

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -30,14 +31,15 @@ class Batch:
     def __init__(self, images: Tensor, labels: Tensor, depth: Tensor) -> None:
         self.images, self.labels, self.depth = images, labels, depth
 
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device, non_blocking=device.type == "cuda") for tensor in vars(self).values()))
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*(tensor.to(device, non_blocking=device.type == "cuda") for tensor in vars(self).values()))
 
-    def pin_memory(self) -> "Batch":
-        return Batch(*(tensor.pin_memory() for tensor in vars(self).values()))
+    def pin_memory(self) -> Self:
+        return type(self)(*(tensor.pin_memory() for tensor in vars(self).values()))
 
-    def chunks(self, count: int) -> list["Batch"]:
-        return [Batch(*part) for part in zip(*(tensor.chunk(count) for tensor in vars(self).values()), strict=True)]
+    def chunks(self, count: int) -> list[Self]:
+        parts = zip(*(tensor.chunk(count) for tensor in vars(self).values()), strict=True)
+        return [type(self)(*part) for part in parts]
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,15 @@ class Views(Dataset[Scene]):
             scene = replace(scene, depth=None if valid is None else scene.depth.where(valid, 0))
         size = recipe.input.working_size(scene.image.shape[0], scene.image.shape[1], self.multiple)
         crop = round_side(recipe.crop[0], self.multiple), round_side(recipe.crop[1], self.multiple)
-        return render(scene, pick[1], size, crop, recipe.augment.scale_depth)
+        return self._render(scene, pick[1], size, crop)
+
+    @property
+    def epoch_steps(self) -> int:
+        return steps_per_epoch(len(self.split), self.recipe.batch_size)
+
+    def schedule(self, seed: int, first_step: int) -> Iterator[list[Pick]]:
+        """The global batch of each step from `first_step` on."""
+        return schedule(self, seed, first_step)
 
     def fixed(self, frame: int, number: int) -> Pick:
         """A view that all members and seeds share, so that its features are cached once. The first two are unscaled."""
@@ -70,11 +80,18 @@ class Views(Dataset[Scene]):
             self,
             batch_sampler=batches,  # type: ignore[arg-type]
             num_workers=self.recipe.workers,
-            collate_fn=_collate,
+            collate_fn=self._collate,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from the global one
         )
         return (batch.to(device) for batch in loader)
+
+    def _render(self, scene: Scene, view: View, size: tuple[int, int], crop: tuple[int, int]) -> Scene:
+        return render(scene, view, size, crop, self.recipe.augment.scale_depth)
+
+    @staticmethod
+    def _collate(scenes: list[Scene]) -> Batch:
+        return Batch(*stacked(scenes, "image", "labels", "depth"))
 
 
 def steps_per_epoch(frames: int, batch_size: int) -> int:
@@ -100,5 +117,5 @@ def _pick(views: Views, frame: int, seed: int) -> Pick:
     return frame, View.draw(seed, augment.scale, augment.flip)
 
 
-def _collate(scenes: list[Scene]) -> Batch:
-    return Batch(*(torch.stack([getattr(scene, name) for scene in scenes]) for name in ("image", "labels", "depth")))
+def stacked(scenes: Sequence[Scene], *names: str) -> list[Tensor]:
+    return [torch.stack([getattr(scene, name) for scene in scenes]) for name in names]

@@ -32,6 +32,28 @@ def divide(split: Split, holdout: Holdout) -> Parts:
     return Parts(split.subset(rest), split.subset(validating), split.subset(calibrating))
 
 
+def divide_as_before(split: Split, holdout: Holdout, uses: Sequence[str | None], labelled: Sequence[bool]) -> Parts:
+    """What other models held out stays so, and `holdout` is met by adding labelled frames to that.
+
+    `uses` has what those models did with each frame. A frame that they have seen is not added for calibration.
+    """
+    rest = [index for index, use in enumerate(uses) if use not in ("validation", "calibration")]
+    held = {}
+    for part, position in (("calibration", 0.25), ("validation", 0.75)):
+        before = [index for index, use in enumerate(uses) if use == part]
+        fit = [index for index in rest if labelled[index] and (part == "validation" or not uses[index])]
+        wanted = _count(getattr(holdout, part), len(split)) - len(before)
+        added, _ = _take(fit, max(0, min(wanted, len(fit))), position)
+        held[part], rest = split.subset(sorted(before + added)), sorted(set(rest) - set(added))
+    if not rest:
+        raise SegdepthError(
+            f"Of the {len(split)} frames of the split {split.name!r}, {len(held['validation'])} are held out for "
+            f"validation and {len(held['calibration'])} for calibration, so none is left to train on. "
+            "Lower holdout.validation and holdout.calibration, or use more frames."
+        )
+    return Parts(split.subset(rest), **held)
+
+
 def without_fold(split: Split, folds: int, member: int) -> Split:
     """Members that see other places disagree more: each leaves out every `folds`-th run, starting at its own."""
     if not folds or len(split) < folds:

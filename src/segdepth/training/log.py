@@ -2,7 +2,7 @@
 
 import csv
 import importlib.util
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -11,8 +11,6 @@ from segdepth.core.files import write_text
 from segdepth.core.output import OutputFolder
 
 LOG_FILE = "log.csv"
-_VALUES = ("epoch", "head", "learning_rate", "loss", "class_loss", "depth_loss", "miou", "rmse", "delta1")
-COLUMNS = ("member", "step", *_VALUES)
 Record = Callable[[int, Mapping[str, float | None]], None]
 
 
@@ -22,13 +20,15 @@ def require_tensorboard() -> None:
 
 
 @contextmanager
-def open_log(folder: OutputFolder, member: int, done: int, tensorboard: bool) -> Iterator[Record]:
+def open_log(folder: OutputFolder, member: int, done: int, terms: Iterable[str], tensorboard: bool) -> Iterator[Record]:
     """Gives `record(step, values)`. Rows that a killed run wrote after its step `done` are dropped first."""
     file = folder.file(LOG_FILE)
-    write_text(file, "".join(f"{line}\n" for line in (",".join(COLUMNS), *_rows_through(file, member, done))))
+    columns = ("member", "step", "epoch", "head", "learning_rate", "loss", *terms, "miou", "rmse", "delta1")
+    rows = ",".join(columns), *_rows_through(file, len(columns), member, done)
+    write_text(file, "".join(f"{line}\n" for line in rows))
     with ExitStack() as stack:
         stream = stack.enter_context(file.open("a", encoding="utf-8", newline="", buffering=1))
-        table = csv.DictWriter(stream, COLUMNS, lineterminator="\n")
+        table = csv.DictWriter(stream, columns, lineterminator="\n")
         board = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -49,9 +49,9 @@ def open_log(folder: OutputFolder, member: int, done: int, tensorboard: bool) ->
         yield record
 
 
-def _rows_through(file: Path, member: int, step: int) -> Iterator[str]:
+def _rows_through(file: Path, columns: int, member: int, step: int) -> Iterator[str]:
     for line in file.read_text(encoding="utf-8", errors="replace").splitlines() if file.exists() else ():
         cells = line.split(",")
-        whole = len(cells) == len(COLUMNS) and cells[0].isdecimal() and cells[1].isdecimal()
+        whole = len(cells) == columns and cells[0].isdecimal() and cells[1].isdecimal()
         if whole and (int(cells[0]), int(cells[1])) <= (member, step):
             yield line

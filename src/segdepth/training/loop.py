@@ -16,7 +16,7 @@ from segdepth.core.progress import task
 from segdepth.core.seeding import derive_seed, seeded
 from segdepth.data.dataset import Split
 from segdepth.models.modes import predicting
-from segdepth.training.batches import Batch, Views, schedule, steps_per_epoch
+from segdepth.training.batches import Batch, Views
 from segdepth.training.checkpoint import DivergedError, State
 from segdepth.training.log import Record, open_log
 from segdepth.training.objective import Objective
@@ -47,7 +47,7 @@ class MemberTraining:
             log.info("Resuming member %d after step %d", self.member, self.state.step)
         self.module, self.optimizer = fabric.setup(self.objective, self.state.optimizer)
         self.seed = derive_seed(self.recipe.seed, self.member)
-        self.epoch_steps = steps_per_epoch(len(self.views.split), self.recipe.batch_size)
+        self.epoch_steps = self.views.epoch_steps
         self.steps = self.recipe.epochs * self.epoch_steps
         self.warned = False
         if self.steps < self.recipe.heads:
@@ -59,7 +59,7 @@ class MemberTraining:
     def batches(self) -> Iterator[Batch]:
         """This process's share of each step that is left."""
         rank, processes = self.fabric.global_rank, self.fabric.world_size
-        shares = (picks[rank::processes] for picks in schedule(self.views, self.seed, self.state.step))
+        shares = (picks[rank::processes] for picks in self.views.schedule(self.seed, self.state.step))
         return self.views.load(shares, self.fabric.device)
 
     def run(self) -> None:
@@ -67,8 +67,8 @@ class MemberTraining:
         fabric, state = self.fabric, self.state
         description = f"Member {self.member + 1} of {self.recipe.members}" if self.recipe.members > 1 else "Training"
         writes = fabric.is_global_zero
-        records = open_log(self.folder, self.member, state.step, self.recipe.tensorboard) if writes else nullcontext()
-        with records as record, task(description, self.steps, state.step) as advance:
+        records = open_log(self.folder, self.member, state.step, self.objective.terms, self.recipe.tensorboard)
+        with records if writes else nullcontext() as record, task(description, self.steps, state.step) as advance:
             for batch in self.batches():
                 advance(note=f"loss {self._advance(batch, record):.3f}")
                 if writes and state.is_due():
@@ -84,14 +84,13 @@ class MemberTraining:
         epoch, head = state.step // self.epoch_steps, state.step % recipe.heads
         rate = learning_rate(recipe.optimizer, state.step, self.steps)
         with seeded(derive_seed(self.seed, state.step, self.fabric.global_rank), self.fabric.device):
-            class_loss, depth_loss = self._backward(batch, head)
-        loss = class_loss + recipe.loss.depth_weight * depth_loss
+            losses = self._backward(batch, head)
+        loss = sum(self.objective.terms[name] * value for name, value in losses.items())
         if not math.isfinite(loss):
             raise DivergedError(f"The loss of member {self.member} is {loss} at step {state.step + 1}.")
         self._update(rate)
         values: dict[str, float | None] = {"epoch": epoch + 1, "head": head, "learning_rate": rate, "loss": loss}
-        values["class_loss"] = class_loss if state.network.class_heads else None
-        values["depth_loss"] = depth_loss if state.network.depth_heads else None
+        values |= losses
         if self.validation and (
             state.step % (self.epoch_steps * recipe.validate_every) == 0 or state.step == self.steps
         ):
@@ -100,19 +99,19 @@ class MemberTraining:
             record(state.step, values)
         return loss
 
-    def _backward(self, batch: Batch, head: int) -> tuple[float, float]:
-        """The gradient of the global batch's mean losses, however that batch is cut up. Returns those losses."""
-        fabric, chunks = self.fabric, batch.chunks(self.recipe.accumulate)
+    def _backward(self, batch: Batch, head: int) -> dict[str, float]:
+        """The gradient of the global batch's mean losses, however that batch is cut up. Returns those that count."""
+        fabric, terms, chunks = self.fabric, self.objective.terms, batch.chunks(self.recipe.accumulate)
         divisors = self._total(self.objective.divisors(batch)).clamp(min=1e-6)
         # DDP averages the processes' gradients, and they have to be added.
-        factors = fabric.world_size * divisors.new_tensor([1, self.recipe.loss.depth_weight]) / divisors
-        totals = divisors.new_zeros(3)
+        factors = fabric.world_size * divisors.new_tensor(list(terms.values())) / divisors
+        totals = divisors.new_zeros(len(terms) + 1)
         for chunk in chunks:
             with fabric.no_backward_sync(self.module, enabled=fabric.world_size > 1 and chunk is not chunks[-1]):
                 sums = self._forward(chunk, head)
-                fabric.backward((sums[:2] * factors).sum())
+                fabric.backward((sums[:-1] * factors).sum())
             totals += sums.detach()
-        class_loss, depth_loss, alive = (self._total(totals) / torch.cat([divisors, divisors.new_ones(1)])).tolist()
+        *losses, alive = (self._total(totals) / torch.cat([divisors, divisors.new_ones(1)])).tolist()
         if self.state.network.depth_heads and not alive and not self.warned:
             self.warned = True
             log.warning(
@@ -120,7 +119,7 @@ class MemberTraining:
                 "learn again. Lower optimizer.learning_rate, or set optimizer.clip.",
                 *(head, self.member, self.state.step + 1),
             )
-        return class_loss, depth_loss
+        return {name: loss for name, loss in zip(terms, losses, strict=True) if terms[name]}
 
     def _forward(self, chunk: Batch, head: int) -> Tensor:
         try:

@@ -26,28 +26,41 @@ class Objective(nn.Module):
         self.network, self.loss, self.cache = network, loss, cache
         self.register_buffer("weights", weights, persistent=False)
 
+    @property
+    def terms(self) -> dict[str, float]:
+        """The weight of each term of the loss, by its name in the log; 0 for a task that the network lacks."""
+        return {
+            "class_loss": 1 if self.network.class_heads else 0,
+            "depth_loss": self.loss.depth_weight if self.network.depth_heads else 0,
+        }
+
     def forward(self, batch: Batch, head: int) -> Tensor:
-        """float32 (3,): the sums of the class loss and of the depth loss, and the count of depths above 0."""
+        """float32 (terms + 1,): the sum of each term, and the count of depths above 0."""
         pixels = to_pixels(batch.images)
         features = self.cache.features(self.network.encoder, pixels) if self.cache else None
-        sample = self.network(pixels, head, features)
-        labels, depth = self._truths(batch)
-        with torch.autocast(pixels.device.type, enabled=False):
-            return torch.stack([self._class_loss(sample, labels), *self._depth_loss(sample, depth)])
+        return self._against_truth(self.network(pixels, head, features), batch)
 
     def divisors(self, batch: Batch) -> Tensor:
-        """float32 (2,): what the two sums are divided by, once added up over the whole global batch."""
+        """float32 (terms,): what the sums are divided by, once added up over the whole global batch."""
         labels, depth = self._truths(batch)
         weights = torch.cat([self.weights.new_zeros(1), self.weights])
         labelled = weights[labels.long() - VOID].sum() if len(self.weights) else weights[0]
         return torch.stack([labelled, (depth > 0).sum().float()])
 
+    def _against_truth(self, sample: Sample, batch: Batch) -> Tensor:
+        labels, depth = self._truths(batch)
+        with torch.autocast(labels.device.type, enabled=False):
+            return torch.stack([self._class_loss(sample, labels), *self._depth_loss(sample, depth)])
+
     def _truths(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._sampled(batch.labels), self._sampled(batch.depth)
+
+    def _sampled(self, maps: Tensor) -> Tensor:
+        """(B, H, W) at the size at which the loss is taken."""
         if self.loss.full_size:
-            return batch.labels, batch.depth
-        _, height, width = batch.labels.shape
-        rows, columns = (self._centres(length, batch.labels.device) for length in (height, width))
-        return batch.labels[:, rows[:, None], columns], batch.depth[:, rows[:, None], columns]
+            return maps
+        rows, columns = (self._centres(length, maps.device) for length in maps.shape[1:])
+        return maps[:, rows[:, None], columns]
 
     def _centres(self, length: int, device: torch.device) -> Tensor:
         cells = math.ceil(length / self.network.stride)

@@ -40,7 +40,7 @@ def survey(parts: Parts, domain: Domain) -> Survey:
     digest = repr((domain.classes, domain.depth_range))
     with task("Reading the frames", sum(map(len, vars(parts).values()))) as advance:
         for name, part in vars(parts).items():
-            for scene in _scenes(part):
+            for scene in read_scenes(part):
                 seen[name][scene.id] = scene.digest()
                 truths = {key: truth for key in ("labels", "depth") if (truth := getattr(scene, key)) is not None}
                 digest = tensors_digest(truths, [digest, scene.id, seen[name][scene.id]])
@@ -63,7 +63,7 @@ def survey(parts: Parts, domain: Domain) -> Survey:
     return Survey(Frames(**seen), digest[:20], tuple(class_pixels.tolist()), depth_sum / max(1, depth_pixels))
 
 
-def _scenes(split: Split) -> Iterator[Scene]:
+def read_scenes(split: Split) -> Iterator[Scene]:
     # A few at a time, since map() would read ahead without bound.
     with ThreadPoolExecutor(_THREADS) as pool:
         for start in range(0, len(split), _THREADS):

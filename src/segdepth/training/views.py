@@ -56,6 +56,13 @@ def render(scene: Scene, view: View, size: tuple[int, int], crop: tuple[int, int
     return Scene(scene.id, image, labels, depth)
 
 
+def shown_part(view: View, size: tuple[int, int], crop: tuple[int, int]) -> tuple[slice, slice]:
+    """The rows and columns that `render` fills; the rest is padding."""
+    rows = _Axis.of(1, size[0] * view.scale, crop[0], view.down).target
+    columns = _Axis.of(1, size[1] * view.scale, crop[1], view.across).target
+    return rows, slice(crop[1] - columns.stop, crop[1] - columns.start) if view.flip else columns
+
+
 @dataclass(frozen=True)
 class _Axis:
     """The stretch from `begin` to `end` of the source fills `target` in the crop."""

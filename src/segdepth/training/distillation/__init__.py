@@ -1,0 +1,1 @@
+"""From any model to a student that answers in a single pass."""

@@ -1,0 +1,82 @@
+"""A student's recipe: the teacher's or another, and the settings of the distillation."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from segdepth.core.settings import Settings, parse
+from segdepth.training.recipe import Recipe
+from segdepth.training.recipe_files import apply_changes, recipe_content
+
+_ARCHITECTURE = ("encoder", "pretrained", "layers", "neck", "init")
+_SINGLE_PASS = {"members": 1, "folds": 0, "heads": 1, "mc_dropout": 0}
+
+
+class Distillation(Settings):
+    """The table [distill]. The first four weights are EMUFormer's.
+
+    Attributes:
+        cross_entropy, depth: The weights of the terms against the truth; `depth` multiplies loss.depth_weight.
+        kl, rmsle: The weights of the teacher's mean probabilities and of its total variance.
+        mean: The weight of the teacher's mean depth in views that have no true depth; it too multiplies
+            loss.depth_weight.
+        jitter: The largest change of brightness, contrast, saturation and hue. Cached views have none.
+        unlabelled: The largest share of a batch that goes to images without truth.
+        start: Whether the first weights are the teacher's first member's, or what `train` would start from.
+            `auto` is `teacher` if the recipe describes the teacher's network.
+    """
+
+    cross_entropy: NonNegativeFloat = 1
+    depth: NonNegativeFloat = 1
+    kl: NonNegativeFloat = 10
+    rmsle: NonNegativeFloat = 1
+    mean: NonNegativeFloat = 1
+    jitter: float = Field(0.2, ge=0, le=0.5)
+    unlabelled: float = Field(0.5, gt=0, lt=1)
+    start: Literal["auto", "teacher", "recipe"] = "auto"
+
+
+class StudentRecipe(Recipe):
+    """docs/distillation.md describes the further keys."""
+
+    distill: Distillation = Distillation()
+
+    @model_validator(mode="after")
+    def _is_a_single_pass(self) -> "StudentRecipe":
+        for key, value in _SINGLE_PASS.items():
+            if getattr(self, key) != value:
+                raise ValueError(
+                    f"{key} = {getattr(self, key)}, but a student is one network and one pass; leave it out"
+                )
+        return self
+
+
+class RecordedRecipe(StudentRecipe):
+    """As model.json has it. `student_of` is the teacher's name, method and digest."""
+
+    student_of: dict[str, str]
+
+
+def student_recipe(
+    teachers: dict[str, Any], given: str | Path | Recipe | None, changes: Sequence[str]
+) -> StudentRecipe:
+    """From the teacher's recipe, or from the one given, with `distill.start` decided."""
+    own = {key: value for key, value in teachers.items() if key in Recipe.model_fields} | {"devices": 1}
+    theirs = parse(Recipe, own, "The teacher's recipe")
+    if given is None:
+        content, source = theirs.model_dump(mode="json"), "The teacher's recipe"
+    elif isinstance(given, Recipe):
+        content, source = given.model_dump(mode="json"), "The student's recipe"
+    else:
+        content, source = recipe_content(given), f"The recipe {given}"
+    content |= _SINGLE_PASS
+    content.pop("samples", None)
+    apply_changes(content, changes, source)
+    recipe = parse(StudentRecipe, content, source + (" with --set" if changes else ""))
+    if recipe.distill.start != "auto":
+        return recipe
+    same = all(getattr(recipe, key) == getattr(theirs, key) for key in _ARCHITECTURE)
+    settings = recipe.distill.model_copy(update={"start": "teacher" if same else "recipe"})
+    return recipe.model_copy(update={"distill": settings})

@@ -1,0 +1,90 @@
+"""The models that a student learns from, and what they say about a view."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from segdepth.core.fusion import fuse
+from segdepth.inference.cache import FeatureCache
+from segdepth.inference.joining import share_frozen_encoders
+from segdepth.inference.predictor import Predictor, describe, draw_samples
+from segdepth.models.encoder import Encoder
+from segdepth.models.folder import open_model
+from segdepth.models.intake import Intake
+from segdepth.models.model import Model
+from segdepth.models.network import Network
+
+_CROP = (512, 512)  # for a checkpoint that names no size
+
+
+@dataclass(frozen=True)
+class Answers:
+    """float32 maps; an absent task's are None.
+
+    Attributes:
+        probs: (B, C, h, w), the mean over the samples.
+        depth: (B, h, w), metres.
+        depth_var: (B, h, w), square metres: the mean variance plus the variance of the means.
+    """
+
+    probs: Tensor | None = None
+    depth: Tensor | None = None
+    depth_var: Tensor | None = None
+
+
+class Teacher:
+    """Several models make a deep ensemble. It is uncalibrated, and takes each view whole, as the student does."""
+
+    def __init__(
+        self, names: Sequence[str | Path], samples: int | None, seed: int, models: Sequence[Model] = ()
+    ) -> None:
+        """`models` are those behind `names`, if they are open already."""
+        self.names, self.samples, self.seed = names, samples, seed
+        self.models = [replace(model, calibration=None, intake=Intake()) for model in models or map(open_model, names)]
+        share_frozen_encoders(self.models)
+        self.predictor = Predictor(*self.models, samples=samples, seed=seed)
+        self.description = describe(self.predictor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The models of transformers do not survive pickling, so another process reads them itself.
+        return Teacher, (self.names, self.samples, self.seed)
+
+    def join(self, student: Network, device: torch.device) -> None:
+        """Moves to the student's device, and takes the student's encoder wherever it has the same frozen one."""
+        share_frozen_encoders([Model.of(student), *self.models])
+        for model in self.models:
+            for member in model.members:
+                member.to(device)
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, size: tuple[int, int], known: dict[Encoder, Sequence[Tensor]]) -> Answers:
+        """Maps at `size` for uint8 (B, H, W, 3). `known` has the features of these images that are at hand."""
+        fused = fuse(draw_samples(self.predictor, images, _Known(known)), size)
+        return Answers(fused.probs, fused.depth, fused.depth_var)
+
+
+def stored_recipe(name: str | Path, model: Model) -> dict[str, Any]:
+    """The recipe that a model records. One that has none gets the paper's, at its own size."""
+    if model.recipe:
+        return dict(model.recipe)
+    return {
+        "encoder": str(name),
+        "frozen": model.members[0].encoder.frozen,
+        "input": model.intake.model_dump(mode="json"),
+        "augment": {"crop": model.intake.size or _CROP},
+    }
+
+
+class _Known(FeatureCache):
+    """Hands the samplers the features that the student has computed already."""
+
+    def __init__(self, known: dict[Encoder, Sequence[Tensor]]) -> None:
+        super().__init__(0)
+        self.known = known
+
+    def features(self, encoder: Encoder, pixels: Tensor) -> list[Tensor]:
+        return list(self.known[encoder]) if encoder in self.known else encoder(pixels)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import segdepth
-from segdepth.calibration.fit import fit_calibration
+from segdepth.calibration.fit import fit_scales
 from segdepth.data.layouts import open_dataset
 from segdepth.models.folder import open_model
 
@@ -11,7 +11,7 @@ def test_a_calibrated_model_needs_no_further_calibration_on_its_frames(trained, 
     model, split = open_model(trained), open_dataset(streets).split("train")
     frames = split.subset(split.ids.index(id) for id in model.frames.calibration)
     predictor = segdepth.load(trained, device="cpu")
-    again = fit_calibration(predictor, frames)
+    again = fit_scales(predictor, frames)
     assert abs(model.calibration.variance_scale - 1) > 0.5
     assert (again.temperature, again.variance_scale) == pytest.approx((1, 1), abs=0.01)
 
@@ -22,5 +22,5 @@ def test_a_calibrated_model_needs_no_further_calibration_on_its_frames(trained, 
 
 
 def test_without_truth_nothing_is_fitted(trained, streets, caplog):
-    assert fit_calibration(segdepth.load(trained), open_dataset(streets).split()[:0]) is None
+    assert fit_scales(segdepth.load(trained), open_dataset(streets).split()[:0]) is None
     assert "stays uncalibrated" in caplog.text

@@ -42,7 +42,7 @@ def encoded(monkeypatch):
 def test_each_view_is_encoded_once_for_all_members_and_runs(run, encoded, tmp_path):
     model = run("a")
     assert sum(encoded) == 10 * 2 + 1 + 1  # the views, the validation frame and the calibration frame
-    assert sorted(stock.images for stock in list_cache()) == [1, 20]
+    assert sorted(stock.images for stock in list_cache()) == [2, 20]
     assert model.calibration is not None
     assert len(list((tmp_path / "a").glob("encoder-*"))) == 1
     encoded.clear()

@@ -1,17 +1,22 @@
-"""One pass over held-out frames, to the calibration that makes their truth most likely."""
+"""One pass over held-out frames, to the temperature and variance scale that make their truth most likely."""
 
 import logging
+import math
 
 import torch
 from torch import Tensor
 
 from segdepth.calibration.temperature import best_temperature
 from segdepth.core.calibration import Calibration
+from segdepth.core.domain import ANY_DEPTH
+from segdepth.core.errors import SegdepthError
+from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
 from segdepth.core.scene import VOID, valid_depth
 from segdepth.core.seeding import derive_seed
 from segdepth.data.dataset import Split
-from segdepth.inference.predictor import Predictor
+from segdepth.inference.cache import FeatureCache
+from segdepth.inference.predictor import Predictor, predict_batch
 
 log = logging.getLogger(__name__)
 
@@ -19,23 +24,24 @@ SCALE_BOUNDS = (0.01, 100.0)
 _KEPT_VALUES = 2**24  # classes × pixels: one temperature needs no more, and memory does not grow with the frames
 
 
-def fit_calibration(predictor: Predictor, frames: Split) -> Calibration | None:
+def fit_scales(predictor: Predictor, frames: Split, cache: FeatureCache | None = None) -> Calibration | None:
     """For an uncalibrated predictor. None, with a warning, if the frames have no truth for its tasks."""
     domain = predictor.domain
     per_frame = max(1, _KEPT_VALUES // max(1, len(domain.classes) * len(frames)))
     kept: list[tuple[Tensor, Tensor]] = []
     squares, measured = 0.0, 0
-    for scene in track(frames, "Calibrating"):
-        prediction = predictor(scene.image)
+    for scene in track(frames, "Fitting the temperature and the scale"):
+        prediction = predict_batch(predictor, scene.image[None], cache)[0]
         if domain.classes and scene.labels is not None:
-            assert prediction.probs is not None
-            kept.append(_some_pixels(prediction.probs, scene.labels, per_frame, derive_seed(scene.id)))
+            kept.append(_some_pixels(prediction, scene.labels, per_frame, derive_seed(scene.id)))
         if domain.depth_range and scene.depth is not None:
             assert prediction.depth is not None and prediction.depth_var is not None
-            valid = valid_depth(scene.depth, domain.depth_range)
+            valid = valid_depth(scene.depth, frames.domain.depth_range or ANY_DEPTH)
             error, variance = (prediction.depth.cpu() - scene.depth)[valid], prediction.depth_var.cpu()[valid]
             squares += float((error.square() / variance.clamp(min=1e-12)).sum(dtype=torch.float64))
             measured += len(error)
+        if math.isnan(squares) or (kept and kept[-1][0].isnan().any()):
+            raise SegdepthError(f"The prediction for frame {scene.id!r} is not finite: the weights may be damaged.")
 
     fitted = {"variance_scale": _bounded_scale(squares / measured)} if measured else {}
     if any(len(labels) for _, labels in kept):
@@ -45,14 +51,20 @@ def fit_calibration(predictor: Predictor, frames: Split) -> Calibration | None:
     return Calibration(**fitted) if fitted else None
 
 
-def _some_pixels(probs: Tensor, labels: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
+def _some_pixels(prediction: Prediction, labels: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
     """Probabilities (N, C) and labels (N,) on the host, for the labelled ones among `count` random pixels."""
     labels, chance = labels.flatten(), torch.Generator().manual_seed(seed)
     pixels = (
         torch.randint(len(labels), (count,), generator=chance) if count < len(labels) else torch.arange(len(labels))
     )
     pixels = pixels[labels[pixels] != VOID]
-    return probs.flatten(1)[:, pixels.to(probs.device)].T.cpu(), labels[pixels].long()
+    pixels, picked, first = pixels.sort().values, [], 0
+    for strip in prediction.prob_strips():
+        probs = strip.flatten(1)
+        inside = pixels[(pixels >= first) & (pixels < first + probs.shape[1])] - first
+        picked.append(probs[:, inside.to(probs.device)].T.cpu())
+        first += probs.shape[1]
+    return torch.cat(picked), labels[pixels].long()
 
 
 def _bounded_scale(scale: float) -> float:

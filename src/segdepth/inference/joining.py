@@ -7,10 +7,42 @@ from dataclasses import replace
 from segdepth.core.calibration import Calibration
 from segdepth.core.domain import Domain, class_mismatch
 from segdepth.core.errors import SegdepthError
+from segdepth.core.settings import differences
 from segdepth.models.encoder import Encoder
-from segdepth.models.model import Model
+from segdepth.models.model import Frames, Model
 
 log = logging.getLogger(__name__)
+
+
+def join(models: Sequence[Model], samples: int | None = None) -> Model:
+    """One uncalibrated model with all their members, as a folder can hold it. It has seen what any of them has."""
+    first = replace(models[0], calibration=None, reference=None)
+    if len(models) == 1:
+        return first
+    domain = joint_domain(models)
+    if other := next((model for model in models if model.intake != first.intake), None):
+        changes = "; ".join(differences(first.intake.model_dump(), other.intake.model_dump()))
+        raise SegdepthError(
+            f"{first.name} and {other.name} take an image in different ways ({changes}), and a model folder holds "
+            "only one. Join models with the same [input]."
+        )
+    draws = {model.samples for model in models if any(member.architecture.mc_dropout for member in model.members)}
+    if len(draws) > 1 and samples is None:
+        raise SegdepthError(f"These models draw {sorted(draws)} samples, and a model folder holds one. Pass --samples.")
+    share_frozen_encoders(models)
+    name, members = " + ".join(model.name for model in models), sum((model.members for model in models), ())
+    frames, recipe = _joint_frames([model.frames for model in models]), [dict(model.recipe) for model in models]
+    return Model(name, members, domain, first.intake, max(draws or [first.samples]), frames, recipe={"joined": recipe})
+
+
+def _joint_frames(records: Sequence[Frames]) -> Frames:
+    parts: dict[str, dict[str, str]] = {"train": {}, "validation": {}, "calibration": {}}
+    for number, record in enumerate(records):
+        for part, joint in parts.items():
+            for id, digest in getattr(record, part).items():
+                # Two datasets may give one id to different frames, and neither may be forgotten.
+                joint[id if joint.get(id, digest) == digest else f"{id} (model {number})"] = digest
+    return Frames(**parts, inherited=tuple(sorted({digest for record in records for digest in record.inherited})))
 
 
 def joint_domain(models: Sequence[Model]) -> Domain:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from segdepth.core.calibration import Calibration
 from segdepth.core.devices import choose_device
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
@@ -148,6 +150,18 @@ def predict_batch(predictor: Predictor, images: Tensor, cache: FeatureCache | No
 def signatures(predictor: Predictor, images: Tensor, cache: FeatureCache | None = None) -> Tensor:
     """float32 (B, C) for uint8 (B, H, W, 3), from the first member's encoder alone and without dropout."""
     return predictor._signature(Inputs(images.to(predictor.device), cache))
+
+
+def with_calibration(predictor: Predictor, calibration: Calibration) -> Predictor:
+    """The same networks under another temperature and variance scale."""
+    changed = copy(predictor)
+    changed._calibration, changed._reference = calibration, None
+    return changed
+
+
+def calibration_of(predictor: Predictor) -> Calibration | None:
+    """The one in force: none for several models."""
+    return predictor._calibration
 
 
 def models_of(predictor: Predictor) -> Sequence[Model]:

@@ -72,6 +72,11 @@ def count_depth(
     return to_row(**sums.values), verdicts
 
 
+def fails_delta1(depth: Tensor, truth: Tensor) -> Tensor:
+    """bool, for metres of one shape: where a depth counts as wrong."""
+    return ~(_factor(depth, truth) < _DELTA)
+
+
 def _is_depth_map(key: str, value: object) -> bool:
     return key.startswith("depth") and value is not None
 

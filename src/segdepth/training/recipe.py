@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
+from segdepth.core.calibration import Targets
 from segdepth.core.settings import Settings
 from segdepth.models.intake import Intake, Side
 from segdepth.models.model import DEFAULT_SAMPLES
@@ -117,6 +118,7 @@ class Recipe(Settings):
     optimizer: Optimizer = Optimizer()
     loss: Loss = Loss()
     holdout: Holdout = Holdout()
+    calibration: Targets = Targets()
 
     @property
     def crop(self) -> tuple[int, int]:
@@ -126,7 +128,10 @@ class Recipe(Settings):
 
     def essence(self) -> dict[str, Any]:
         """All but the keys that only say how the work is spread, which may change when a run is resumed."""
-        return self.model_dump(mode="json", exclude={"format", "accumulate", "devices", "workers", "tensorboard"})
+        left_out = {"format", "accumulate", "devices", "workers", "tensorboard"}
+        if self.calibration == Targets():  # a recipe that lacks this optional table names the same work
+            left_out.add("calibration")
+        return self.model_dump(mode="json", exclude=left_out)
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> "Recipe":

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from lightning_fabric import Fabric
 
-from segdepth.calibration.fit import fit_calibration
-from segdepth.core.calibration import Calibration
+from segdepth.calibration.calibrate import calibrated
+from segdepth.calibration.frames import held_out
 from segdepth.core.devices import choose_device
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
@@ -18,12 +18,11 @@ from segdepth.core.progress import track
 from segdepth.data.check import open_split
 from segdepth.data.dataset import Split
 from segdepth.inference.cache import FeatureCache
-from segdepth.inference.predictor import Predictor
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import MODEL_FILE, finish_model
 from segdepth.models.intake import to_pixels
 from segdepth.models.members import has_member, read_members, write_member
-from segdepth.models.model import Model, frame_uses
+from segdepth.models.model import Model
 from segdepth.models.network import Network
 from segdepth.training.batches import Views
 from segdepth.training.checkpoint import DivergedError
@@ -105,7 +104,7 @@ class Run:
         if self.recipe.calibrate:
             for member in model.members:
                 member.to(device)
-            model = replace(model, calibration=self._calibrate(model))
+            model = self._calibrate(model)
         finish_model(self.folder, model, self.recipe.model_dump(mode="json"))
 
     def _train(self, training: MemberTraining) -> None:
@@ -137,12 +136,9 @@ class Run:
         frames = self.survey.frames.model_copy(update={"inherited": self.start.inherited_frames()})
         return Model(self.folder.path.name, members, self.domain, self.recipe.input, self.recipe.samples, frames)
 
-    def _calibrate(self, model: Model) -> Calibration | None:
-        uses, frames = frame_uses([model.frames]), self.parts.calibration
-        unseen = [index for index, id in enumerate(frames.ids) if uses[model.frames.calibration[id]] == "calibration"]
-        if len(unseen) < len(frames):
-            log.warning("%d calibration frames were also trained on, and are left out.", len(frames) - len(unseen))
-        return fit_calibration(Predictor(model), frames.subset(unseen))
+    def _calibrate(self, model: Model) -> Model:
+        frames = held_out(model, self.parts.calibration, refuse=False).frames
+        return calibrated(model, frames, self.parts.train, self.recipe.calibration)
 
 
 @torch.no_grad()

@@ -1,0 +1,109 @@
+"""One pass over held-out frames, to the sets, intervals and masks of a predictor whose scales are fitted."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from segdepth.calibration.conformal import Misses, frames_needed, histogram
+from segdepth.calibration.risk import LEAST_KEPT, Risks
+from segdepth.core.bounds import LEAST_DEPTH, relative_deviation
+from segdepth.core.calibration import Cover, Targets, Trust
+from segdepth.core.domain import ANY_DEPTH
+from segdepth.core.prediction import Prediction
+from segdepth.core.progress import track
+from segdepth.core.scene import VOID, valid_depth
+from segdepth.data.dataset import Split
+from segdepth.inference.cache import FeatureCache
+from segdepth.inference.predictor import Predictor, predict_batch
+from segdepth.metrics.depth import fails_delta1
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Evidence:
+    """What the frames have shown of one task."""
+
+    misses: Misses = field(default_factory=Misses)
+    risks: Risks = field(default_factory=Risks)
+
+    def add_classes(self, prediction: Prediction, labels: Tensor) -> None:
+        """For an unbatched prediction and integer labels (H, W) with `VOID`."""
+        assert prediction.labels is not None and prediction.entropy is not None
+        labels = labels.to(prediction.labels.device).long()
+        reach, top = torch.empty_like(prediction.entropy), 0
+        for strip in prediction.prob_strips():
+            rows = slice(top, top := top + strip.shape[1])
+            # A temperature only scales this, so the sets do not depend on one that was fitted on the same frames.
+            reach[rows] = strip.amax(0).log() - strip.gather(0, labels[None, rows].clamp(min=0))[0].log()
+        self._add(labels != VOID, reach, prediction.entropy, prediction.labels != labels)
+
+    def add_depth(self, prediction: Prediction, truth: Tensor, depth_range: tuple[float, float]) -> None:
+        """For an unbatched prediction and float32 metres (H, W)."""
+        assert prediction.depth is not None and prediction.depth_var is not None
+        depth, truth = prediction.depth, truth.to(prediction.depth.device)
+        deviation = relative_deviation(depth, prediction.depth_var)
+        reach = (truth / depth.clamp(min=LEAST_DEPTH)).log_().abs_().div_(deviation)  # likewise for the variance's
+        self._add(valid_depth(truth, depth_range), reach, deviation, fails_delta1(depth, truth))
+
+    def cover(self, level: float, name: str) -> Cover | None:
+        frames, needed, reach = self.misses.frames, frames_needed(1 - level), self.misses.threshold(level)
+        if reach is not None:
+            return Cover(level=level, frames=frames, reach=reach)
+        if 0 < frames < needed:
+            log.warning(
+                "Too few frames for %s: the level %g needs at least %d with a truth, and there are %d. "
+                "The model gives none. Calibrate on more frames, or lower the level.",
+                *(name, level, needed, frames),
+            )
+        elif frames:
+            log.warning(
+                "No %s reach the level %g: the model rules the truth out too often. It gives none.", name, level
+            )
+        return None
+
+    def trust(self, risk: float, name: str) -> Trust | None:
+        frames, needed = self.risks.frames, frames_needed(risk)
+        if not frames:
+            return None
+        threshold, kept = self.risks.threshold(risk) if frames >= needed else (None, 0.0)
+        if frames < needed:
+            log.warning(
+                "Too few frames to trust any %s: the risk %g needs at least %d with a truth, and there are %d. "
+                "The mask keeps nothing. Calibrate on more frames, or raise the risk.",
+                *(name, risk, needed, frames),
+            )
+        elif threshold is None:
+            least = float(self.risks.bound().min())
+            log.warning(
+                "The risk %g cannot be met for %s, not even by keeping %g %% of the pixels%s. The mask keeps nothing. "
+                "Raise the risk, or train a better model.",
+                *(risk, name, 100 * LEAST_KEPT, f"; {math.ceil(1000 * least) / 1000:g} could" if least < 0.99 else ""),
+            )
+        return Trust(risk=risk, frames=frames, threshold=threshold, kept=kept)
+
+    def _add(self, valid: Tensor, reach: Tensor, uncertainty: Tensor, wrong: Tensor) -> None:
+        self.misses.add(histogram(reach[valid]))
+        self.risks.add(histogram(uncertainty[valid]), histogram(uncertainty[valid & wrong]))
+
+
+def fit_pixels(
+    predictor: Predictor, frames: Split, targets: Targets, cache: FeatureCache | None
+) -> dict[str, Cover | Trust | None]:
+    """Those four parts of a `Calibration`, by their names. What cannot be had is logged as a warning."""
+    classes, depth = Evidence(), Evidence()
+    for scene in track(frames, "Fitting sets, intervals and masks"):
+        prediction = predict_batch(predictor, scene.image[None], cache)[0]
+        if prediction.labels is not None and scene.labels is not None:
+            classes.add_classes(prediction, scene.labels)
+        if prediction.depth is not None and scene.depth is not None:
+            depth.add_depth(prediction, scene.depth, frames.domain.depth_range or ANY_DEPTH)
+    return {
+        "class_sets": classes.cover(targets.level, "class sets"),
+        "depth_interval": depth.cover(targets.level, "depth intervals"),
+        "class_trust": classes.trust(targets.class_risk, "labels"),
+        "depth_trust": depth.trust(targets.depth_risk, "depths"),
+    }

@@ -1,0 +1,86 @@
+"""`segdepth calibrate`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context, Option
+
+from segdepth.cli import console, options
+
+if TYPE_CHECKING:
+    from segdepth.core.calibration import Calibration
+
+_MODELS_HELP = "A model folder, a bundled model's name, or a SegFormer checkpoint. Several are joined as an ensemble."
+_SPLIT_HELP = "Frames that were not trained on. Default: the model's own calibration part."
+_LEVEL_HELP = "The share of an image's pixels that class sets and depth intervals cover, on average. Default: 0.9."
+
+
+def calibrate(
+    context: Context,
+    models: Annotated[list[str], Argument(metavar="MODEL...", help=_MODELS_HELP)],
+    data: options.Data,
+    out: options.Out,
+    split: Annotated[str | None, Option(metavar="NAME", help=_SPLIT_HELP)] = None,
+    level: Annotated[float | None, Option(metavar="SHARE", help=_LEVEL_HELP)] = None,
+    risk: Annotated[
+        float | None, Option(metavar="SHARE", help="The share of trusted pixels that may be wrong. Default: 0.1.")
+    ] = None,
+    class_risk: Annotated[float | None, Option(metavar="SHARE", help="--risk for the labels alone.")] = None,
+    depth_risk: Annotated[float | None, Option(metavar="SHARE", help="--risk for the depths alone.")] = None,
+    false_alarms: Annotated[
+        float | None, Option(metavar="SHARE", help="The share of ordinary frames called unfamiliar. Default: 0.05.")
+    ] = None,
+    no_cache: Annotated[bool, Option("--no-cache", help="Keep no features of a frozen encoder on disk.")] = False,
+    device: options.Device = "auto",
+    samples: options.Samples = None,
+    seed: options.Seed = 0,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Fit class sets, depth intervals, trusted-pixel masks and an alarm for unfamiliar images."""
+    from segdepth.core.calibration import Targets
+    from segdepth.core.errors import SegdepthError
+
+    given = {name: share for name in ("risk", *Targets.model_fields) if (share := context.params[name]) is not None}
+    for name, share in given.items():
+        if not 0 < share < 1:
+            raise SegdepthError(f"--{name.replace('_', '-')} {share:g} is no share. Give a number between 0 and 1.")
+    both = dict.fromkeys(("class_risk", "depth_risk"), given.pop("risk")) if "risk" in given else {}
+    targets = Targets(**both | given)
+    from segdepth.calibration.calibrate import calibrate as calibrate_models
+
+    calibration = calibrate_models(
+        *(models, data, out, targets),
+        split=split,
+        device=device,
+        samples=samples,
+        seed=seed,
+        cache=not no_cache,
+        overwrite=overwrite,
+    )
+    for line in _promises(calibration) if calibration else ():
+        console.out.print(line)
+    console.out.print(f"This holds for images like the calibration frames. The model is in {out}")
+
+
+def _promises(fitted: "Calibration") -> list[str]:
+    lines = [f"Temperature {fitted.temperature:.3f}, variance scale {fitted.variance_scale:.3f}"]
+    for name, cover in (("Class sets", fitted.class_sets), ("Depth intervals", fitted.depth_interval)):
+        if cover:
+            lines.append(
+                f"{name}: cover {100 * cover.level:g} % of an image's pixels, guaranteed on average over images "
+                f"({cover.frames} frames)"
+            )
+    masks = ("labels", "entropy", fitted.class_trust), ("depths", "deviation ÷ depth", fitted.depth_trust)
+    for name, measure, trust in masks:
+        if trust and trust.threshold is None:
+            lines.append(f"Trusted {name}: none, since a risk of {100 * trust.risk:g} % is not met")
+        elif trust:
+            lines.append(
+                f"Trusted {name}: at most {100 * trust.risk:g} % wrong, {trust.basis} and not guaranteed; "
+                f"{measure} up to {trust.threshold:.3g} keeps {100 * trust.kept:.1f} % of the pixels"
+            )
+    if alarm := fitted.familiarity:
+        lines.append(
+            f"Unfamiliar: above {alarm.threshold:.3g}, with at most {100 * alarm.false_alarms:.3g} % false alarms "
+            f"({alarm.frames} frames, against {alarm.reference_frames} {alarm.reference} frames)"
+        )
+    return lines

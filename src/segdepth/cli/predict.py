@@ -29,7 +29,12 @@ def predict(
     named = name_images(images, out)
     predictor = load(*model or (), device=device, samples=samples, seed=seed)
     done = predict_files(predictor, named, out, arrays=arrays, overview=not no_overview, overwrite=overwrite)
-    counts = {"predicted": done.written, "already there": done.kept, "failed": done.failed}
+    counts = {
+        "predicted": done.written,
+        "already there": done.kept,
+        "failed": done.failed,
+        "unfamiliar": done.unfamiliar,
+    }
     console.out.print(f"{out}: " + ", ".join(f"{count} {what}" for what, count in counts.items() if count))
     if done.failed:
         raise Exit(1)

@@ -65,6 +65,15 @@ THRESHOLD_LABELS = {
     "pavpu": "PAvPU",
     "p_certain": "share certain",
 }
+# Each score of a calibrated model: its label, and the relation to the key that holds its promise.
+PROMISES = {
+    "coverage_per_image": ("coverage, mean over images", "≥", "level"),
+    "coverage": ("coverage, pooled", "", ""),
+    "set_size": ("classes in a set", "", ""),
+    "interval_width": ("width of an interval (m)", "", ""),
+    "risk": ("wrong among the trusted", "≤", "target_risk"),
+    "kept": ("share trusted", "", ""),
+}
 ARROWS = {"higher": " ↑", "lower": " ↓", None: ""}
 
 
@@ -85,6 +94,7 @@ def print_scores(scores: Mapping[str, Any]) -> None:
         if scores[task] is not None:
             _print_task(task, scores[task])
     _print_thresholds(scores)
+    _print_promises(scores)
 
 
 def number(value: float | None, sign: str = "") -> str:
@@ -110,6 +120,23 @@ def _print_task(task: str, scores: Mapping[str, Any]) -> None:
             f"{task.title()}: {scores['images']} images, {scores['pixels']:,} pixels, uncertainty: {uncertainty}"
         )
         console.print_table(["score", "value", "95 % interval"], rows)
+
+
+def _print_promises(scores: Mapping[str, Any]) -> None:
+    rows = []
+    for task in ("segmentation", "depth"):
+        block = (scores[task] or {}).get("calibrated", {})
+        for name, (label, relation, key) in PROMISES.items():
+            promise = f"{relation} {block[key]:g}" if block.get(key) else ""
+            if promise or block.get(name) is not None:
+                reached = number(block[name]), span(block.get("intervals", {}).get(name))
+                rows.append([f"{task}, {label}", promise, *reached])
+    if alarm := scores.get("unfamiliar"):
+        promise = f"≤ {alarm['false_alarms']:.3g}"
+        rows.append(["share of unfamiliar frames", promise, number(alarm["share"]), span(alarm["interval"])])
+    if rows:
+        console.out.print("Calibration: its promises are for images like the calibration frames")
+        console.print_table(["score", "promised", "reached", "95 % interval"], rows)
 
 
 def _print_thresholds(scores: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from segdepth.core.files import check_format, read_json, write_json
 from segdepth.core.output import OutputFolder
 from segdepth.data.images import require_file
 from segdepth.inference.naming import ENDINGS
-from segdepth.inference.predictor import Predictor, describe
+from segdepth.inference.predictor import Predictor, calibration_of, describe
 
 FORMAT = 1
 INDEX_FILE = "predictions.json"
@@ -36,6 +36,8 @@ class Index:
         about = describe(predictor)
         self.model = about.pop("digest")
         self.models[self.model] = about | {"classes": predictor.domain.classes}
+        if calibration := calibration_of(predictor):
+            self.models[self.model]["calibration"] = calibration.model_dump()
         self.saved = time.monotonic()
 
     def is_done(self, id: str, file: Path, kinds: list[str], overwrite: bool) -> bool:
@@ -59,10 +61,11 @@ class Index:
             if self.folder.has(name):
                 self.folder.file(name).unlink()
 
-    def add(self, id: str, file: Path, digest: str, image: Tensor, files: dict[str, Any]) -> None:
-        files = self.images.get(id, {}).get("files", {}) | files
+    def add(self, id: str, file: Path, digest: str, image: Tensor, found: dict[str, Any]) -> None:
+        """`found` holds the image's `files`, and whatever else is to be listed for it."""
+        found = found | {"files": self.images.get(id, {}).get("files", {}) | found["files"]}
         size = {"height": image.shape[0], "width": image.shape[1]}
-        self.images[id] = {"source": str(file), "sha256": digest, "model": self.model, **size, "files": files}
+        self.images[id] = {"source": str(file), "sha256": digest, "model": self.model, **size, **found}
         # The wait grows with the file, so that saving it stays a small share of the time.
         if time.monotonic() - self.saved > _SECONDS_BETWEEN_SAVES + len(self.images) / 1000:
             self.save()

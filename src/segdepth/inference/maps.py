@@ -27,6 +27,11 @@ def write_labels(path: Path, labels: Tensor, domain: Domain) -> None:
     _save(path, picture, {})
 
 
+def write_mask(path: Path, mask: Tensor) -> None:
+    """Bool (H, W) as an 8-bit grey PNG with 255 for true and 0 for false."""
+    _save(path, Image.fromarray(mask.to(torch.uint8).mul_(255).cpu().numpy()), {})
+
+
 def write_measure(path: Path, values: Tensor, unit: str, finest: float, room: float = 0) -> float:
     """Float (H, W) as a 16-bit PNG. Returns the step: how many `unit`s one stored value is.
 

@@ -11,6 +11,8 @@ ENDINGS = {
     "entropy": ".entropy.png",
     "depth": ".depth.png",
     "depth_std": ".depth_std.png",
+    "labels_trusted": ".labels_trusted.png",
+    "depth_trusted": ".depth_trusted.png",
     "overview": ".overview.png",
     "arrays": ".npz",
 }

@@ -19,9 +19,9 @@ from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
 from segdepth.data.images import open_picture, read_image
 from segdepth.inference.index import Index, file_digest
-from segdepth.inference.maps import write_labels, write_measure
+from segdepth.inference.maps import write_labels, write_mask, write_measure
 from segdepth.inference.naming import ENDINGS
-from segdepth.inference.predictor import Predictor
+from segdepth.inference.predictor import Predictor, calibration_of
 from segdepth.report.overview import draw_overview
 
 log = logging.getLogger(__name__)
@@ -29,11 +29,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Outcome:
-    """How many images were predicted, were there already, and could not be read."""
+    """How many images were predicted, were there already, could not be read, and are unfamiliar to the model."""
 
     written: int
     kept: int
     failed: int
+    unfamiliar: int = 0
 
 
 def predict_files(
@@ -48,6 +49,8 @@ def predict_files(
     """Adds the images, by id, to `out`. One that cannot be read is logged as an error, and the others are done."""
     domain = predictor.domain
     kinds = ["labels", "entropy"] * bool(domain.classes) + ["depth", "depth_std"] * domain.has_depth
+    if fitted := calibration_of(predictor):
+        kinds += ["labels_trusted"] * bool(fitted.class_trust) + ["depth_trusted"] * bool(fitted.depth_trust)
     kinds += ["overview"] * overview + ["arrays"] * arrays
     with claim(out, "predict", {}, overwrite=overwrite, adds=True) as folder:
         index = Index(folder, predictor)
@@ -71,7 +74,8 @@ def predict_files(
                     failed += 1
         finally:
             index.save()
-    return Outcome(len(todo) - failed, len(images) - len(todo), failed)
+    unfamiliar = sum(index.images.get(id, {}).get("unfamiliar") is True for id in images)
+    return Outcome(len(todo) - failed, len(images) - len(todo), failed, unfamiliar)
 
 
 def _write(predictor: Predictor, image: Tensor, folder: OutputFolder, id: str, kinds: list[str]) -> dict[str, Any]:
@@ -87,12 +91,23 @@ def _write(predictor: Predictor, image: Tensor, folder: OutputFolder, id: str, k
         if not values.isfinite().all():
             raise SegdepthError(f"The {kind} of the image {id} is not finite: the model's weights may be damaged.")
         files[kind] |= {"unit": unit, "step": write_measure(paths[kind], values, unit, finest, room)}
+    for kind in ("labels_trusted", "depth_trusted"):
+        if kind in kinds:
+            write_mask(paths[kind], getattr(prediction, kind))
     if "overview" in kinds:
         with atomic(paths["overview"]) as temporary:
             draw_overview(image, prediction, domain).save(temporary, compress_level=1)
     if "arrays" in kinds:
         write_prediction(paths["arrays"], prediction)
-    return files
+    return _alarm(prediction, id) | {"files": files}
+
+
+def _alarm(prediction: Prediction, id: str) -> dict[str, Any]:
+    if prediction.unfamiliar is None or prediction.unfamiliarity is None:
+        return {}
+    if unfamiliar := bool(prediction.unfamiliar):
+        log.warning("The image %s is unlike the model's training data, so its uncertainties may be too low.", id)
+    return {"unfamiliar": unfamiliar, "unfamiliarity": round(float(prediction.unfamiliarity), 4)}
 
 
 def _measures(

@@ -25,6 +25,7 @@ class Estimate:
         probs: Yields the float32 (C, rows, W) probabilities from top to bottom, so that they need never exist whole.
         class_uncertainty: A measure of the user's own, higher where less certain.
         depth_uncertainty: The same for depth.
+        calibrated: The prediction of a calibrated model, for its sets, intervals and masks.
     """
 
     source: str
@@ -35,6 +36,7 @@ class Estimate:
     depth_var: Tensor | None = None
     depth_var_epistemic: Tensor | None = None
     depth_uncertainty: Tensor | None = None
+    calibrated: Prediction | None = None
 
     @classmethod
     def of_prediction(cls, prediction: Prediction, source: str) -> "Estimate":
@@ -46,6 +48,7 @@ class Estimate:
             depth=prediction.depth,
             depth_var=prediction.depth_var,
             depth_var_epistemic=prediction.depth_var_epistemic,
+            calibrated=prediction if prediction.calibration else None,
         )
 
     @classmethod

@@ -12,6 +12,7 @@ from segdepth.metrics.depth import count_depth, scored_window
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.measures import class_basis, depth_basis
 from segdepth.metrics.pixels import select
+from segdepth.metrics.promises import count_class_promises, count_depth_promises
 from segdepth.metrics.rows import Row
 from segdepth.metrics.segmentation import count_classes
 from segdepth.metrics.settings import RANKED, SCORES, TASKS, THRESHOLDED, Scoring
@@ -66,9 +67,14 @@ class Scoreboard:
                 row, verdicts = count_classes(estimate, labels, len(self.domain.classes), self.scoring, tally, judge)
                 if "overlap" in row:
                     row["overlap"][:, self.unlabelled] = 0
+                if estimate.calibrated:
+                    row |= count_class_promises(estimate.calibrated, labels)
             else:
                 assert depth is not None
                 row, verdicts = count_depth(estimate, depth, self.depth_range, self.scoring, tally, judge)
+                if estimate.calibrated:
+                    window = scored_window(depth.shape, self.scoring, estimate.source)
+                    row |= count_depth_promises(estimate.calibrated, depth, self.depth_range, window)
             if verdicts is not None:
                 judged[task] = verdicts, self._count_uncertainty(task, verdicts, row, jointly)
             tally.rows[image] = row

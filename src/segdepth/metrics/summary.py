@@ -10,6 +10,7 @@ import numpy as np
 from segdepth.metrics import calibration, ranking
 from segdepth.metrics.depth import LEVELS, SPARSIFICATION_STEPS, band_edges
 from segdepth.metrics.headline import certainty_scores, interval, plain_scores, replicates
+from segdepth.metrics.promises import alarm_scores, promise_scores
 from segdepth.metrics.results import FORMAT, Result
 from segdepth.metrics.rows import Array, Pool, Rows, is_named, ratio
 from segdepth.metrics.scoreboard import Scoreboard
@@ -34,6 +35,7 @@ def summarise(board: Scoreboard, scoring: Scoring, originals: Mapping[str, str] 
     for task in TASKS:
         scores[task] = _task(board, scoring, task, rows[task]) if task in rows else None
     scores["joint"] = _joint(rows["joint"], scoring) if "joint" in rows else None
+    scores |= alarm_scores(board.tallies["segmentation"].rows | board.tallies["depth"].rows, originals)
     scores["settings"] = scoring.model_dump()
     return Result(to_json(scores), rows)
 
@@ -83,7 +85,7 @@ def _task(board: Scoreboard, scoring: Scoring, task: str, rows: Rows) -> dict[st
         drawn = replicates(rows, scoring, task, to_json(scores.get("auroc")))
         scores["intervals"] = dict.fromkeys(wanted & {"auroc"})
         scores["intervals"] |= {name: interval(values, rows.group_count) for name, values in drawn.items()}
-    return scores | {"worst": _worst(rows, task)}
+    return scores | promise_scores(rows, task, "intervals" in wanted) | {"worst": _worst(rows, task)}
 
 
 def _ranked(tally: Tally, wanted: frozenset[str]) -> dict[str, Any]:

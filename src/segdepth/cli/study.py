@@ -1,11 +1,22 @@
 """`segdepth study`."""
 
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
+from rich.filesize import decimal
 from typer import Argument, Option
 
-from segdepth.cli import options
+from segdepth.cli import console, options
+from segdepth.core.errors import SegdepthError
+
+if TYPE_CHECKING:
+    from segdepth.study.estimate import Cost, Forecast
+    from segdepth.study.records import Status
+
+_GPUS_HELP = "Run one job on each of this machine's GPUs: how many, all, or a list such as 0,2."
+_ANEW_HELP = "Start the chosen jobs anew, also in a folder with other files."
 
 
 def study(
@@ -14,20 +25,55 @@ def study(
     data: Annotated[Path | None, Option(metavar="DIR", help="The dataset. Default: the plan's.")] = None,
     changes: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a plan's key.")] = None,
     only: Annotated[list[str] | None, Option(metavar="GLOB", help="Only these jobs, and what they need.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the jobs, and estimate their time and disk.")] = False,
+    gpus: Annotated[str | None, Option(metavar="N|all|LIST", help=_GPUS_HELP)] = None,
+    slurm: Annotated[bool, Option("--slurm", help="Submit the jobs to Slurm, or show their state.")] = False,
+    no_images: Annotated[bool, Option("--no-images", help="Keep every frame out of the report.")] = False,
     device: options.Device = "auto",
-    overwrite: options.Overwrite = False,
+    overwrite: Annotated[bool, Option("--overwrite", help=_ANEW_HELP)] = False,
 ) -> None:
     """Train, score and report all that a plan asks for. The same command does what is missing or changed."""
-    from segdepth.study.jobs import list_jobs
-    from segdepth.study.opening import check_data, claim_study, discard, generate_data, open_study, select, with_needs
-    from segdepth.study.running import run_here
+    from segdepth.study.conduct import Choice, conduct, preview
+    from segdepth.study.opening import open_study
 
-    opened = open_study(plan, data, out, changes or (), device)
-    with claim_study(opened, overwrite):
-        generate_data(opened)
-    check_data(opened)
-    jobs = list_jobs(opened)
-    chosen = select(jobs, only or ())
-    if overwrite:
-        discard(opened, chosen)
-    run_here(opened, with_needs(jobs, chosen))
+    opened, choice = open_study(plan, data, out, changes or (), device), Choice(only or (), not no_images, overwrite)
+    if dry_run:
+        _print_forecast(*preview(opened, choice))
+        return
+    statuses, report = conduct(opened, choice, gpus=gpus, slurm=slurm)
+    if open_jobs := {name: status for name, status in statuses.items() if status.state != "done"}:
+        console.print_table(["job", "state"], [[name, _state(status)] for name, status in open_jobs.items()])
+    for verdict in report.verdicts if not open_jobs else ():
+        console.out.print(f"{verdict.tag.capitalize()}: {verdict.claim}")
+    states = Counter(status.state for status in statuses.values())
+    console.out.print("Jobs: " + ", ".join(f"{count} {state}" for state, count in states.items()))
+    console.out.print(f"The report is {out / report.file.name}")
+    if failed := [name for name, status in statuses.items() if status.state == "failed"]:
+        others = f" So did {len(failed) - 1} more." * (len(failed) > 1)
+        raise SegdepthError(f"{failed[0]} failed: {statuses[failed[0]].reason}{others} The same command tries again.")
+
+
+def _state(status: "Status") -> str:
+    slurm = " ".join(filter(None, (status.slurm_id, status.slurm_state)))
+    return status.state + (f" (Slurm job {slurm})" if slurm else "")
+
+
+def _print_forecast(statuses: Mapping[str, "Status"], forecast: "Forecast") -> None:
+    def cells(cost: "Cost | None") -> list[str]:
+        return [_duration(cost.seconds), decimal(round(cost.size)) if cost.size else ""] if cost else ["", ""]
+
+    rows = [[name, _state(status), *cells(forecast.jobs.get(name))] for name, status in statuses.items()]
+    if forecast.features.size:
+        rows.append(["the feature cache, if it is empty", "", *cells(forecast.features)])
+    console.print_table(["job", "state", "time", "disk"], rows)
+    total = sum(forecast.jobs.values(), forecast.features)
+    console.out.print(
+        f"{len(forecast.jobs)} of {len(statuses)} jobs are left. One after the other on this machine, they take about "
+        f"{_duration(total.seconds)} and {decimal(round(total.size))}."
+    )
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"

@@ -1,7 +1,8 @@
 """`--set key=value`, applied to the content of a TOML file."""
 
+import json
 import tomllib
-from collections.abc import Container
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from segdepth.core.errors import SegdepthError
@@ -24,3 +25,12 @@ def apply_change(content: dict[str, Any], change: str, texts: Container[str] = (
         words = [word.strip() for word in text[1:-1].split(",")]
         value = words if text.startswith("[") and text.endswith("]") else text
     content[last] = text if key in texts and not isinstance(value, str) else value
+
+
+def as_changes(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """The changes that set every key of a nested table."""
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from as_changes(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={json.dumps(value, ensure_ascii=False, default=str)}"

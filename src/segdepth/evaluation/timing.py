@@ -32,6 +32,11 @@ def time_in_turns(predictors: Sequence[Predictor], split: Split) -> list[dict[st
     return times
 
 
+def rounds_for(seconds: float) -> float:
+    """About how many images are timed, warm-up included, if a predictor takes so long for one."""
+    return min(WARM_UP + RUNS, max(WARM_UP + _FEWEST_RUNS, _SECONDS / seconds))
+
+
 def _rounds(predictors: Sequence[Predictor], split: Split) -> list[list[float]]:
     rounds = []
     for index in track(list(islice(cycle(range(len(split))), WARM_UP + RUNS)), "Timing"):

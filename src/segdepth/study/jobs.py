@@ -1,26 +1,31 @@
 """The jobs of a study: train a model, score an entry, time an entry."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import torch
 
+from segdepth.core.changes import as_changes
 from segdepth.core.files import write_json
 from segdepth.core.fusion import fuse_growing
 from segdepth.core.output import claim
 from segdepth.core.prediction import Prediction
 from segdepth.core.scene import Scene
 from segdepth.core.settings import parse
+from segdepth.evaluation.environment import describe_environment
+from segdepth.evaluation.exhibiting import make_exhibits
 from segdepth.evaluation.loop import score_together
 from segdepth.evaluation.timing import time_in_turns
 from segdepth.inference.cache import FeatureCache
 from segdepth.inference.predictor import Predictor, describe, draw_samples, load, models_of, predict_batch
-from segdepth.metrics.results import SCORES_FILE
+from segdepth.metrics.results import SCORES_FILE, read_result
 from segdepth.models.folder import MODEL_FILE
-from segdepth.study.matrix import CLEAR, Condition, Entry
+from segdepth.report.exhibits import EXHIBITS_FILE, write_exhibits
+from segdepth.study.matrix import CLEAR, SINGLE, STUDENT, Condition, Entry, Method
 from segdepth.study.study import Study
+from segdepth.training.distillation.distill import distill
 from segdepth.training.recipe import Recipe
 from segdepth.training.train import train
 
@@ -34,6 +39,7 @@ class Job(Protocol):
     """
     Attributes:
         name: Also its folder, below the study's.
+        entry: What it serves; for a model that serves several, one of them.
         needs: The jobs whose results it reads.
         result: The file that it writes last.
     """
@@ -42,6 +48,9 @@ class Job(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def entry(self) -> Entry: ...
 
     @property
     def needs(self) -> tuple["Job", ...]: ...
@@ -56,6 +65,7 @@ class Job(Protocol):
 @dataclass(frozen=True)
 class Train:
     name: str
+    entry: Entry = field(compare=False)
     recipe: Recipe
     needs: tuple[Job, ...] = ()
     result: ClassVar[str] = MODEL_FILE
@@ -66,6 +76,24 @@ class Train:
 
     def run(self, study: Study, out: Path) -> None:
         train(self.recipe, study.sources.train.split, out, device=study.device)
+
+
+@dataclass(frozen=True)
+class Distill:
+    """The student of the deep ensemble whose members it `needs`."""
+
+    name: str
+    entry: Entry
+    recipe: Recipe
+    needs: tuple[Job, ...]
+    result: ClassVar[str] = MODEL_FILE
+
+    def essence(self, study: Study) -> dict[str, Any]:
+        return Train(self.name, self.entry, self.recipe).essence(study) | {"changes": study.plan.student}
+
+    def run(self, study: Study, out: Path) -> None:
+        teachers, changes = [study.out / job.name for job in self.needs], list(as_changes(study.plan.student))
+        distill(teachers, study.sources.train.split, out, recipe=self.recipe, changes=changes, device=study.device)
 
 
 @dataclass(frozen=True)
@@ -100,7 +128,7 @@ class Score:
 
         @torch.no_grad()
         def predict(scene: Scene) -> Iterator[Prediction]:
-            images = (source.shift(scene) if source.shift else scene).image[None]
+            images = source.image(scene)[None]
             if len(self.sizes) == 1:
                 yield predict_batch(predictor, images, cache)[0]
             else:
@@ -116,6 +144,37 @@ class Score:
                 for size, model in described.items()
             }
             score_together(source.split, predict, study.plan.scoring, extras)
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """The typical and the worst frames of a result, for the report's viewer."""
+
+    score: Score
+    result: ClassVar[str] = EXHIBITS_FILE
+
+    @property
+    def name(self) -> str:
+        return self.score.name.replace("scores/", "pictures/", 1)
+
+    @property
+    def entry(self) -> Entry:
+        return self.score.entry
+
+    @property
+    def needs(self) -> tuple[Job, ...]:
+        return *self.score.needs, self.score
+
+    def essence(self, study: Study) -> dict[str, Any]:
+        return {}
+
+    def run(self, study: Study, out: Path) -> None:
+        source, method = study.sources.test(self.score.condition), self.entry.method
+        predictor = predictor_of(study, self.score.needs[: method.members], method.samples)
+        result = read_result(study.out / self.score.name)
+        with claim(out, "study", {}) as folder:
+            exhibits = make_exhibits(source.split, lambda scene: predictor(source.image(scene)), result, source.shift)
+            write_exhibits(folder.file(EXHIBITS_FILE), exhibits)
 
 
 @dataclass(frozen=True)
@@ -144,7 +203,7 @@ class Time:
             predictors.append(predictor_of(study, self.models, self.entry.method.samples))
         with claim(out, "study", {}) as folder:
             time = time_in_turns(predictors, study.sources.test(CLEAR).split)[-1]
-            write_json(folder.file(TIME_FILE), {"format": TIME_FORMAT, **time})
+            write_json(folder.file(TIME_FILE), {"format": TIME_FORMAT, **time, "environment": describe_environment()})
 
 
 def predictor_of(study: Study, models: Sequence[Job], samples: int | None = None) -> Predictor:
@@ -161,14 +220,18 @@ def list_jobs(study: Study) -> list[Job]:
                 models = _models(study, entry, sizes[-1])
                 jobs += [*models, Score(entry, condition, sizes, models)]
     entries = matrix.entries(study.plan.seeds[0])
+    jobs += [Pictures(job) for job in jobs if isinstance(job, Score) and matrix.is_pictured(job.entry, job.condition)]
     (baseline,) = _models(study, entries[0], 1)
     jobs += [Time(entry, _models(study, entry, entry.method.members), baseline) for entry in entries]
     return list({job.name: job for job in jobs}.values())
 
 
-def _models(study: Study, entry: Entry, members: int) -> tuple[Job, ...]:
-    def recipe(member: int) -> Recipe:
-        keys = entry.recipe_keys(member)
-        return parse(Recipe, study.recipe.model_dump() | keys, f"The recipe of {entry.model(member)}")
+def recipe_of(study: Study, entry: Entry, member: int = 0) -> Recipe:
+    return parse(Recipe, study.recipe.model_dump() | entry.recipe_keys(member), f"The recipe of {entry.model(member)}")
 
-    return tuple(Train(entry.model(member), recipe(member)) for member in range(members))
+
+def _models(study: Study, entry: Entry, members: int) -> tuple[Job, ...]:
+    if entry.method.name == STUDENT:
+        teachers = _models(study, replace(entry, method=Method(SINGLE, "")), study.plan.methods.members)
+        return (Distill(entry.model(), entry, recipe_of(study, entry), teachers),)
+    return tuple(Train(entry.model(member), entry, recipe_of(study, entry, member)) for member in range(members))

@@ -10,6 +10,7 @@ from segdepth.core.errors import SegdepthError
 from segdepth.study.plan import MAX_MEMBERS, Kind, Methods, Plan, Weather
 
 SINGLE, SUB_ENSEMBLE, DEEP_ENSEMBLE, STUDENT = "single", "sub-ensemble", "deep-ensemble", "student"
+_ALWAYS_SHIFTED = (SINGLE, DEEP_ENSEMBLE)
 TASKS_OF: dict[Kind, tuple[str, ...]] = {
     "segmentation": ("segmentation",),
     "depth": ("depth",),
@@ -139,8 +140,12 @@ class Matrix:
             return [CLEAR]
         return [CLEAR, *_conditions("fog", plan.fog), *_conditions("rain", plan.rain)]
 
-
-_ALWAYS_SHIFTED = (SINGLE, DEEP_ENSEMBLE)
+    def is_pictured(self, entry: Entry, condition: Condition) -> bool:
+        """The viewer has the main model alone and as an ensemble, and the latter in the heaviest fog and rain."""
+        heaviest = {each.weather: each for each in self.conditions()}.values()
+        fullest = DEEP_ENSEMBLE if self.plan.methods.members else SINGLE
+        shown = entry.method.name == fullest or (entry.method.name == SINGLE and condition == CLEAR)
+        return shown and condition in heaviest and (entry.kind, entry.seed) == (self.main, self.plan.seeds[0])
 
 
 def _single_task_members(methods: Methods) -> int:

@@ -13,9 +13,8 @@ from segdepth.study.jobs import Job
 from segdepth.study.lease import hold
 from segdepth.study.plan_files import read_plan
 from segdepth.study.records import Records
-from segdepth.study.study import Study
+from segdepth.study.study import STREETS, Study
 
-_STREETS = "streets"
 _PATIENCE = 600  # seconds; another process holds the folder only to write the report
 
 
@@ -26,7 +25,7 @@ def open_study(plan_name: str, data: Path | None, out: Path, changes: Sequence[s
     if data is None and not plan.data.folder and not plan.data.generate:
         raise SegdepthError(f"The plan {plan_name} names no dataset. Pass --data, or set data.folder in the plan.")
     require_apart(out, [recipe.init, recipe.encoder])
-    return Study(plan, recipe, Path(data or plan.data.folder or out / _STREETS).resolve(), out.resolve(), device)
+    return Study(plan, recipe, Path(data or plan.data.folder or out / STREETS).resolve(), out.resolve(), device)
 
 
 @contextmanager
@@ -37,8 +36,8 @@ def claim_study(study: Study, overwrite: bool = False) -> Iterator[OutputFolder]
 
 
 def generate_data(study: Study) -> None:
-    if (counts := study.plan.data.generate) and study.data == study.out / _STREETS:
-        write_streets(study.data, train=counts[0], test=counts[1])
+    assert study.plan.data.generate is not None
+    write_streets(study.data, train=study.plan.data.generate[0], test=study.plan.data.generate[1])
 
 
 def check_data(study: Study) -> None:
@@ -80,7 +79,7 @@ def with_needs(jobs: Sequence[Job], chosen: Sequence[Job]) -> list[Job]:
 def discard(study: Study, jobs: Sequence[Job]) -> None:
     """Removes what segdepth wrote for these jobs, so that they start anew."""
     records = Records(study)
-    for job in jobs:
+    for job in (job for job in jobs if records.read(job) or (study.out / job.name).exists()):
         with hold(records.file(job, "lock")) as ours:
             if not ours:
                 raise SegdepthError(f"{job.name} is running elsewhere, so --overwrite cannot replace it. Wait for it.")

@@ -120,6 +120,7 @@ class Plan(Settings):
     format: int = FORMAT
     recipe: str
     training: dict[str, Any] = Field(default_factory=dict)
+    student: dict[str, Any] = Field(default_factory=dict)
     models: tuple[Kind, ...] = ()
     seeds: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)
     shifted: Literal["ensemble", "all"] = "ensemble"

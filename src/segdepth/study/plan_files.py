@@ -1,17 +1,18 @@
 """Plans from TOML files, by path or by the name of one in the package, with changes from the command line."""
 
-import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from segdepth.core.changes import apply_change
+from segdepth.core.changes import apply_change, as_changes
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import check_format, read_toml
 from segdepth.core.settings import parse
 from segdepth.study.plan import FORMAT, PLAIN_RECIPE, Plan
 from segdepth.study.shipped import shipped_plans
+from segdepth.training.distillation.recipe import student_recipe
 from segdepth.training.recipe import Recipe
 from segdepth.training.recipe_files import read_recipe
 
@@ -35,10 +36,19 @@ def read_plan(name: str | Path, changes: Sequence[str] = ()) -> tuple[Plan, Reci
         raise SegdepthError(f'{name} is a recipe, not a plan. Write a plan with recipe = "{Path(name).name}" in it.')
     source = f"The plan {name}" + (" with --set" if changes else "")
     plan = parse(Plan, content, source)
+    with _blamed_on(source, "training"):
+        recipe = read_recipe(plan.recipe, list(as_changes(plan.training | PLAIN_RECIPE)))
+    with _blamed_on(source, "student"):  # or a mistake there would show only after the teacher is trained
+        student_recipe(recipe.model_dump(mode="json"), None, list(as_changes(plan.student)))
+    return plan, recipe
+
+
+@contextmanager
+def _blamed_on(source: str, table: str) -> Iterator[None]:
     try:
-        return plan, read_recipe(plan.recipe, list(_as_changes(plan.training | PLAIN_RECIPE)))
+        yield
     except SegdepthError as error:
-        raise SegdepthError(f"{source}: " + str(error).replace(" with --set:", " with [training]:", 1)) from None
+        raise SegdepthError(f"{source}: " + str(error).replace(" with --set:", f" with [{table}]:", 1)) from None
 
 
 def _resolve(content: dict[str, Any], base: Path, always: Sequence[str]) -> None:
@@ -50,11 +60,3 @@ def _resolve(content: dict[str, Any], base: Path, always: Sequence[str]) -> None
             path = base / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (Path's raises on ~unknown)
             if key in always or (os.path.isfile if key == "recipe" else os.path.isdir)(path):
                 holder[last] = str(path.resolve())
-
-
-def _as_changes(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _as_changes(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}={json.dumps(value, ensure_ascii=False, default=str)}"

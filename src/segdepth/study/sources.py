@@ -5,6 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from segdepth.core.scene import Scene
 from segdepth.data.check import open_split
 from segdepth.data.dataset import Split
 from segdepth.data.shifts import Shift, make_shift
@@ -19,6 +22,10 @@ from segdepth.study.plan import Data
 class Source:
     split: Split
     shift: Shift | None = None
+
+    def image(self, scene: Scene) -> Tensor:
+        """uint8 (H, W, 3): what a model is shown of one of the split's scenes."""
+        return (self.shift(scene) if self.shift else scene).image
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from segdepth.study.plan import Plan
 from segdepth.study.sources import Sources
 from segdepth.training.recipe import Recipe
 
+STREETS = "streets"
+
 
 @dataclass(frozen=True, eq=False)
 class Study:
@@ -24,6 +26,10 @@ class Study:
     data: Path
     out: Path
     device: str = "auto"
+
+    @property
+    def generates_data(self) -> bool:
+        return self.data == self.out / STREETS and self.plan.data.generate is not None
 
     @cached_property
     def sources(self) -> Sources:

@@ -1,0 +1,83 @@
+"""`segdepth study` from end to end: look at what is to be done, or do it."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from segdepth.core.errors import SegdepthError
+from segdepth.study.estimate import Forecast, forecast
+from segdepth.study.gpus import choose_seats, run_on_gpus
+from segdepth.study.jobs import Job, Pictures, list_jobs
+from segdepth.study.opening import check_data, claim_study, discard, generate_data, select, with_needs
+from segdepth.study.records import Records, Status
+from segdepth.study.report.page import Written, report_study
+from segdepth.study.running import run_here
+from segdepth.study.slurm import submit
+from segdepth.study.study import Study
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which of a study's jobs a command is about.
+
+    Attributes:
+        only: Patterns for their names; none for all.
+        images: Whether the report and the folder may hold frames.
+        overwrite: Whether they start anew.
+    """
+
+    only: Sequence[str] = ()
+    images: bool = True
+    overwrite: bool = False
+
+    def jobs(self, study: Study) -> tuple[list[Job], list[Job]]:
+        """Those that are named, and those together with all that they need."""
+        jobs = [job for job in list_jobs(study) if self.images or not isinstance(job, Pictures)]
+        named = select(jobs, self.only)
+        return named, with_needs(jobs, named)
+
+
+def preview(study: Study, choice: Choice) -> tuple[dict[str, Status], Forecast]:
+    """Each job's state, and the cost of those that are not done. It writes nothing to the study's folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if study.generates_data and not study.data.exists():
+            study = replace(study, data=Path(scratch).resolve() / study.data.name)
+            generate_data(study)
+        check_data(study)
+        named, jobs = choice.jobs(study)
+        statuses = _statuses(study, jobs) | {job.name: Status("to do") for job in named if choice.overwrite}
+        return statuses, forecast(study, [job for job in jobs if statuses[job.name].state != "done"])
+
+
+def conduct(
+    study: Study, choice: Choice, *, gpus: str | None = None, slurm: bool = False
+) -> tuple[dict[str, Status], Written]:
+    """Runs or submits what is missing, writes the report, and returns it with each job's state."""
+    if slurm and gpus is not None:
+        raise SegdepthError(
+            "--gpus is for this machine, and --slurm for a cluster. Set slurm.gpus in the plan instead."
+        )
+    if gpus is not None:
+        choose_seats(study, gpus)
+    if study.generates_data:
+        with claim_study(study, choice.overwrite):
+            generate_data(study)
+    check_data(study)
+    named, jobs = choice.jobs(study)
+    with claim_study(study, choice.overwrite):
+        pictures = [job for job in list_jobs(study) if isinstance(job, Pictures) and not choice.images]
+        discard(study, [*pictures, *(named if choice.overwrite else ())])
+    if slurm:
+        submit(study, jobs, partial(report_study, study, choice.images))
+    elif gpus is not None:
+        run_on_gpus(study, jobs, gpus)
+    else:
+        run_here(study, jobs)
+    return _statuses(study, jobs), report_study(study, choice.images)
+
+
+def _statuses(study: Study, jobs: Sequence[Job]) -> dict[str, Status]:
+    records = Records(study)
+    return {job.name: records.status(job) for job in jobs}

@@ -1,0 +1,94 @@
+"""How a claim is judged: by checks that each hold, fail, or lie within the noise."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from segdepth.evaluation.sections.findings import listing
+from segdepth.evaluation.sections.reading import better, label
+from segdepth.report.blocks import Finding
+from segdepth.report.table import Value
+from segdepth.study.report.readings import Reading
+
+Change = Literal["better", "worse", "not better", "not worse"]
+Verdict = Literal["held", "did not hold", "within noise", "partly held", "not tested"]
+
+
+@dataclass(frozen=True)
+class Check:
+    """
+    Attributes:
+        score: Such as "class AUROC".
+        what: What `value` is, such as "deep ensemble of 10 − single pass".
+    """
+
+    score: str
+    what: str
+    value: Value
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Part:
+    claim: str
+    checks: Sequence[Check]
+
+    @property
+    def verdict(self) -> Verdict:
+        return _together(check.verdict for check in self.checks)
+
+    @property
+    def sentence(self) -> str:
+        kinds = {"held": "yes", "did not hold": "no", "within noise": "within the noise"}
+        found = {word: [each.score for each in self.checks if each.verdict == kind] for kind, word in kinds.items()}
+        answers = [f"{word} for {listing(scores)}" for word, scores in found.items() if scores]
+        return f"{self.claim}: {'; '.join(answers) or 'not tested'}."
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    claim: str
+    parts: Sequence[Part]
+
+    @property
+    def verdict(self) -> Verdict:
+        return _together(part.verdict for part in self.parts)
+
+    @property
+    def finding(self) -> Finding:
+        untested = self.verdict != "not tested" and any(not part.checks for part in self.parts)
+        tag = self.verdict + " where tested" * (untested and self.verdict == "held")
+        return Finding(self.claim, " ".join(part.sentence for part in self.parts), tag)
+
+
+def score_name(key: str) -> str:
+    name = label(key).removesuffix(" (m)")
+    return name if name in ("mIoU", "ECE", "RMSE") else f"{'depth' if key.startswith('depth') else 'class'} {name}"
+
+
+def gain_of(key: str, difference: Reading) -> int:
+    """1 if a difference in that score is an improvement beyond the noise, −1 if the opposite, and otherwise 0."""
+    return difference.side() * (1 if better(key) == "higher" else -1)
+
+
+def expect(key: str, what: str, difference: Reading, change: Change, where: str = "") -> list[Check]:
+    """No check if the difference is missing. A claim that there is no change holds unless one is shown."""
+    if not difference:
+        return []
+    side = gain_of(key, difference) * (1 if change.endswith("better") else -1)
+    verdict = judge(side)
+    if change.startswith("not") and difference.interval:
+        verdict = "did not hold" if side > 0 else "held"
+    arrow = " ↑" if better(key) == "higher" else " ↓"
+    return [Check(score_name(key) + where, f"{score_name(key)}{arrow}{where}: {what}", difference.cell, verdict)]
+
+
+def judge(side: int) -> Verdict:
+    return "held" if side > 0 else "did not hold" if side < 0 else "within noise"
+
+
+def _together(verdicts: Iterable[Verdict]) -> Verdict:
+    found = set(verdicts) - {"not tested"}
+    if len(found) < 2:
+        return found.pop() if found else "not tested"
+    return "partly held" if found & {"held", "partly held"} else "did not hold"

@@ -1,0 +1,180 @@
+"""The paper's five conclusions, each put to this study's results."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
+
+from segdepth.evaluation.sections.reading import better
+from segdepth.metrics.settings import TASKS
+from segdepth.report.labels import rule_label
+from segdepth.report.table import Measured
+from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE, STUDENT, SUB_ENSEMBLE
+from segdepth.study.report.checks import Change, Check, Conclusion, Part, expect, gain_of, judge, score_name
+from segdepth.study.report.contrasts import ALL_METHODS, change_in_weather, joint_against_single_task
+from segdepth.study.report.keys import ACCURACY, ECE, FINDING, RULES, UNCERTAINTY, triple
+from segdepth.study.report.outcomes import Outcomes, Subject
+from segdepth.study.report.readings import Reading
+from segdepth.study.report.resampling import EQUAL_SHARE
+
+_NEAR_TEN = range(8, 13)
+_LITTLE_LEFT = 0.1  # of the whole gain
+
+
+def conclusions(outcomes: Outcomes) -> list[Conclusion]:
+    return [test(outcomes) for test in (_ensembles, _sub_ensembles, _mc_dropout, _multi_task, _thresholds)]
+
+
+def _ensembles(outcomes: Outcomes) -> Conclusion:
+    parts = [
+        Part("The deep ensemble is the most accurate", _against_the_best_rival(outcomes, ACCURACY)),
+        Part("It has the best uncertainty", _against_the_best_rival(outcomes, UNCERTAINTY)),
+        Part("Its lead over one model grows out of domain", list(_out_of_domain(outcomes))),
+        Part("Nine tenths of its gain are there near ten members", list(_near_ten(outcomes))),
+    ]
+    return Conclusion("Ensembles are best, most of all out of domain, and the gains end near ten members.", parts)
+
+
+def _sub_ensembles(outcomes: Outcomes) -> Conclusion:
+    heads, single = outcomes.subject(SUB_ENSEMBLE), outcomes.subject(SINGLE)
+    parts = [
+        Part("The sub-ensemble is faster than the deep ensemble", list(_faster(outcomes, heads))),
+        Part("It is no less accurate than one model", _against(outcomes, heads, single, ACCURACY, "not worse")),
+        Part("Its uncertainty is better than one model's", _against(outcomes, heads, single, UNCERTAINTY, "better")),
+    ]
+    return Conclusion("Sub-ensembles are the cheap alternative.", parts)
+
+
+def _mc_dropout(outcomes: Outcomes) -> Conclusion:
+    rates, single = [each for each in outcomes.subjects() if each.method.rate], outcomes.subject(SINGLE)
+
+    def at_each_rate(keys: Sequence[str], change: Change) -> list[Check]:
+        checks = (_against(outcomes, each, single, keys, change, f" at {100 * each.method.rate:g} %") for each in rates)
+        return [check for each in checks for check in each]
+
+    rising = _against(outcomes, rates[-1], rates[0], ACCURACY, "worse") if len(rates) > 1 else []
+    parts = [
+        Part("It is better calibrated than a single pass", at_each_rate([ECE], "better")),
+        Part("It is less accurate", at_each_rate(ACCURACY, "worse")),
+        Part("The highest rate is less accurate than the lowest", rising),
+    ]
+    return Conclusion("MC dropout calibrates well but costs accuracy, most at 50 %.", parts)
+
+
+def _multi_task(outcomes: Outcomes) -> Conclusion:
+    def checks(keys: Sequence[str], change: Change) -> list[Check]:
+        differences = {key: joint_against_single_task(outcomes, key).get(ALL_METHODS, Reading()) for key in keys}
+        what = "both tasks − one, over the methods"
+        return [check for key, each in differences.items() for check in expect(key, what, each, change)]
+
+    parts = [
+        Part("It improves the uncertainty of the classes", checks((ECE, *FINDING["segmentation"]), "better")),
+        Part("It does not improve that of the depth", checks(FINDING["depth"], "not better")),
+        Part("It costs accuracy", checks(ACCURACY, "worse")),
+    ]
+    claim = (
+        "Multi-task learning improves the uncertainty of segmentation but not of depth, and costs a little accuracy."
+    )
+    return Conclusion(claim, parts)
+
+
+def _thresholds(outcomes: Outcomes) -> Conclusion:
+    parts = [
+        Part("Every method puts the four rules in the same order", list(_same_order(outcomes))),
+        Part("The median scores highest", list(_median_highest(outcomes))),
+        Part("A threshold of its kind is still better at an equal share kept", list(_at_equal_share(outcomes))),
+    ]
+    return Conclusion("The threshold affects every method alike, and the median is the best default.", parts)
+
+
+def _against(
+    outcomes: Outcomes, first: Subject, second: Subject, keys: Sequence[str], change: Change, where: str = ""
+) -> list[Check]:
+    differences = {key: outcomes.reading(first, key) - outcomes.reading(second, key) for key in keys}
+    what = f"{first.label} − {second.label}"
+    return [check for key, each in differences.items() for check in expect(key, what, each, change, where)]
+
+
+def _against_the_best_rival(outcomes: Outcomes, keys: Sequence[str]) -> list[Check]:
+    checks, ensemble = [], outcomes.subject(DEEP_ENSEMBLE)
+    others = [each for each in outcomes.subjects() if each.method.name not in (DEEP_ENSEMBLE, STUDENT)]
+    for key in keys:
+        if values := {each: reading.value for each in others if (reading := outcomes.reading(each, key))}:
+            rival = (max if better(key) == "higher" else min)(values, key=values.__getitem__)
+            checks += _against(outcomes, ensemble, rival, [key], "better")
+    return checks
+
+
+def _out_of_domain(outcomes: Outcomes) -> Iterator[Check]:
+    for weather in ("fog", "rain"):
+        if condition := outcomes.heaviest(weather):
+            ensemble, single = (outcomes.subject(name, condition) for name in (DEEP_ENSEMBLE, SINGLE))
+            what = f"ensemble − single pass ({outcomes.condition_label(condition)}), less the same when clear"
+            for key in (*ACCURACY, ECE):
+                growth = change_in_weather(outcomes, ensemble, key) - change_in_weather(outcomes, single, key)
+                yield from expect(key, what, growth, "better", f" in {weather}")
+
+
+def _near_ten(outcomes: Outcomes) -> Iterator[Check]:
+    """Only scores that gain at all are judged."""
+    subjects = outcomes.by_size()
+    candidates = [each for each in subjects[:-1] if each.size in _NEAR_TEN]
+    if not candidates or subjects[0].size != 1:
+        return
+    near = min(candidates, key=lambda each: abs(each.size - 10))
+    for key in (*ACCURACY, *(key for task in TASKS for key in (f"{task}/nll", *triple(task)[:2]))):
+        one, ten, most = (outcomes.reading(each, key) for each in (subjects[0], near, subjects[-1]))
+        if (gain := most - one) and gain_of(key, gain) > 0 and (left := (most - ten) / gain):
+            what = (
+                f"{score_name(key)}: the share of the gain from 1 to {subjects[-1].size} that comes after {near.size}"
+            )
+            yield Check(score_name(key), what, left.cell, judge(-left.side(_LITTLE_LEFT)))
+
+
+def _faster(outcomes: Outcomes, subject: Subject) -> Iterator[Check]:
+    ensemble = outcomes.subject(DEEP_ENSEMBLE)
+    if (own := outcomes.time(subject)) and (other := outcomes.time(ensemble)):
+        saved = other["ratio"] - own["ratio"]
+        error = sum(each["ratio_std"] ** 2 / each["runs"] for each in (own, other)) ** 0.5
+        what = f"time ↓, in single passes: {subject.label} − {ensemble.label}"
+        cell = Measured(-saved, interval=(-saved - 2 * error, -saved + 2 * error))
+        yield Check("time", what, cell, judge(int(saved > 2 * error) - int(saved < -2 * error)))
+
+
+def _same_order(outcomes: Outcomes) -> Iterator[Check]:
+    """It fails only if two methods each order a pair of rules beyond the noise, and in opposite ways."""
+    subjects = outcomes.subjects()
+    for task in TASKS:
+        for keys in zip(*(triple(task, rule) for rule in RULES), strict=True):
+            readings = [[outcomes.reading(subject, key) for key in keys] for subject in subjects]
+            if len(subjects) > 1 and all(map(all, readings)):
+                pairs = combinations(range(len(keys)), 2)
+                swaps = sum({1, -1} <= {(each[i] - each[j]).side() for each in readings} for i, j in pairs)
+                name = score_name(keys[0])
+                yield Check(
+                    name, f"{name}: pairs of rules that two methods order differently", swaps, judge(1 - 2 * swaps)
+                )
+
+
+def _median_highest(outcomes: Outcomes) -> Iterator[Check]:
+    for task in TASKS:
+        for place, key in enumerate(triple(task, "median")[:2]):
+            others = {rule: _over_methods(outcomes, triple(task, rule)[place]) for rule in RULES if rule != "median"}
+            if all(others.values()):
+                rival = max(others, key=lambda rule: others[rule].value)
+                difference = _over_methods(outcomes, key) - others[rival]
+                yield from expect(key, f"median − {rule_label(rival)}, over the methods", difference, "better")
+
+
+def _at_equal_share(outcomes: Outcomes) -> Iterator[Check]:
+    for task in TASKS:
+        for rule in (rule for rule in RULES if rule != "median"):
+            key, name = triple(task, rule)[1], rule_label(rule)
+            difference = _over_methods(outcomes, f"{task}/thresholds/{rule}/{EQUAL_SHARE}") - _over_methods(
+                outcomes, key
+            )
+            for check in expect(key, f"a percentile − {name}, over the methods", difference, "better"):
+                yield replace(check, score=f"{'depth' if task == 'depth' else 'classes'} against “{name}”")
+
+
+def _over_methods(outcomes: Outcomes, key: str) -> Reading:
+    return Reading.pooled(outcomes.reading(subject, key) for subject in outcomes.subjects())

@@ -1,0 +1,101 @@
+"""What a study's report says first, and its list of jobs."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+from segdepth.evaluation.sections.findings import compared_findings, listing
+from segdepth.evaluation.sections.provenance import cautions
+from segdepth.evaluation.sections.reading import Times, better
+from segdepth.evaluation.sections.tables import Row
+from segdepth.metrics.settings import TASKS
+from segdepth.report.blocks import Block, Caution, Details
+from segdepth.report.table import Column, Heading, Measured, Table
+from segdepth.study.jobs import Job
+from segdepth.study.records import Records
+from segdepth.study.report.checks import Conclusion, gain_of
+from segdepth.study.report.keys import ACCURACY, ECE
+from segdepth.study.report.outcomes import Outcomes
+from segdepth.study.report.readings import Reading
+
+_COMPARED = (*ACCURACY, ECE, "depth/nll", *(f"{task}/auroc" for task in TASKS))
+
+
+def reservations(outcomes: Outcomes) -> list[Block]:
+    """Jobs that failed or are not done, and whatever else a reader must know first."""
+    statuses, blocks = outcomes.statuses, list[Block]()
+    states = Counter(status.state for status in statuses.values() if status.state != "done")
+    if states:
+        lines = [f"{name} failed: {each.reason}" for name, each in statuses.items() if each.state == "failed"]
+        counts = listing([f"{count} {state}" for state, count in states.items()])
+        lines.append(f"Of {len(statuses)} jobs, {states.total()} have no result ({counts}). The report has the rest.")
+        blocks.append(Caution("Jobs have failed" if states["failed"] else "This study is not finished", lines))
+    general = cautions({each.label: outcomes.first(each) for each in outcomes.subjects()})
+    lines = [line for block in general if isinstance(block, Caution) for line in block.lines] + list(_limits(outcomes))
+    return blocks + [Caution("Read with care", lines)] * bool(lines)
+
+
+def best_methods(outcomes: Outcomes) -> list[Block]:
+    """Of the main model."""
+    subjects = outcomes.subjects()
+    comparison: dict[str, Any] = {"results": [each.label for each in subjects]}
+    for key in _COMPARED:
+        task, _, score = key.partition("/")
+        readings = {each.label: reading for each in subjects if (reading := outcomes.reading(each, key))}
+        comparison.setdefault(task, {"scores": {}})["scores"][score] = _compared(key, readings)
+    return compared_findings(comparison, times_of(outcomes))
+
+
+def times_of(outcomes: Outcomes) -> Times:
+    """The main model's methods, in single passes."""
+    times = {each.label: outcomes.time(each) for each in outcomes.subjects()}
+    return {name: Measured(time["ratio"], time["ratio_std"]) for name, time in times.items() if time}
+
+
+def checks_table(conclusions: Sequence[Conclusion]) -> list[Block]:
+    rows: list[Row] = []
+    for part in (part for conclusion in conclusions for part in conclusion.parts if part.checks):
+        rows += [Heading(part.claim), *([check.what, check.value, check.verdict] for check in part.checks)]
+    caption = (
+        "A check holds if its paired 95 % interval lies on the side that the claim says, and does not if it lies on "
+        "the other. A claim of no change holds unless a change is shown. The intervals are not widened for their number."
+    )
+    table = Table([Column("check"), Column("value", digits=4, signed=True), Column("verdict")], rows, caption, "checks")
+    return [Details("Every check, with its figures", [table])] if rows else []
+
+
+def job_table(outcomes: Outcomes, jobs: Sequence[Job]) -> list[Block]:
+    records, rows = Records(outcomes.study), list[Row]()
+    for job in jobs:
+        state, record = outcomes.statuses[job.name].state, records.read(job)
+        rows.append([job.name, state, record.seconds / 60 if record and state == "done" else None])
+    table = Table([Column("job"), Column("state"), Column("minutes", digits=1)], rows, name="jobs")
+    return [Details("The jobs", [table])]
+
+
+def _compared(key: str, readings: Mapping[str, Reading]) -> dict[str, Any]:
+    """As an entry of comparison.json, but over all seeds."""
+    pairs = []
+    for baseline, name in combinations(readings, 2):
+        difference = readings[name] - readings[baseline]
+        ends = difference.interval if difference else None
+        verdict = ends and ("within noise", "better", "worse")[gain_of(key, difference)]
+        pairs.append({"result": name, "baseline": baseline, "interval": ends, "verdict": verdict})
+    values = {name: {"value": reading.value} for name, reading in readings.items()}
+    return {"better": better(key), "values": values, "differences": pairs}
+
+
+def _limits(outcomes: Outcomes) -> Iterator[str]:
+    study = outcomes.study
+    if len(study.plan.seeds) == 1:
+        yield "Each model was trained once. Intervals show the noise of the choice of frames, and not that of training."
+    if study.recipe.frozen:
+        yield (
+            "The encoder is frozen. All members share it, so they differ less and cost less than whole networks, and "
+            "MC dropout drops only after it."
+        )
+    if study.plan.data.height:
+        yield f"Frames are trained on and scored at a height of at most {study.plan.data.height} pixels."
+    if simulated := dict.fromkeys(each.weather for each in outcomes.matrix.conditions() if each.shift):
+        yield f"The study simulates {listing(list(simulated))}. A simulation is no measurement in real conditions."

@@ -1,0 +1,191 @@
+"""The paper's Tables 1 to 6, and what a fair reading of them needs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from segdepth.evaluation.sections.quoting import quotation_note, quoted_row, quotes_beside
+from segdepth.evaluation.sections.reading import better, column
+from segdepth.evaluation.sections.tables import Row
+from segdepth.metrics.results import Result
+from segdepth.metrics.settings import TASKS
+from segdepth.report.blocks import Block, Details
+from segdepth.report.labels import TASK_LABELS, rule_label
+from segdepth.report.paper import Quote, Topic
+from segdepth.report.table import Column, Heading, Measured, Quoted, Table, Value
+from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE
+from segdepth.study.report.contrasts import joint_against_single_task
+from segdepth.study.report.keys import AS_IN_THE_PAPER, FURTHER, KIND_LABELS, PAPER_MODELS, RULES, triple
+from segdepth.study.report.outcomes import Outcomes, Subject
+from segdepth.study.report.resampling import EQUAL_SHARE
+
+_TRIPLE_MEANS = (
+    "A pixel is uncertain if it lies above its image's mean uncertainty. p(acc|cer) is the share of the certain pixels "
+    "that are right, p(unc|inacc) the share of the wrong pixels that are uncertain, and PAvPU the share of all pixels "
+    "that are right and certain, or wrong and uncertain."
+)
+_TIME_COLUMNS = (Column("ms", "Time", digits=1), Column("÷ single", "Time", "lower", 2))
+
+
+class Quoting:
+    """Collects the paper's figures that a table shows, for its caption."""
+
+    def __init__(self, outcomes: Outcomes, protocol: str) -> None:
+        self.outcomes, self.protocol = outcomes, protocol
+        self.shown: list[Quote] = []
+        self.results: dict[str, Result] = {}
+
+    def beside(self, subject: Subject, topic: Topic) -> list[Quote]:
+        result = self.outcomes.first(subject)
+        results = {"": replace(result, scores=result.scores | {"protocol": self.protocol})}
+        found = [quote for quote in quotes_beside(results, topic) if quote.model == PAPER_MODELS[subject.kind]]
+        if found and subject.every == 1:
+            self.shown += found
+            self.results = self.results or results
+        return found if subject.every == 1 else []
+
+    @property
+    def note(self) -> str:
+        return quotation_note(self.results, self.shown)
+
+
+def main_tables(outcomes: Outcomes) -> list[Block]:
+    further: list[Row] = []
+    for kind in outcomes.matrix.kinds:
+        rows = [[each.label, *_cells(outcomes, each, FURTHER)] for each in outcomes.subjects(kind)]
+        further += [Heading(KIND_LABELS[kind]), *rows] if rows else []
+    table = Table([Column("method"), *map(column, FURTHER)], further, intervals_note(outcomes), "further-scores")
+    blocks = _in_both_protocols(outcomes, _main_table)
+    return blocks + [Details("Further scores", shown) for shown in [_filled(table)] if shown]
+
+
+def multi_task_table(outcomes: Outcomes) -> list[Block]:
+    keys = (*AS_IN_THE_PAPER[:5], "segmentation/auroc", *AS_IN_THE_PAPER[5:], "depth/auroc")
+    differences = {key: joint_against_single_task(outcomes, key) for key in keys}
+    names = dict.fromkeys(name for each in differences.values() for name in each)
+    rows = [[name, *(each[name].cell if name in each else None for each in differences.values())] for name in names]
+    caption = (
+        "The model for both tasks minus the model for that task alone, with paired 95 % intervals. The last row takes "
+        "the methods as repeats, so its interval also holds the noise of training."
+    )
+    return _filled(Table([Column("method"), *map(difference_column, keys)], rows, caption, "multi-task"))
+
+
+def threshold_tables(outcomes: Outcomes) -> list[Block]:
+    return _in_both_protocols(outcomes, _threshold_table) + _equal_share_table(outcomes)
+
+
+def weather_tables(outcomes: Outcomes, weather: str) -> list[Block]:
+    return _in_both_protocols(outcomes, lambda outcomes, quoting: _weather_table(outcomes, quoting, weather))
+
+
+def intervals_note(outcomes: Outcomes) -> str:
+    if (seeds := len(outcomes.study.plan.seeds)) == 1:
+        return "Below each score is its 95 % interval over images."
+    return f"Each score is the mean over up to {seeds} seeds, above its 95 % interval over images and seeds."
+
+
+def difference_column(key: str) -> Column:
+    plain = column(key)
+    return replace(plain, title=plain.title + (" ↑" if better(key) == "higher" else " ↓"), better=None, signed=True)
+
+
+def _in_both_protocols(outcomes: Outcomes, make: Callable[[Outcomes, Quoting], Table]) -> list[Block]:
+    """The paper's threshold scores stand only beside ours under its protocol, which then gets a table of its own."""
+    blocks = _filled(make(outcomes, Quoting(outcomes, outcomes.protocol)))
+    main = outcomes.subjects()
+    if outcomes.protocol != "paper" and blocks and main and Quoting(outcomes, "paper").beside(main[0], "methods"):
+        table = make(outcomes, quoting := Quoting(outcomes, "paper"))
+        if quoting.shown:
+            table = replace(table, name=f"{table.name}-paper-protocol")
+            blocks.append(Details("The same under the paper's protocol, beside all its figures", _filled(table)))
+    return blocks
+
+
+def _main_table(outcomes: Outcomes, quoting: Quoting) -> Table:
+    rows: list[Row] = []
+    for kind in outcomes.matrix.kinds:
+        if subjects := outcomes.subjects(kind):
+            rows.append(Heading(KIND_LABELS[kind]))
+            for each in subjects:
+                rows.append([each.label, *_cells(outcomes, each, AS_IN_THE_PAPER, quoting), *_time(outcomes, each)])
+            for quote in quoting.beside(subjects[0], "methods"):
+                rows.append(Quoted([*quoted_row(quote.method, quote, AS_IN_THE_PAPER), None, None]))
+    timing = "Each time is from image to fused prediction, taken in turns with the main model's single pass."
+    caption = f"{_TRIPLE_MEANS} {intervals_note(outcomes)} {timing}{quoting.note}"
+    return Table([Column("method"), *map(column, AS_IN_THE_PAPER), *_TIME_COLUMNS], rows, caption, "methods")
+
+
+def _threshold_table(outcomes: Outcomes, quoting: Quoting) -> Table:
+    def keys(rule: str) -> list[str]:
+        return [key for task in TASKS for key in (*triple(task, rule), f"{task}/thresholds/{rule}/p_certain")]
+
+    rows: list[Row] = []
+    for subject in outcomes.subjects():
+        rows.append(Heading(subject.label))
+        rows += [[rule_label(rule), *_cells(outcomes, subject, keys(rule), quoting)] for rule in RULES]
+        quotes = quoting.beside(subject, "thresholds") if subject.method.name in (SINGLE, DEEP_ENSEMBLE) else []
+        rows += [
+            quoted_row(rule_label(rule), quote, keys(rule))
+            for rule in RULES
+            for quote in quotes
+            if quote.method == subject.method.label and not quote.values.keys().isdisjoint(keys(rule))
+        ]
+    caption = f"Each rule sets a threshold for each image. {intervals_note(outcomes)}{quoting.note}"
+    return Table([Column("threshold"), *map(column, keys("mean"))], rows, caption, "thresholds")
+
+
+def _equal_share_table(outcomes: Outcomes) -> list[Block]:
+    rows: list[Row] = []
+    for subject in outcomes.subjects():
+        rows.append(Heading(subject.label))
+        for rule in (rule for rule in RULES if rule != "median"):
+            cells: list[Value] = []
+            for task in TASKS:
+                share, own, even = (
+                    outcomes.reading(subject, f"{task}/thresholds/{rule}/{name}")
+                    for name in ("p_certain", "p_uncertain_inaccurate", EQUAL_SHARE)
+                )
+                cells += [share.cell, own.cell, even.cell, (own - even).cell]
+            rows.append([rule_label(rule), *cells])
+    titles = ("share certain", "by the rule", "by percentile", "difference")
+    columns = [Column(title, TASK_LABELS[task], signed=title == titles[-1]) for task in TASKS for title in titles]
+    caption = (
+        "A lower threshold always raises p(unc|inacc), so here each rule's p(unc|inacc) stands beside that of a "
+        "threshold of the median's kind: one percentile in every image, chosen to keep as many pixels as the rule does."
+    )
+    return _filled(Table([Column("threshold"), *columns], rows, caption, "equal-share"))
+
+
+def _weather_table(outcomes: Outcomes, quoting: Quoting, weather: str) -> Table:
+    parts: dict[str, list[Subject]] = {}
+    for condition in outcomes.matrix.conditions():
+        if condition.weather == weather and not condition.clear and (shifted := outcomes.subjects(None, condition)):
+            clear = [each for each in map(outcomes.in_clear_weather, shifted) if outcomes.results(each)]
+            if clear:
+                parts.setdefault(f"{outcomes.condition_label(clear[0].condition)}, without {weather}", clear)
+            parts[outcomes.condition_label(condition)] = shifted
+    rows: list[Row] = []
+    for title, subjects in parts.items():
+        rows.append(Heading(title))
+        rows += [[each.label, *_cells(outcomes, each, AS_IN_THE_PAPER, quoting)] for each in subjects]
+        quotes = quoting.beside(subjects[0], "methods") if subjects[0].condition.split else []
+        rows += [quoted_row(quote.method, quote, AS_IN_THE_PAPER) for quote in quotes]
+    every = getattr(outcomes.study.plan, weather).every
+    frames = f" All rows are for one frame in {every}." * (every > 1)
+    caption = f"No model was trained for {weather}.{frames} {intervals_note(outcomes)}{quoting.note}"
+    return Table([Column("method"), *map(column, AS_IN_THE_PAPER)], rows, caption, weather)
+
+
+def _cells(outcomes: Outcomes, subject: Subject, keys: Sequence[str], quoting: Quoting | None = None) -> list[Value]:
+    return [outcomes.reading(subject, key, quoting and quoting.protocol).cell for key in keys]
+
+
+def _time(outcomes: Outcomes, subject: Subject) -> list[Value]:
+    if not (time := outcomes.time(subject)):
+        return [None, None]
+    return [Measured(time["mean_ms"], time["std_ms"]), Measured(time["ratio"], time["ratio_std"] or None)]
+
+
+def _filled(table: Table) -> list[Block]:
+    table = table.without_empty_columns()
+    return [table] if len(table.columns) > 1 else []

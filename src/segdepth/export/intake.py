@@ -4,6 +4,7 @@ The original works its size out in Python and may call Pillow, and a trace would
 """
 
 import math
+from typing import Any
 
 import PIL
 import torch
@@ -29,7 +30,7 @@ def prepare(images: Tensor, intake: Intake, multiple: int, fixed: tuple[int, int
         return to_pixels(images)
     if intake.mode == "stretch":
         return to_pixels(_stretch(images.int(), *intake.working_size(1, 1, multiple), Resampling(intake.resample)))
-    size = intake.working_size(*fixed, multiple) if fixed else _working_size(images, intake, multiple)
+    size: Any = intake.working_size(*fixed, multiple) if fixed else _working_size(images, intake, multiple)
     return F.interpolate(to_pixels(images), size, mode="bilinear", align_corners=False, antialias=True)
 
 

@@ -54,7 +54,7 @@ def _check_model(model: Model, fixed: tuple[int, int] | None) -> None:
     if model.intake.mode == "windows":
         raise SegdepthError(
             f"{model.name} takes images in sliding windows, which cannot be exported. Export a model with the input "
-            'mode "whole" or "resize"; `segdepth distill` with --set input.mode=resize makes one from it.'
+            'mode "whole" or "resize"; `segdepth distill` with --set input.mode=whole makes one from it.'
         )
     if fixed is None:
         return

@@ -52,7 +52,7 @@ def _choose_gpus(gpus: str) -> list[int]:
     text, count = gpus.replace(" ", ""), torch.cuda.device_count()
     if not re.fullmatch(r"all|[1-9][0-9]{0,3}|([0-9]{1,4},)+[0-9]{0,4}", text):
         raise SegdepthError(
-            f"--gpus {gpus!r} is unclear. Give a number of GPUs, all, or a list such as 0,2. For GPU 0 alone, that is 0,"
+            f"--gpus {gpus!r} is unclear. Give a number of GPUs, all, or a list such as 0,2 (or 0, for one)."
         )
     if not count:
         raise SegdepthError(f"--gpus {gpus} needs CUDA, and PyTorch sees no such GPU here. Leave out --gpus.")

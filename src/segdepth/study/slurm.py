@@ -41,6 +41,9 @@ def submit(
         if missing:
             check_data(study)
             Start(study.recipe, study.sources.train.split.domain)  # fetches the weights, and proves that they load
+        for job in missing:
+            if (status := queue.records.status(job)).state == "failed":
+                log.warning("%s failed, and is submitted again: %s", job.name, status.reason)
         replaced = outdated | {job.name for job in missing}
         # The last job goes first, or it would start as soon as the others are cancelled.
         queue.cancel([_LAST] if missing and finally_ else [])

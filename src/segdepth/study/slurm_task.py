@@ -5,7 +5,6 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,13 +47,16 @@ class Task:
         requeue = signal.signal(requeue_signal, on_signal)
         signal.signal(signal.SIGTERM, on_signal)
         succeeded = None
-        with suppress(Stopped), watching(log_progress):
-            succeeded = self._work(records)
+        try:
+            with watching(log_progress):
+                succeeded = self._work(records)
+        except Stopped as stopped:
+            log.info("%s", stopped)
         if signal.SIGTERM in received and not succeeded:
             # Cancelled, preempted or out of time: Slurm knows which, and whether it is to run again.
             sys.exit("Stopped by Slurm.")
         if succeeded is None:
-            log.info("The work so far is saved, and the job goes back into the queue.")
+            log.info("The job goes back into the queue.")
             signal.signal(requeue_signal, requeue)
             signal.raise_signal(requeue_signal)
         records.tickets.receipt(id).touch()

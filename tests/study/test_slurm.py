@@ -1,0 +1,191 @@
+"""submitit's real Slurm executor, with scripts in place of Slurm's programs. No job starts here."""
+
+import os
+import shlex
+import sys
+from dataclasses import replace
+
+import pytest
+from study.stand_ins import Act, small_study
+
+from segdepth.core.errors import SegdepthError
+from segdepth.study.jobs import list_jobs
+from segdepth.study.lease import hold
+from segdepth.study.records import Records
+from segdepth.study.running import run_here
+from segdepth.study.slurm import submit
+
+PROGRAMS = {
+    "sbatch": """[ -e refuse ] && { echo "sbatch: error: invalid partition specified: x" >&2; exit 1; }
+        id=$(($(ls scripts | wc -l) + 1)); cp "$1" scripts/$id; echo "$id|PENDING|Priority" > queue/$id
+        echo Submitted batch job $id""",
+    "squeue": "[ -e down ] && exit 1; cat queue/* 2>/dev/null; true",
+    "scancel": "shift; for id; do rm queue/$id; done",
+    "sacct": "cat accounts",
+    "srun": "exit 1",
+}
+FIRST, OTHER = Act("first"), Act("other")
+SECOND = Act("second", needs=(FIRST,))
+JOBS = [FIRST, SECOND, OTHER]
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder = folder
+        for name in ("bin", "scripts", "queue"):
+            (folder / name).mkdir(parents=True)
+        for name, text in PROGRAMS.items():
+            (folder / "bin" / name).write_text(f"#!/bin/sh\ncd {shlex.quote(str(folder))}\n{text}\n")
+            (folder / "bin" / name).chmod(0o755)
+
+    def queue(self):
+        return sorted(int(file.name) for file in (self.folder / "queue").iterdir())
+
+    def set(self, id, state):
+        file = self.folder / "queue" / str(id)
+        file.write_text(f"{id}|{state}|None\n") if state else file.unlink()
+
+    def lines(self, id):
+        return (self.folder / "scripts" / str(id)).read_text().splitlines()
+
+    def options(self, id):
+        words = [shlex.split(line[8:]) for line in self.lines(id) if line.startswith("#SBATCH ")]
+        return dict(word[2:].partition("=")[::2] for (word,) in words)
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path / "cluster" / "bin"), prepend=os.pathsep)
+    return Cluster(tmp_path / "cluster")
+
+
+@pytest.fixture
+def plan(streets, quick, tmp_path):
+    return lambda *changes, out="study": small_study(streets, quick, tmp_path / out, *changes)
+
+
+def states(study, jobs=JOBS):
+    return [Records(study).status(job).state for job in jobs]
+
+
+def test_all_are_queued_at_once_and_only_once(cluster, plan):
+    study = plan("slurm.gpus=2", "training.devices=2", "slurm.memory_gb=48", "slurm.minutes=90")
+    jobs = list_jobs(study)[:4]
+    assert submit(study, jobs, print) == jobs
+    model, score, _, ensemble, last = map(cluster.options, cluster.queue())
+    assert (model["gres"], model["mem"], model["time"], model["signal"]) == ("gpu:2", "48G", "90", "B:USR2@180")
+    assert not {"dependency", "partition", "account"} & model.keys()
+    assert (score["gres"], score["dependency"], score["kill-on-invalid-dep"]) == ("gpu:1", "afterok:1", "yes")
+    assert (ensemble["dependency"], last["dependency"]) == ("afterok:1:3", "afterany:1:2:3:4") and "gres" not in last
+    assert cluster.lines(1)[-1].startswith("exec env HF_HUB_OFFLINE=1 ")
+
+    for file in study.out.rglob("*.pkl"):
+        file.write_bytes(b"cos\n_exit\n(I9\ntR.")  # whoever unpickles this exits
+    cluster.set(1, "RUNNING")
+    assert submit(study, jobs, print) == [] and cluster.queue() == [1, 2, 3, 4, 5]
+    status = Records(study).status(jobs[1])
+    assert (status.state, status.slurm_id, status.slurm_state, status.reason) == ("queued", "2", "PENDING", "Priority")
+    assert states(study, jobs[:1]) == ["running"]
+
+
+def test_a_users_text_stays_text(cluster, plan):
+    text = """it's "a" $(touch x) #100%"""
+    study = plan(f"slurm.partition={text}", "slurm.account=7", "slurm.options.qos=a b", out=text)
+    submit(study, [FIRST])
+    options = cluster.options(1)
+    assert (options["partition"], options["account"], options["qos"]) == (text, "7", "a b")
+    assert options["output"] == f"{study.out}%/jobs/slurm/%j_0_log.out"
+    assert shlex.split(cluster.lines(1)[-1])[-1] == f"{study.out}/jobs/slurm"
+    for change in ("slurm.partition=a\ntouch x", 'slurm.options.qos="a\\ntouch x"'):
+        with pytest.raises(SegdepthError, match="line breaks"):
+            plan(change)
+    for out in ("a\ntouch x", "50%just"):
+        with pytest.raises(SegdepthError, match="Rename it"):
+            submit(plan(out=out), [FIRST])
+
+
+@pytest.mark.parametrize(
+    ("queue", "accounts", "log", "reason"),
+    [
+        ("TIMEOUT", "", "", "time limit"),
+        ("", "1|OUT_OF_MEMORY", "", "out of memory"),
+        ("", "1|CANCELLED by 1000", "", "was cancelled"),
+        ("", "1|RUNNING", "*** JOB 1 ON n CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***", "time limit"),
+        ("", "", "error: Detected 1 oom_kill event in StepId=1.batch.", "out of memory"),
+        ("", "", "*** JOB 1 ON n CANCELLED AT 2026-01-01T00:00:00 ***", "was cancelled"),
+        ("", "", "DUE TO PREEMPTION ***\nStarting with JobEnvironment(job_id=1)", "without a result"),
+        ("", "", None, "before it started"),
+    ],
+)
+def test_an_end_by_force_shows_as_a_failure_with_its_reason(cluster, plan, queue, accounts, log, reason):
+    submit(study := plan(), [FIRST])
+    cluster.set(1, queue)
+    if accounts:
+        (cluster.folder / "accounts").write_text(accounts)
+    if log is not None:
+        Records(study).tickets.log("1").write_text(log)
+    status = Records(study).status(FIRST)
+    assert status.state == "failed" and reason in status.reason and status.slurm_id == "1"
+
+
+def test_a_failed_job_is_submitted_again_with_those_that_wait_for_it(cluster, plan, caplog):
+    submit(study := plan(), JOBS, print)
+    cluster.set(1, "TIMEOUT")
+    assert states(study) == ["failed", "blocked", "queued"]
+    assert submit(study, JOBS, print) == [FIRST, SECOND] and "time limit" in caplog.text
+    assert cluster.queue() == [1, 3, 5, 6, 7] and states(study) == ["queued"] * 3
+    assert [cluster.options(id)["dependency"] for id in (6, 7)] == ["afterok:5", "afterany:3:5:6"]
+
+
+def test_a_run_without_slurm_overrules_an_old_failure_there(cluster, plan):
+    jobs = [Act("first", "fail"), OTHER]
+    submit(study := plan(), jobs)
+    cluster.set(1, "TIMEOUT"), cluster.set(2, "CANCELLED")
+    run_here(study, jobs)
+    assert Records(study).status(jobs[0]).reason == "It was told to fail." and submit(study, [OTHER]) == []
+
+
+def test_a_changed_plan_replaces_what_it_changes(cluster, plan):
+    submit(study := plan(), [*JOBS, Act("dropped")])
+    cluster.set(1, "RUNNING")
+    jobs = [changed := Act("first", "otherwise"), replace(SECOND, needs=(changed,)), OTHER]
+    assert states(study, jobs) == ["to do", "waiting", "queued"]
+    assert submit(study, jobs) == jobs[:2] and cluster.queue() == [3, 5, 6]
+    cluster.set(5, "RUNNING")
+    assert submit(plan("slurm.partition=fast"), jobs) == jobs[1:] and cluster.queue() == [5, 7, 8]
+    assert cluster.options(7)["dependency"] == "afterok:5"
+
+
+def test_a_job_that_runs_outside_slurm_is_left_to_its_process(cluster, plan, caplog):
+    with hold(Records(study := plan()).file(FIRST, "lock")):
+        assert submit(study, JOBS) == [OTHER] and "second needs first" in caplog.text
+
+
+def test_nothing_is_submitted_twice_while_slurm_is_silent(cluster, plan):
+    submit(study := plan(), [FIRST])
+    (cluster.folder / "down").touch()
+    assert Records(study).status(FIRST).slurm_state == "UNKNOWN"
+    with pytest.raises(SegdepthError, match="squeue does not answer"):
+        submit(study, [FIRST])
+
+
+def test_mistakes_show_before_anything_is_queued(cluster, plan, monkeypatch, tmp_path):
+    mistakes = {
+        "training.encoder=missing": "encoder 'missing'",
+        'rain.splits=["rainy"]': "rainy",
+        "slurm.gpus=4": "training.devices",
+        "slurm.options.signal=1": "sets signal",
+    }
+    for change, message in mistakes.items():
+        with pytest.raises(SegdepthError, match=message):
+            submit(plan(change), JOBS)
+    (cluster.folder / "refuse").touch()
+    with pytest.raises(SegdepthError, match="refused first: invalid partition"):
+        submit(plan(), JOBS)
+    assert cluster.queue() == []
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SegdepthError, match="login node"):
+        submit(plan(), JOBS)
+    monkeypatch.setitem(sys.modules, "submitit", None)
+    with pytest.raises(SegdepthError, match=r"segdepth\[slurm\]"):
+        submit(plan(), JOBS)

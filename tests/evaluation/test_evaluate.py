@@ -56,7 +56,9 @@ def test_equals_predict_and_then_score(evaluate, cli, trained, streets, tmp_path
     )
     cli("score", tmp_path / "saved", "--data", streets, "--protocol", "paper", "--out", tmp_path / "scored")
     scored = json.loads((tmp_path / "scored/scores.json").read_text())
-    assert (scored["segmentation"], scored["depth"]) == (scores["segmentation"], scores["depth"])
+    for task in ("segmentation", "depth"):
+        scores[task].pop("calibrated", None)  # saved arrays hold no sets, intervals or masks
+        assert scored[task] == scores[task]
 
 
 def test_warns_of_frames_that_the_model_has_seen_whatever_they_are_called(evaluate, streets, tmp_path):

@@ -1,84 +1,130 @@
-import base64
-import io
+"""The blocks, and the files that are written from them."""
+
+import csv
 import math
 import re
-from dataclasses import dataclass
-from html.parser import HTMLParser
+import shutil
+import subprocess
 
+import matplotlib
+import numpy as np
 import pytest
-from PIL import Image
+from report.reading import HOSTILE, Document
+from scipy.spatial.distance import pdist
 
+from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.report.page import Column, Measured, Page, Picture, Section, Table, render_page, write_page
-
-PICTURE = Image.radial_gradient("L").resize((12, 8)).convert("RGB")
-
-
-@dataclass
-class Element:
-    tag: str
-    attributes: dict
-    text: str = ""
+from segdepth.core.output import claim
+from segdepth.report.blocks import Caution, Details, Facts, Finding, Findings, Page, Section
+from segdepth.report.chart import Chart, Panel, Series
+from segdepth.report.page import write_report
+from segdepth.report.palette import appearances, class_colours
+from segdepth.report.styles import styles_for
+from segdepth.report.table import Column, Heading, Measured, Quoted, Table
 
 
-class Document(HTMLParser):
-    """Each element with the text from its start to the next tag."""
-
-    def __init__(self, page):
-        super().__init__()
-        self.elements, self.open = [], False
-        self.feed(render_page(page))
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append(Element(tag, dict(attributes)))
-        self.open = True
-
-    def handle_endtag(self, tag):
-        self.open = False
-
-    def handle_data(self, data):
-        if self.open:
-            self.elements[-1].text += data.strip()
-
-    def all(self, tag):
-        return [element for element in self.elements if element.tag == tag]
+def write(folder, *blocks, word="Title"):
+    with claim(folder, "test", {}) as out:
+        write_report(Page(word, [Section(word, blocks), Section("Empty", [])], word), out)
+    return Document(folder)
 
 
-def page_of(word):
-    table = Table([Column(word), Column(word, word, "higher")], [[word, 1.0], [word, word]], word)
-    return Page(word, [Section(word, [word, table, Picture(PICTURE, word)])] * 3, word)
+def files(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("[!.]*.*")}
 
 
-def column_of(values, **settings):
-    return [cell for (cell,) in Table([Column("", **settings)], [[value] for value in values]).cells()]
+def table_of(word):
+    rows = [Heading(word), [word, Measured(1.0, 0.1, (0.5, 1.5), word)], [word, 0.5], Quoted([word, word])]
+    return Table([Column(word), Column(word, word, "higher")], rows, word, word)
 
 
-@pytest.mark.parametrize("word", ["<b>&_=1+1", '"><i a="', "</title></style><p>", "{{ 7 * 7 }} &amp;"])
-def test_a_users_words_stay_text_everywhere(word):
-    plain, odd = Document(page_of("PLAIN")), Document(page_of(word))
+def chart_of(words):
+    points = [Series(word, [1, 30], [0, 1], [(0, 1), None], labels=[word, word]) for word in words]
+    bars = [Series(words[0], words, range(len(words)), quoted=True)]
+    return Chart([Panel(words[0], words[1], words[2], points, "points", log_x=True), Panel("", "", "", bars, "bars")])
+
+
+def line_chart(name="lines"):
+    return Chart([Panel("", "x", "y", [Series("one", [0, 1, 2], [0, None, 1], [(0, 1), None, (0, 2)])])], name=name)
+
+
+def cells_of(values, **settings):
+    rows = [value if isinstance(value, Heading | Quoted) else [value] for value in values]
+    return [line.cells[0] for line in Table([Column("", **settings)], rows).lines()]
+
+
+@pytest.mark.parametrize("word", HOSTILE)
+def test_a_users_words_stay_text_on_the_page_and_in_csv(tmp_path, word):
+    def page(folder, word):
+        blocks = [word, Findings([Finding(word, word, word)]), Caution(word, [word]), Facts({word: {word: [word]}})]
+        return write(folder, *blocks, Details(word, [table_of(word)]), word=word)
+
+    plain, odd = page(tmp_path / "plain", "PLAIN"), page(tmp_path / "odd", word)
     assert [(e.tag, e.text.replace("PLAIN", word)) for e in plain.elements] == [(e.tag, e.text) for e in odd.elements]
-    assert odd.all("h1")[0].text == odd.all("img")[0].attributes["alt"] == word
+    (path,) = (tmp_path / "odd/tables").glob("*.csv")
+    header, *lines = csv.reader(path.read_text().splitlines())
+    assert re.fullmatch(r"[a-z0-9-]+", path.stem)
+    assert header[1] == lines[0][0] == lines[0][1] == "'" * word.startswith("=") + word
 
 
-def test_the_page_needs_no_other_file_and_holds_its_pictures_exactly():
-    document = Document(page_of("word"))
-    links = [value for e in document.elements for name, value in e.attributes.items() if name in ("src", "href")]
-    anchors = {f"#{section.attributes['id']}" for section in document.all("section")}
-    assert {link for link in links if not link.startswith("data:")} == anchors
-    style = document.all("style")[0].text
-    assert "prefers-color-scheme: dark" in style and not re.search(r"url\(|@import", style)
-    embedded = base64.b64decode(document.all("img")[0].attributes["src"].removeprefix("data:image/png;base64,"))
-    assert Image.open(io.BytesIO(embedded)).tobytes() == PICTURE.tobytes()
+def test_a_users_words_stay_text_in_a_chart(tmp_path):
+    document = write(tmp_path, chart_of([*HOSTILE, "\0猫"]))
+    for word in HOSTILE:
+        assert word in document.texts("text") and word in document.text
+    assert not document.all("b") and not document.all("i") and not document.all("script")
+    assert "_under" in document.texts("text")[-len(HOSTILE) - 2 :], "the legend of the PDF"
+    assert files(tmp_path)["figures/figure.pdf"].startswith(b"%PDF")
 
 
-def test_headers_are_grouped_and_the_best_of_each_column_is_marked():
-    columns = [Column("Method"), Column("mIoU", "Classes", "higher"), Column("ECE", "Classes", "lower")]
-    columns += [Column("RMSE", "Depth", "lower", digits=1), Column("Members")]
-    table = Table(columns, [["one", 0.4, 0.1, 10.0, 1], ["ten", 0.5, 0.2, 9.0, 10]])
-    document = Document(Page("Title", [Section("Scores", [table])]))
-    groups = [(th.text, th.attributes["colspan"]) for th in document.all("th") if "colspan" in th.attributes]
-    assert groups == [("", "1"), ("Classes", "2"), ("Depth", "1"), ("", "1")]
-    assert [element.text for element in document.all("strong")] == ["0.100", "0.500", "9.0"]
+def test_latex_has_no_command_of_the_users(tmp_path):
+    write(tmp_path, table_of("\\input{x} <b>&_%\n$x$"))
+    (latex,) = (path.read_text() for path in tmp_path.glob("tables/*.tex"))
+    assert r"\textbackslash{}input\{x\} \textless{}b\textgreater{}\&\_\% \$x\$ & \textbf{1.000 $\pm$ 0.100}" in latex
+    assert r"\input" not in latex and r"{\tiny 0.500 to 1.500}" in latex and "(paper)}" in latex
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+def test_latex_compiles(tmp_path):
+    write(tmp_path, *map(table_of, [*HOSTILE, "[1] #~^|δ−é", "*"]))
+    tables = "\n\n".join(f"\\input{{tables/{path.name}}}" for path in tmp_path.glob("tables/*.tex"))
+    source = f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}{tables}\\end{{document}}"
+    (tmp_path / "all.tex").write_text(source)
+    finished = subprocess.run(["pdflatex", "-interaction=nonstopmode", "all.tex"], cwd=tmp_path, capture_output=True)
+    assert finished.returncode == 0, finished.stdout.decode(errors="replace")
+
+
+def test_csv_holds_unrounded_values_with_their_intervals_and_source(tmp_path):
+    rows = [["ours", Measured(-1 / 3, interval=(-0.5, 0.25))], Quoted(["theirs", 0.5]), ["none", math.nan]]
+    write(tmp_path, Table([Column("result"), Column("RMSE", "Depth")], rows))
+    assert list(csv.reader((tmp_path / "tables/table.csv").read_text().splitlines())) == [
+        ["result", "Depth: RMSE", "Depth: RMSE low", "Depth: RMSE high", "source", "format"],
+        ["ours", str(-1 / 3), "-0.5", "0.25", "measured", "1"],
+        ["theirs", "0.5", "", "", "paper", "1"],
+        ["none", "", "", "", "measured", "1"],
+    ]
+
+
+def test_the_same_page_gives_the_same_bytes_whatever_matplotlibs_settings(tmp_path):
+    document = write(tmp_path / "one", line_chart(), line_chart(), table_of("caf\udce9"))
+    with matplotlib.rc_context({"text.usetex": True, "lines.markeredgewidth": 5}):
+        write(tmp_path / "two", line_chart(), line_chart(), table_of("caf\udce9"))
+        assert matplotlib.rcParams["text.usetex"] and matplotlib.rcParams["svg.hashsalt"] is None
+    assert files(tmp_path / "one") == files(tmp_path / "two")
+
+    ids = [element.attributes["id"] for element in document.elements if "id" in element.attributes]
+    links = {value for e in document.elements for name, value in e.attributes.items() if name in ("src", "href")}
+    assert len(set(ids)) == len(ids) and document.texts("h2") == ["Title"]
+    assert links <= {"data:,", *(f"#{each}" for each in ids), *files(tmp_path / "one")}
+    assert {"name": "segdepth-format", "content": "1"} in [element.attributes for element in document.all("meta")]
+
+
+def test_an_earlier_reports_files_go_and_a_users_stay(tmp_path):
+    write(tmp_path, line_chart("old"), table_of("old"), table_of("kept"))
+    (tmp_path / "tables/mine.csv").write_text("mine")
+    write(tmp_path, table_of("kept"))
+    assert set(files(tmp_path)) == {"report.html", "tables/kept.csv", "tables/kept.tex", "tables/mine.csv"}
+    with pytest.raises(SegdepthError, match="was not written by segdepth"):
+        write(tmp_path, table_of("mine"))
 
 
 @pytest.mark.parametrize(
@@ -86,19 +132,22 @@ def test_headers_are_grouped_and_the_best_of_each_column_is_marked():
     [
         ([math.nan, 0.2, None, "failed", 0.1], [4]),
         ([0.1004, 0.0996, 0.3], [0, 1]),
-        ([Measured(5.0, 0.1), Measured(4.0, 3.0)], [1]),
+        ([Measured(5.0, 0.1), Measured(4.0, 3.0), Measured(None)], [1]),
         ([0.0, 0.5], [0]),
         ([0.2, 0.2], []),
         ([0.2, None], []),
+        ([0.3, 0.2, Quoted([0.1]), Quoted([0.2])], [1]),
+        ([0.1, 0.2, Heading("other"), 0.4, 0.3], [0, 3]),
     ],
 )
-def test_the_mark_goes_to_what_reads_lowest_among_the_numbers(values, best):
-    assert [index for index, cell in enumerate(column_of(values, better="lower")) if cell.best] == best
+def test_the_mark_goes_to_what_reads_lowest_among_our_numbers(values, best):
+    assert [index for index, cell in enumerate(cells_of(values, better="lower")) if cell.best] == best
 
 
 def test_how_values_read():
-    cells = column_of([12345, 0.126, -1.5, -0.001, None, math.nan, Measured(17.9, 0.3), "n/a"], digits=2)
+    cells = cells_of([12345, 0.126, -1.5, -0.001, None, math.nan, Measured(17.9, 0.3), "n/a"], digits=2)
     assert [cell.text for cell in cells] == ["12,345", "0.13", "−1.50", "0.00", "–", "–", "17.90 ± 0.30", "n/a"]
+    assert cells_of([Measured(0.5, interval=(-1.0, 2.0))], digits=1, signed=True)[0][:2] == ("+0.5", "−1.0 to +2.0")
 
 
 def test_a_ragged_table_is_refused():
@@ -106,6 +155,17 @@ def test_a_ragged_table_is_refused():
         Table([Column("a"), Column("b")], [["only"]])
 
 
-def test_the_file_is_utf8_even_if_a_name_is_not(tmp_path):
-    write_page(tmp_path / "new" / "report.html", page_of("β caf\udce9"))
-    assert "<h1>β caf?</h1>" in (tmp_path / "new" / "report.html").read_text(encoding="utf-8")
+def test_a_method_looks_the_same_in_every_chart_and_differs_in_more_than_colour():
+    styles = styles_for([chart_of(list("abc")), chart_of(list("cdefghijklmnop"))])
+    assert list(styles) == list("abcdefghijklmnop")
+    assert len({(style.marker, style.dashes) for style in styles.values()}) == len(styles)
+
+
+def test_made_up_class_colours_stay_apart_with_any_vision_and_given_ones_are_kept():
+    def nearest(colours):
+        return min(pdist(seen).min() for seen in appearances(np.array(colours)))
+
+    assert appearances(np.array([[255, 0, 0]]))[0, 0] == pytest.approx([53.2, 80.1, 67.2], abs=0.1)
+    domain = Domain("", tuple(map(str, range(40))))
+    assert nearest(class_colours(domain)) > max(8, 2 * nearest(domain.colours))
+    assert class_colours(Domain("", ("a",), ((1, 2, 3),))) == ((1, 2, 3),)

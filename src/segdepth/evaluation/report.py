@@ -1,6 +1,7 @@
 """The report of `evaluate`, `score` and `compare`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,11 +16,13 @@ from segdepth.evaluation.sections.curves import (
 )
 from segdepth.evaluation.sections.findings import compared_findings
 from segdepth.evaluation.sections.frames import viewer
+from segdepth.evaluation.sections.promises import promise_table
 from segdepth.evaluation.sections.provenance import cautions, data_label, provenance
 from segdepth.evaluation.sections.reading import Results, find, times_of, under
 from segdepth.evaluation.sections.remarks import single_findings
 from segdepth.evaluation.sections.tables import all_scores_table, differences_table, headline_table, threshold_table
 from segdepth.metrics.results import Result, read_result
+from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Page, Section
 from segdepth.report.exhibits import Exhibit
 from segdepth.report.page import write_report
@@ -38,12 +41,23 @@ def report_result(name: str, out: OutputFolder, exhibit: Callable[[Result], list
 def report_comparison(
     results: Results, comparison: Mapping[str, Any], exhibits: Mapping[str, Sequence[Exhibit]], out: OutputFolder
 ) -> None:
-    results = {name: under(result, comparison["protocol"]) for name, result in results.items()}
+    results = {name: _as_compared(name, result, comparison) for name, result in results.items()}
     findings = compared_findings(comparison, times_of(results))
     sections = _sections(results, findings, differences_table(comparison), exhibits)
     places = "; ".join(dict.fromkeys(data_label(result.scores) for result in results.values()))
     about = [", ".join(results), *_extent(results)]
     write_report(Page(f"{len(results)} results on {places}", sections, " · ".join(about)), out)
+
+
+def _as_compared(name: str, result: Result, comparison: Mapping[str, Any]) -> Result:
+    """Under the comparison's protocol and with its intervals, which a result may lack or have drawn otherwise."""
+    result = under(result, comparison["protocol"])
+    scores = dict(result.scores)
+    for task in filter(lambda task: scores[task] and comparison[task], TASKS):
+        entries = comparison[task]["scores"].items()
+        ends = {score: entry["values"][name]["interval"] for score, entry in entries if name in entry["values"]}
+        scores[task] = scores[task] | {"intervals": ends}
+    return replace(result, scores=scores)
 
 
 def _extent(results: Results) -> list[str]:
@@ -61,7 +75,7 @@ def _sections(
         Section("Differences", differences),
         Section("Quality against time", quality_against_time(results, times)),
         Section("Typical and worst frames", viewer(exhibits)),
-        Section("Calibration", calibration_curves(results)),
+        Section("Calibration", calibration_curves(results) + promise_table(results)),
         Section("Finding the errors", ranking_curves(results)),
         Section("Thresholds", threshold_table(results) + percentile_curves(results)),
         Section("By class and distance", per_class(results) + per_distance(results)),

@@ -31,8 +31,8 @@ def class_view(estimate: Estimate, scene: Scene, domain: Domain, scoring: Scorin
     basis = class_basis(estimate, scoring)
     _, verdicts = count_classes(estimate, scene.labels, len(domain.classes), _BARE, _tally(basis), judge=True)
     assert verdicts is not None
-    predicted = torch.cat([strip.max(0).indices.cpu() for strip in estimate.probs()])
-    truth, predicted = (pick(labels, size).long().numpy() for labels in (scene.labels, predicted))
+    top = torch.cat([strip.max(0).indices.cpu() for strip in estimate.probs()])
+    truth, predicted = (pick(labels, size).long().numpy() for labels in (scene.labels, top))
     maps = layers.class_layers(truth, predicted, pick(verdicts.wrong, size).numpy(), domain)
     view = _counted("Classes", maps, verdicts, "have the right class")
     return _ranked(view, verdicts, size, _CLASS_UNITS.get(basis.measure or "", ""))

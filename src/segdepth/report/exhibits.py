@@ -25,7 +25,7 @@ class Layer:
     Attributes:
         pixels: As made by `pack`.
         colours: "#rrggbb", or "" for what is unknown, which is hatched.
-        key: A "bar" from the first colour to the last, a "list" of the commonest names, or "" for no key.
+        bar: The colours of a key that runs from the first name to the last. Without it, the key lists the commonest.
         hides: Whether the slider hides its pixels.
     """
 
@@ -33,7 +33,7 @@ class Layer:
     pixels: bytes
     names: Sequence[str]
     colours: Sequence[str]
-    key: str = ""
+    bar: Sequence[str] = ()
     hides: bool = False
 
 
@@ -96,8 +96,8 @@ def read_exhibits(path: Path) -> list[Exhibit]:
     check_format(arrays["format"].tolist() if "format" in arrays else None, FORMAT, path)
 
     def view(entry: dict[str, Any]) -> View:
-        layers = [Layer(**each | {"pixels": arrays[each["pixels"]].tobytes()}) for each in entry["layers"]]
-        return View(**entry | {"layers": layers})
+        layers = [Layer(**each | {"pixels": arrays[each["pixels"]].tobytes()}) for each in entry.pop("layers")]
+        return View(layers=layers, **entry)
 
     try:
         return [

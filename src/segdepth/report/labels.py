@@ -29,6 +29,16 @@ THRESHOLD_LABELS = {
     "pavpu": "PAvPU",
     "p_certain": "share certain",
 }
+# Each score of a calibrated model: its label, and the relation to the key that holds its promise.
+PROMISES = {
+    "coverage_per_image": ("coverage, mean over images", "≥", "level"),
+    "coverage": ("coverage, pooled", "", ""),
+    "set_size": ("classes in a set", "", ""),
+    "interval_width": ("width of an interval (m)", "", ""),
+    "risk": ("wrong among the trusted", "≤", "target_risk"),
+    "kept": ("share trusted", "", ""),
+}
+ARROWS = {"higher": " ↑", "lower": " ↓", None: ""}
 
 
 def rule_label(rule: str) -> str:

@@ -1,5 +1,7 @@
 """From small maps to the viewer's layers."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from matplotlib import colormaps
 
@@ -19,8 +21,8 @@ def class_layers(truth: np.ndarray, predicted: np.ndarray, wrong: np.ndarray, do
     """int (H, W) labels, of which the truth's are negative where void, and bool (H, W)."""
     colours = _written(np.array(class_colours(domain)))
     return [
-        _layer("truth", truth, list(domain.classes), colours, "list"),
-        _layer("prediction", predicted, list(domain.classes), colours, "list", hides=True),
+        _layer("truth", truth, list(domain.classes), colours),
+        _layer("prediction", predicted, list(domain.classes), colours, hides=True),
         _errors(np.where(truth < 0, -1, wrong), _CLASS_ERRORS),
     ]
 
@@ -35,8 +37,8 @@ def depth_layers(truth: np.ndarray, predicted: np.ndarray, wrong: np.ndarray) ->
     levels = [np.nan_to_num(scale.position(each) * (_DEPTH_LEVELS - 1), nan=-1).round() for each in (truth, predicted)]
     sides = np.where(wrong, np.where(predicted > truth, 2, 0), 1)
     return [
-        _layer("truth", levels[0], names, colours, "bar"),
-        _layer("prediction", levels[1], names, colours, "bar", hides=True),
+        _layer("truth", levels[0], names, colours, colours[::5]),
+        _layer("prediction", levels[1], names, colours, colours[::5], hides=True),
         _errors(np.where(np.isnan(truth), -1, sides), _DEPTH_ERRORS),
     ]
 
@@ -49,19 +51,20 @@ def uncertainty_layer(reached: np.ndarray, cuts: np.ndarray, unit: str) -> Layer
     names = [f"{value:.3g} {unit}".strip() for value in cuts[:-1]]
     names.append(f"≥ {names[-1]}")
     colours = _sampled(UNCERTAINTY_COLOURS, _DARKEST + (1 - _DARKEST) * positions)
-    return _layer("uncertainty", reached, names, colours, "bar")
+    bar = _sampled(UNCERTAINTY_COLOURS, np.linspace(_DARKEST, 1, 20))
+    return _layer("uncertainty", reached, names, colours, bar)
 
 
 def _errors(indices: np.ndarray, kinds: dict[str, str]) -> Layer:
-    return _layer("error", indices, list(kinds), list(kinds.values()), "list", hides=True)
+    return _layer("error", indices, list(kinds), list(kinds.values()), hides=True)
 
 
 def _layer(
-    title: str, indices: np.ndarray, names: list[str], colours: list[str], key: str, hides: bool = False
+    title: str, indices: np.ndarray, names: list[str], colours: list[str], bar: Sequence[str] = (), hides: bool = False
 ) -> Layer:
     """A negative index is unknown."""
     indices = np.where(indices < 0, len(names), indices).astype(np.int64)
-    return Layer(title, pack(indices), [*names, _UNKNOWN], [*colours, ""], key, hides)
+    return Layer(title, pack(indices), [*names, _UNKNOWN], [*colours, ""], list(bar), hides)
 
 
 def _sampled(colours: str, positions: np.ndarray) -> list[str]:

@@ -16,7 +16,7 @@ from segdepth.core.output import OutputFolder
 from segdepth.core.progress import track
 from segdepth.report.blocks import Page, Viewer
 from segdepth.report.chart import Chart
-from segdepth.report.drawing import draw_chart
+from segdepth.report.drawing import Drawing, draw_chart
 from segdepth.report.styles import styles_for
 from segdepth.report.table import Table
 from segdepth.report.table_files import write_table_csv, write_table_latex
@@ -29,7 +29,7 @@ def write_report(page: Page, out: OutputFolder) -> Path:
     """Writes report.html, tables/ and figures/, and removes what only an earlier report had. Returns its path."""
     tables = _named([block for block in page.blocks() if isinstance(block, Table)])
     charts = _named([block for block in page.blocks() if isinstance(block, Chart)])
-    styles, drawings = styles_for(charts.values()), {}
+    styles, drawings = styles_for(charts.values()), dict[str, Drawing]()
     for name, table in tables.items():
         write_table_csv(out.file(f"tables/{name}.csv"), table)
         write_table_latex(out.file(f"tables/{name}.tex"), table)

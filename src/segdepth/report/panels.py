@@ -39,8 +39,8 @@ def line_settings(style: Style, kind: str) -> dict[str, Any]:
         "color": style.colour,
         "linewidth": style.width,
         "linestyle": "none" if kind != "lines" else (0, style.dashes) if style.dashes else "-",
-        "marker": "s" if kind == "bars" else style.marker,
-        "markersize": 4 if kind == "lines" else 6,
+        "marker": style.marker,
+        "markersize": 6 if kind == "points" else 4,
         "markerfacecolor": "white" if style.hollow else style.colour,
     }
 
@@ -90,6 +90,8 @@ def _bars(axes: Axes, series: Series, style: Style, names: list[str], index: int
     bars = PolyCollection(boxes, facecolors=face, edgecolors=style.colour, linewidths=0.8 * style.hollow)
     bars.sticky_edges.x.append(0)
     axes.add_collection(bars)
+    if count > 1:
+        axes.plot(_numbers(series.y), tops + thickness / 2, **line_settings(style, "bars"))
     if series.intervals is not None:
         axes.hlines(tops + thickness / 2, *_ends(series.intervals), color="#1c2026", linewidth=1)
 
@@ -107,7 +109,7 @@ def _bar_axes(axes: Axes, panel: Panel) -> None:
 
 def _number_axes(axes: Axes, panel: Panel) -> None:
     axes.set(xlabel=printable(panel.x_label), ylabel=printable(panel.y_label))
-    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     x = np.concatenate([np.empty(0), *(_numbers(series.x) for series in panel.series)])
     if panel.log_x and (x > 0).any():
         axes.set_xscale("log")

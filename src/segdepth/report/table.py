@@ -11,11 +11,15 @@ from segdepth.core.errors import SegdepthError
 
 @dataclass(frozen=True)
 class Measured:
-    """Reads as "value ± spread" above its 95 % `interval`, with whichever it has, and is ranked by its value."""
+    """Reads as "value ± spread" above its 95 % `interval`, with whichever it has, and is ranked by its value.
+
+    A `remark`, such as "within noise", stands below it on the page.
+    """
 
     value: float | None
     spread: float | None = None
     interval: Sequence[float] | None = None
+    remark: str = ""
 
 
 # None and NaN stand for what is undefined.
@@ -130,6 +134,10 @@ def reading(value: Value, digits: int = 3, signed: bool = False) -> str:
     text = (f"{number:{sign},}" if isinstance(number, int) else f"{number:{sign}z,.{digits}f}").replace("-", "−")
     spread = number_of(value.spread) if isinstance(value, Measured) else None
     return text if spread is None else f"{text} ± {reading(spread, digits)}"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.1f} %"
 
 
 def _is_defined(value: Value) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from segdepth.core.files import write_text
 from segdepth.core.spreadsheet import write_csv
 from segdepth.report.compose import printable
+from segdepth.report.labels import ARROWS
 from segdepth.report.table import Cell, Line, Measured, Table, Value
 
 FORMAT = 1
@@ -31,7 +32,7 @@ def write_table_csv(path: Path, table: Table) -> None:
     for index, column in enumerate(table.columns):
         title = f"{column.group}: {column.title}" if column.group else column.title
         pieces = [_pieces(line.values[index]) for line in lines]
-        for place, ending in enumerate(("", " spread", " low", " high")):
+        for place, ending in enumerate(("", " spread", " low", " high", " remark")):
             if not ending or any(each[place] is not None for each in pieces):
                 columns.append((title + ending, [each[place] for each in pieces]))
     if any(line.quoted for line in lines):
@@ -49,8 +50,8 @@ def write_table_latex(path: Path, table: Table) -> None:
 
 def _pieces(value: Value) -> tuple[object, ...]:
     if isinstance(value, Measured):
-        return value.value, value.spread, *(value.interval or (None, None))
-    return value, None, None, None
+        return value.value, value.spread, *(value.interval or (None, None)), value.remark or None
+    return value, None, None, None, None
 
 
 def _escaped(text: str) -> str:
@@ -65,9 +66,8 @@ def _header(table: Table) -> Iterator[str]:
             end += span
             if group:
                 yield f"\\cmidrule(lr){{{end - span + 1}-{end}}}"
-    arrows = {"higher": " ↑", "lower": " ↓", None: ""}
     # The braces keep a bracket from being read as an argument of \cmidrule.
-    yield _row([f"{{{_escaped(column.title + arrows[column.better])}}}" for column in table.columns])
+    yield _row([f"{{{_escaped(column.title + ARROWS[column.better])}}}" for column in table.columns])
 
 
 def _body(table: Table) -> Iterator[str]:

@@ -1,12 +1,13 @@
 """The curves that show how good an uncertainty is, and what it costs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from segdepth.evaluation.sections.quoting import quotation_note, quoted_row, quotes_beside
 from segdepth.evaluation.sections.reading import Results, Times, column, having, label, measured
-from segdepth.evaluation.sections.tables import Row
+from segdepth.evaluation.sections.tables import Row, filled
 from segdepth.metrics.headline import certainty_scores, interval
 from segdepth.metrics.results import Result
 from segdepth.metrics.rows import Array, ratio, resamples
@@ -14,7 +15,7 @@ from segdepth.metrics.settings import TASKS
 from segdepth.metrics.thresholds import PERCENTILES
 from segdepth.report.blocks import Block
 from segdepth.report.chart import Chart, Panel, Series
-from segdepth.report.labels import TASK_LABELS, THRESHOLD_LABELS
+from segdepth.report.labels import ARROWS, TASK_LABELS, THRESHOLD_LABELS
 from segdepth.report.table import Column, Measured, Table
 
 _CURVES = ("p_accurate_certain", "p_uncertain_inaccurate", "pavpu")
@@ -40,10 +41,10 @@ def percentile_curves(results: Results, name: str = "percentiles") -> list[Block
             panels.append(Panel(title, "threshold (percentile)", THRESHOLD_LABELS[score], series))
     caption = (
         "The scores at every threshold. At the percentile p, each image keeps its p % most certain pixels, so results "
-        "are compared at an equal share kept. Bands are 95 % intervals over images."
+        "are compared at an equal share kept."
     )
     chart = _chart(panels, caption, name)
-    return chart and [*chart, _area_table(results, areas, f"{name}-areas")]
+    return chart and [*chart, *_area_table(results, areas, f"{name}-areas")]
 
 
 def calibration_curves(results: Results, name: str = "calibration") -> list[Block]:
@@ -58,7 +59,7 @@ def calibration_curves(results: Results, name: str = "calibration") -> list[Bloc
         ),
     ]
     caption = "A calibrated model follows the diagonal."
-    bins = " Confidence bins with under 0.1 % of the pixels are left out, and bands are 95 % intervals over images."
+    bins = " Confidence bins with under 0.1 % of the pixels are left out."
     return _chart(panels, caption + bins * bool(reliability), name)
 
 
@@ -88,10 +89,10 @@ def quality_against_time(results: Results, times: Times, unit: str = "ms", name:
         points = [
             _point(each, times[each], measured(results[each], key)) for each in having(results, key) if each in times
         ]
-        title = f"{column(key).group}: {label(key)} {'↑' if column(key).better == 'higher' else '↓'}"
+        title = f"{column(key).group}: {label(key)}{ARROWS[column(key).better]}"
         if len(points) > 1:
             panels.append(Panel(title, f"time per image ({unit})", label(key), points, "points", log_x=True))
-    caption = "Upright bars are 95 % intervals over images, and level ones the deviation of the time."
+    caption = "Bars to the sides show the deviation of the time."
     return _chart(panels, caption, name)
 
 
@@ -100,7 +101,9 @@ def _chart(panels: Sequence[Panel], caption: str, name: str) -> list[Block]:
     kept = []
     for panel in panels:
         series = [each for each in panel.series if any(value is not None for value in each.y)]
-        kept += [Panel(**vars(panel) | {"series": series})] if series else []
+        kept += [replace(panel, series=series)] if series else []
+    if any(any(each.intervals or ()) for panel in kept for each in panel.series):
+        caption += f" {'Bands' if kept[0].kind == 'lines' else 'Upright bars'} are 95 % intervals over images."
     return [Chart(kept, caption, name)] if kept else []
 
 
@@ -122,12 +125,12 @@ def _bands(draws: Array | None) -> list[list[float] | None] | None:
     return None if draws is None else [interval(values, 2) for values in draws.T]
 
 
-def _area_table(results: Results, areas: dict[str, dict[str, Measured]], name: str) -> Table:
+def _area_table(results: Results, areas: dict[str, dict[str, Measured]], name: str) -> list[Block]:
     quotes = quotes_beside(results, "areas")
     rows: list[Row] = [[result, *(each.get(result) for each in areas.values())] for result in results]
     rows += [quoted_row(quote.method, quote, list(areas)) for quote in quotes]
-    caption = "The areas under these curves, with 95 % intervals over images." + quotation_note(results, quotes)
-    return Table([Column("result"), *map(column, areas)], rows, caption, name).without_empty_columns()
+    caption = "The areas under these curves." + quotation_note(results, quotes)
+    return filled(Table([Column("result"), *map(column, areas)], rows, caption, name))
 
 
 def _reliability(name: str, result: Result) -> Series:

@@ -65,11 +65,11 @@ def _overall(entries: Mapping[str, Entry], costs: Mapping[str, float]) -> Iterat
         return
     counts = Counter(wins.values()).most_common()
     shares = "; ".join(
-        f"{name} leads in {listing([score for score in wins if wins[score] == name])}" for name, _ in counts
+        f"{name} is clearly ahead in {listing([score for score in wins if wins[score] == name])}" for name, _ in counts
     )
     leader, most = counts[0]
-    if len(counts) > 1 and counts[1][1] == most:
-        yield Finding("No result is best overall.", f"{shares}.")
+    if 2 * most <= len(entries):
+        yield Finding("No result is clearly best on most of the main scores.", f"{shares}.")
     else:
         claim = f"{leader} is clearly best on {most} of the {len(entries)} main scores."
         yield Finding(claim, f"{shares}.{_cost(leader, costs)}")
@@ -105,7 +105,7 @@ def _alike(entries: Mapping[str, Entry]) -> Iterator[Finding]:
         return
     claim = f"Within the noise: {sum(map(len, noisy.values()))} of the {judged.total()} differences in the main scores."
     closest = sorted(noisy, key=lambda names: -len(noisy[names]))[:_PAIRS_NAMED]
-    named = [f"{first} and {second} in {listing(noisy[first, second])}" for first, second in closest]
-    more = "Among them are " if len(noisy) > len(closest) else "They are those of "
+    named = [f"{second} against {first} in {listing(noisy[first, second])}" for first, second in closest]
+    more = "Among them are " if len(noisy) > len(closest) else "They are "
     caveat = "The noise is that of the choice of images. Training again with another seed would add to it."
     yield Finding(claim, f"{more}{'; '.join(named)}. {caveat}" if named else caveat)

@@ -64,7 +64,7 @@ def under(result: Result, protocol: str) -> Result:
     if protocol == result.scoring.protocol:
         return result
     scoring = result.scoring.under(protocol)
-    scores = result.scores | {"protocol": protocol, "settings": to_json(scoring.model_dump()), "joint": None}
+    scores = result.scores | to_json({"protocol": protocol, "settings": scoring.model_dump(), "joint": None})
     for task in set(TASKS) & set(result.rows):
         rows, changed = result.rows[task], threshold_scores(result.rows[task], scoring, task)
         if "intervals" in scores[task]:

@@ -5,11 +5,12 @@ from typing import Any
 
 from segdepth.evaluation.sections.breakdown import distances
 from segdepth.evaluation.sections.findings import listing
+from segdepth.evaluation.sections.promises import promise_findings
 from segdepth.evaluation.sections.reading import find, label, measured
 from segdepth.metrics.results import Result
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Finding, Findings
-from segdepth.report.table import reading
+from segdepth.report.table import percent, reading
 
 _KEPT, _LEVEL = 0.8, 0.9
 _TOLERANCE = 0.02  # of a share: a smaller miss counts as calibrated
@@ -20,12 +21,8 @@ def single_findings(result: Result) -> list[Block]:
     scores = result.scores
     items = [*_accuracy(result), *_confidence(result), *_depth_confidence(scores)]
     items += [finding for task in TASKS for finding in _gain(result, task)]
-    items += [*_weakest_classes(scores), *_weakest_distance(scores)]
+    items += [*_weakest_classes(scores), *_weakest_distance(scores), *promise_findings(scores)]
     return [Findings(items)] if items else []
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.1f} %"
 
 
 def _quoted(result: Result, *keys: str) -> str:
@@ -84,8 +81,8 @@ def _gain(result: Result, task: str) -> Iterator[Finding]:
     after, noun = _at(curve["coverage"], curve["risk"], _KEPT), "class" if task == "segmentation" else "depth"
     auroc = measured(result, f"{task}/auroc")
     change = "raises" if after < before else "lowers" if after > before else "leaves"
-    right = "accuracy" if task == "segmentation" else "δ1"
-    dropping = f"Dropping the least certain {100 * (1 - _KEPT):.0f} % of all pixels {change} the {right}"
+    right = "the accuracy" if task == "segmentation" else "δ1"
+    dropping = f"Dropping the least certain {100 * (1 - _KEPT):.0f} % of all pixels {change} {right}"
     figures = f"at {percent(1 - after)}" if after == before else f"from {percent(1 - before)} to {percent(1 - after)}"
     lowest = auroc.interval[0] if auroc.interval else auroc.value
     if after >= before or (lowest is not None and lowest <= 0.5):

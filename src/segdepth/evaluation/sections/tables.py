@@ -8,16 +8,15 @@ from segdepth.evaluation.sections.quoting import quotation_note, quoted_row, quo
 from segdepth.evaluation.sections.reading import Results, Times, better, column, find, having, label, measured
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Details
-from segdepth.report.labels import LABELS, TASK_LABELS, THRESHOLD_LABELS, rule_label
+from segdepth.report.labels import ARROWS, LABELS, TASK_LABELS, THRESHOLD_LABELS, rule_label
 from segdepth.report.table import Column, Heading, Measured, Quoted, Table, Value
 
 HEADLINE = (
     *(f"segmentation/{name}" for name in ("miou", "ece", "auroc")),
     *(f"depth/{name}" for name in ("rmse", "delta1", "auroc", "ause")),
 )
-INTERVALS = "Below each score is its 95 % interval over images."
+_INTERVALS = "The small figures are 95 % intervals over images."
 _PAPER_MODELS = {("segmentation",): "SegFormer", ("depth",): "DepthFormer", TASKS: "SegDepthFormer"}
-_ARROWS = {"higher": " ↑", "lower": " ↓", None: ""}
 Row = Sequence[Value] | Heading
 
 
@@ -31,11 +30,11 @@ def headline_table(results: Results, times: Times) -> list[Block]:
     rows += [Quoted([*quoted_row(quote.method, quote, HEADLINE), None]) for quote in quotes]
     columns = [Column("result"), *map(column, HEADLINE), Column("time (ms)", better="lower", digits=1)]
     caption = (
-        f"{INTERVALS} ECE is the gap between confidence and accuracy. AUROC is the chance that a wrong pixel is less "
+        "ECE is the gap between confidence and accuracy. AUROC is the chance that a wrong pixel is less "
         "certain than a right one. δ1 is the share of depths within a factor of 1.25 of the truth. AUSE is how far the "
         "uncertainty is from removing the largest errors first."
     )
-    return _filled(Table(columns, rows, caption + quotation_note(results, quotes), "headline"))
+    return filled(Table(columns, rows, caption + quotation_note(results, quotes), "headline"))
 
 
 def threshold_table(results: Results) -> list[Block]:
@@ -45,22 +44,26 @@ def threshold_table(results: Results) -> list[Block]:
     )
     quotes = quotes_beside(results, "thresholds") or quotes_beside(results, "methods")
     rows: list[Row] = []
-    shown = []
+    shown, alone = [], len(results) == 1 and not quotes
     for rule in rules:
         keys = _threshold_keys(rule)
         quoted = [quote for quote in quotes if not quote.values.keys().isdisjoint(keys)]
-        rows.append(Heading(f"threshold: {rule_label(rule)}"))
-        rows += [[name, *(measured(result, key) for key in keys)] for name, result in results.items()]
+        rows += [] if alone else [Heading(f"threshold: {rule_label(rule)}")]
+        for name, result in results.items():
+            rows.append([rule_label(rule) if alone else name, *(measured(result, key) for key in keys)])
         rows += [quoted_row(quote.method, quote, keys) for quote in quoted]
         shown += quoted
-    columns = [Column("result"), *(replace(column(key), better=None) for key in _threshold_keys("mean"))]
+    columns = [
+        Column("threshold" if alone else "result"),
+        *(replace(column(key), better=None) for key in _threshold_keys("mean")),
+    ]
     caption = (
         "A pixel is uncertain if it lies above its image's threshold. p(acc|cer) is the share of the certain pixels "
         "that are right, p(unc|inacc) the share of the wrong pixels that are uncertain, and PAvPU the share of all "
         "pixels that are right and certain, or wrong and uncertain. A lower threshold always raises p(unc|inacc), so "
-        f"read it together with the share certain. {INTERVALS}"
+        "read it together with the share certain."
     )
-    return _filled(Table(columns, rows, caption + quotation_note(results, shown), "thresholds"))
+    return filled(Table(columns, rows, caption + quotation_note(results, shown), "thresholds"))
 
 
 def all_scores_table(results: Results) -> list[Block]:
@@ -70,10 +73,10 @@ def all_scores_table(results: Results) -> list[Block]:
         keys = [key for name in LABELS if having(results, key := f"{task}/{name}")]
         rows += [Heading(TASK_LABELS[task])] * bool(keys)
         rows += [
-            [label(key) + _ARROWS[better(key)], *(measured(each, key) for each in results.values())] for key in keys
+            [label(key) + ARROWS[better(key)], *(measured(each, key) for each in results.values())] for key in keys
         ]
-    table = Table([Column("score"), *(Column(name, digits=4) for name in results)], rows, INTERVALS, "all-scores")
-    return [Details("All scores", [table])] if rows else []
+    table = Table([Column("score"), *(Column(name, digits=4) for name in results)], rows, name="all-scores")
+    return [Details("All scores", filled(table))] if rows else []
 
 
 def differences_table(comparison: Mapping[str, Any]) -> list[Block]:
@@ -83,25 +86,28 @@ def differences_table(comparison: Mapping[str, Any]) -> list[Block]:
         task, _, name = key.partition("/")
         for pair in find(comparison, f"{task}/scores/{name}/differences") or ():
             cells = pairs.setdefault(pair["baseline"], {}).setdefault(pair["result"], {})
-            cells[key] = Measured(pair["difference"], interval=pair["interval"])
+            cells[key] = Measured(pair["difference"], interval=pair["interval"], remark=pair["verdict"] or "")
     rows: list[Row] = []
     for baseline, others in pairs.items():
         rows += [Heading(f"against {baseline}"), *([name, *map(each.get, HEADLINE)] for name, each in others.items())]
     columns = [
-        replace(column(key), title=label(key) + _ARROWS[better(key)], better=None, digits=4, signed=True)
+        replace(column(key), title=label(key) + ARROWS[better(key)], better=None, digits=4, signed=True)
         for key in HEADLINE
     ]
     caption = (
-        "Each result minus the one that it is set against, with the paired 95 % interval over images. A difference "
-        "whose interval holds 0 is within the noise."
+        "Each result minus the one that it is set against. The intervals are paired, and a difference whose interval "
+        "holds 0 is within the noise."
     )
-    return _filled(Table([Column("result"), *columns], rows, caption, "differences"))
+    return filled(Table([Column("result"), *columns], rows, caption, "differences"))
 
 
 def _threshold_keys(rule: str) -> list[str]:
     return [f"{task}/thresholds/{rule}/{name}" for task in TASKS for name in THRESHOLD_LABELS]
 
 
-def _filled(table: Table) -> list[Block]:
+def filled(table: Table) -> list[Block]:
+    """Without its empty columns, if any score is left, and with a word on its intervals, if it has any."""
     table = table.without_empty_columns()
+    if any(cell.interval for line in table.lines() for cell in line.cells):
+        table = replace(table, caption=f"{table.caption} {_INTERVALS}".strip())
     return [table] if len(table.columns) > 1 else []

@@ -1,6 +1,7 @@
 "use strict";
 
 const HIDDEN = [40, 44, 52];
+const HATCH = [[246, 246, 246], [200, 200, 200]];
 const MOST_NAMES = 8;
 
 function element(tag, properties = {}, ...children) {
@@ -30,12 +31,12 @@ function swatch(background) {
 
 function keyOf(layer, indices) {
   const known = [...layer.colours.keys()].filter((index) => layer.colours[index]);
-  if (layer.key === "bar") {
-    const bar = swatch(`linear-gradient(to right, ${known.map((index) => layer.colours[index])})`);
+  if (layer.bar.length) {
+    const bar = swatch(`linear-gradient(to right, ${layer.bar})`);
     const ends = [known[0], known.at(-1)].map((index) => element("span", {}, layer.names[index]));
     return element("div", { className: "key bar" }, bar, ...ends);
   }
-  let listed = layer.key ? known : [];
+  let listed = known;
   if (listed.length > MOST_NAMES) {
     const counts = new Uint32Array(layer.names.length);
     for (const index of indices) counts[index]++;
@@ -49,6 +50,7 @@ async function mapOf(layer, [height, width]) {
   const indices = await unpack(layer.pixels);
   const colours = layer.colours.map((hex) => hex && [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16)));
   const canvas = element("canvas", { width, height, role: "img", ariaLabel: layer.title });
+  if (width < 200) canvas.style.imageRendering = "pixelated";
   const value = element("b");
   const figure = element("figure", {}, element("figcaption", {}, `${layer.title} `, value), canvas, keyOf(layer, indices));
 
@@ -56,7 +58,7 @@ async function mapOf(layer, [height, width]) {
     const picture = new ImageData(width, height);
     picture.data.fill(255);
     indices.forEach((index, i) => {
-      const hatch = (Math.floor(i / width) + (i % width)) % 6 < 2 ? [200, 200, 200] : [246, 246, 246];
+      const hatch = HATCH[Number((Math.floor(i / width) + (i % width)) % 6 < 2)];
       picture.data.set(layer.hides && isHidden(i) ? HIDDEN : colours[index] || hatch, 4 * i);
     });
     canvas.getContext("2d").putImageData(picture, 0, 0);

@@ -1,0 +1,11 @@
+import pytest
+
+from segdepth.report.drawing import Drawing, Part
+
+
+@pytest.fixture(autouse=True)
+def _blank_charts(monkeypatch):
+    """Drawing takes most of a small command's time, and tests/report covers it. The charts' data is still made."""
+    monkeypatch.setattr(
+        "segdepth.report.page.draw_chart", lambda chart, *_: Drawing(b"", "", [Part("", "")] * len(chart.panels), {})
+    )

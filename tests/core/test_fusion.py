@@ -109,3 +109,10 @@ def test_a_band_equals_those_rows_of_the_whole(height, width, tall, wide, data):
     np.testing.assert_allclose(
         upsample(maps, (tall, wide), rows), enlarged(maps, (tall, wide))[..., rows, :], atol=2e-5
     )
+
+
+def test_one_pass_gives_the_fusion_of_each_number_of_samples():
+    samples = draws(5)
+    for count, grown in zip((1, 2, 5), list(fusion.fuse_growing(iter(samples), (9, 13), {1, 2, 5})), strict=True):
+        expected = fuse(samples[:count], (9, 13))
+        assert all(torch.equal(getattr(grown, name), getattr(expected, name)) for name in MAPS)

@@ -1,5 +1,6 @@
 """What a study's report says first, and its list of jobs."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
@@ -28,6 +29,7 @@ def reservations(outcomes: Outcomes) -> list[Block]:
     states = Counter(status.state for status in statuses.values() if status.state != "done")
     if states:
         lines = [f"{name} failed: {each.reason}" for name, each in statuses.items() if each.state == "failed"]
+        lines = [line.replace(f"{outcomes.study.out}{os.sep}", "") for line in lines]
         counts = listing([f"{count} {state}" for state, count in states.items()])
         lines.append(f"Of {len(statuses)} jobs, {states.total()} have no result ({counts}). The report has the rest.")
         blocks.append(Caution("Jobs have failed" if states["failed"] else "This study is not finished", lines))
@@ -59,7 +61,7 @@ def checks_table(conclusions: Sequence[Conclusion]) -> list[Block]:
         rows += [Heading(part.claim), *([check.what, check.value, check.verdict] for check in part.checks)]
     caption = (
         "A check holds if its paired 95 % interval lies on the side that the claim says, and does not if it lies on "
-        "the other. A claim of no change holds unless a change is shown. The intervals are not widened for their number."
+        "the other. A claim of no change holds unless a change is shown. Intervals are not widened for their number."
     )
     table = Table([Column("check"), Column("value", digits=4, signed=True), Column("verdict")], rows, caption, "checks")
     return [Details("Every check, with its figures", [table])] if rows else []

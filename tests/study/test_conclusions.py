@@ -1,0 +1,82 @@
+"""Made-up scores in which each of the paper's conclusions is true, or the opposite of true."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from segdepth.evaluation.sections.reading import better
+from segdepth.study.jobs import list_jobs
+from segdepth.study.opening import open_study
+from segdepth.study.report.conclusions import conclusions
+from segdepth.study.report.outcomes import Outcomes
+from segdepth.study.report.readings import Reading
+
+ACCURACY = {"single": 0, "mc-dropout-20": -1, "mc-dropout-50": -2, "sub-ensemble": 0.5, "deep-ensemble": 0}
+UNCERTAINTY = ACCURACY | {"mc-dropout-20": 1, "mc-dropout-50": 1}
+
+
+class MadeUp(Outcomes):
+    def __init__(self, study, sign, noise=0.001):
+        super().__init__(study, list_jobs(study))
+        self._done, self.sign, self.noise = list_jobs(study), sign, noise
+
+    def results(self, subject):
+        return {job.entry.seed: None for job in self._score_jobs(subject) if subject.size in job.sizes}
+
+    def time(self, subject):
+        return {"ratio": 20 + self.sign * subject.size, "ratio_std": 0.1, "runs": 20} if self.results(subject) else {}
+
+    def gain(self, members):
+        return 1 - 1 / members
+
+    def merit(self, subject, key):
+        accuracy = key.endswith(("miou", "rmse"))
+        merit = (ACCURACY if accuracy else UNCERTAINTY)[subject.method.name]
+        merit += self.gain(subject.size) * (4 if subject.condition.clear else 8)
+        if subject.kind == "joint":
+            merit += 0.3 if key.startswith("segmentation") and not accuracy else -0.3
+        return merit + ("/median/" in key or key.endswith("equal_share"))
+
+    def reading(self, subject, key, protocol=None):
+        if not self.results(subject):
+            return Reading()
+        value = self.sign * self.merit(subject, key) * (1 if better(key) == "higher" else -1)
+        chance = np.random.default_rng([*f"{subject}{key}".encode()])
+        return Reading({0: value + self.noise * np.append(0, chance.normal(size=1000))})
+
+
+def judged(streets, sign, *changes, noise=0.001):
+    study = open_study("paper-nyuv2", streets, Path("unused"), changes, "cpu")
+    return conclusions(MadeUp(study, sign, noise))
+
+
+def test_all_conclusions_hold_where_they_are_true(streets):
+    assert {
+        part.claim: part.verdict for each in judged(streets, 1) for part in each.parts if part.verdict != "held"
+    } == {}
+
+
+def test_they_fail_where_the_opposite_is_true(streets):
+    ensembles, *others = judged(streets, -1)
+    assert [part.verdict for part in ensembles.parts] == ["did not hold"] * 3 + ["not tested"]
+    held = [part.claim for each in others for part in each.parts if part.verdict != "did not hold"]
+    assert held == ["Every method puts the four rules in the same order"]
+
+
+def test_gains_that_go_on_do_not_end_near_ten(streets, monkeypatch):
+    monkeypatch.setattr(MadeUp, "gain", lambda self, members: members / 10)
+    ensembles = judged(streets, 1)[0]
+    assert (ensembles.verdict, ensembles.parts[3].verdict) == ("partly held", "did not hold")
+    assert ensembles.parts[3].checks[0].value.value == pytest.approx(10 / 19)
+
+
+def test_noise_decides_nothing(streets):
+    assert judged(streets, 1, noise=100)[2].verdict == "within noise"
+
+
+@pytest.mark.parametrize(
+    ("change", "index"), [("methods.mc_dropout=[]", 2), ("models=[joint]", 3), ("methods.heads=0", 1)]
+)
+def test_what_a_plan_leaves_out_is_not_tested(streets, change, index):
+    assert [each.verdict == "not tested" for each in judged(streets, 1, change)] == [n == index for n in range(5)]

@@ -64,13 +64,13 @@ class Prediction:
     @cached_property
     def labels_trusted(self) -> Tensor | None:
         """bool (H, W): the labels to keep, at the risk that the model was calibrated for."""
-        trust = self.calibration and self.calibration.class_trust
+        trust = self.calibration.class_trust if self.calibration else None
         return None if trust is None or self.entropy is None else bounds.labels_trusted(self.entropy, trust)
 
     @cached_property
     def depth_trusted(self) -> Tensor | None:
         """bool (H, W): the depths to keep, likewise."""
-        trust = self.calibration and self.calibration.depth_trust
+        trust = self.calibration.depth_trust if self.calibration else None
         if trust is None or self.depth is None or self.depth_var is None:
             return None
         return bounds.depth_trusted(self.depth, self.depth_var, trust)
@@ -78,13 +78,13 @@ class Prediction:
     @cached_property
     def class_sets(self) -> Tensor | None:
         """bool (C, H, W): the classes that cannot be ruled out, at the level that the model was calibrated for."""
-        cover = self.calibration and self.calibration.class_sets
+        cover = self.calibration.class_sets if self.calibration else None
         return None if cover is None or self.probs is None else bounds.class_sets(self.probs, cover)
 
     @cached_property
     def set_size(self) -> Tensor | None:
         """int32 (H, W): how many classes each of `class_sets` holds. It needs no whole map of probabilities."""
-        cover = self.calibration and self.calibration.class_sets
+        cover = self.calibration.class_sets if self.calibration else None
         if cover is None or self.labels is None:
             return None
         return torch.cat([bounds.set_size(strip, cover) for strip in self.prob_strips()], -2)
@@ -102,12 +102,12 @@ class Prediction:
     @property
     def unfamiliar(self) -> Tensor | None:
         """bool (): whether the image is so unlike the training data that none of the promises should be relied on."""
-        familiarity = self.calibration and self.calibration.familiarity
+        familiarity = self.calibration.familiarity if self.calibration else None
         return None if familiarity is None or self.unfamiliarity is None else self.unfamiliarity > familiarity.threshold
 
     @cached_property
     def _interval(self) -> tuple[Tensor | None, Tensor | None]:
-        cover = self.calibration and self.calibration.depth_interval
+        cover = self.calibration.depth_interval if self.calibration else None
         if cover is None or self.depth is None or self.depth_var is None:
             return None, None
         return bounds.depth_interval(self.depth, self.depth_var, cover)

@@ -109,7 +109,8 @@ def _promise(rows: Rows, column: str) -> float | None:
 
 
 def _alarm(prediction: Prediction) -> Row:
-    familiarity, flag = prediction.calibration and prediction.calibration.familiarity, prediction.unfamiliar
+    assert prediction.calibration is not None
+    familiarity, flag = prediction.calibration.familiarity, prediction.unfamiliar
     return {} if familiarity is None or flag is None else {"alarm": np.array([familiarity.false_alarms, float(flag)])}
 
 

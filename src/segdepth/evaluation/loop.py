@@ -15,6 +15,7 @@ from segdepth.core.output import OutputFolder
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import task
 from segdepth.core.scene import Scene
+from segdepth.core.stopping import Stopped, stop_requested
 from segdepth.data.dataset import Split
 from segdepth.evaluation.environment import describe_environment
 from segdepth.evaluation.state import read_state, write_state
@@ -79,10 +80,14 @@ def score_together(
                     if out in boards:
                         _add(boards[out], scene, estimate)
             advance()
-            if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES * math.sqrt(len(boards)):
+            # A frame without truth is no progress: it would come again after every stop.
+            stops = stop_requested() and any(scene.id in board.images() for board in boards.values())
+            if stops or time.monotonic() - saved > _SECONDS_BETWEEN_SAVES * math.sqrt(len(boards)):
                 for out, board in boards.items():
                     write_state(out.file(_STATE_FILE), board.snapshot())
                 saved = time.monotonic()
+            if stops:
+                raise Stopped("Scoring was saved and stopped.")
     for out, board in boards.items():
         _finish(board, split, out, extras[out])
 

@@ -14,6 +14,7 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.output import OutputFolder
 from segdepth.core.progress import task
 from segdepth.core.seeding import derive_seed, seeded
+from segdepth.core.stopping import Stopped, stop_requested
 from segdepth.data.dataset import Split
 from segdepth.models.modes import predicting
 from segdepth.training.batches import Batch, Views
@@ -71,13 +72,23 @@ class MemberTraining:
         with records if writes else nullcontext() as record, task(description, self.steps, state.step) as advance:
             for batch in self.batches():
                 advance(note=f"loss {self._advance(batch, record):.3f}")
-                if writes and state.is_due():
+                stops = self._stops()
+                if writes and (stops or state.is_due()):
                     self._require_finite()
                     state.save(self.folder.file(self.checkpoint))
+                if stops:
+                    fabric.barrier()  # the first process to end takes the others with it
+                    raise Stopped(f"Training was saved and stopped after step {state.step} of {self.steps}.")
         self._require_finite()
         if state.best:
             state.set_weights(state.best)
         self._require_answers()
+
+    def _stops(self) -> bool:
+        """Alike in all processes, though the request may reach them in different steps."""
+        if self.fabric.world_size == 1:
+            return stop_requested()
+        return bool(self._total(torch.tensor(float(stop_requested()), device=self.fabric.device)))
 
     def _advance(self, batch: Batch, record: Record | None) -> float:
         state, recipe = self.state, self.recipe

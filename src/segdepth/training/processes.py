@@ -15,6 +15,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.progress import Watcher, current_watcher, watching
+from segdepth.core.stopping import follow_requests, share_requests
 from segdepth.training.recipe import Recipe
 
 _PLUGINS: dict[str, Any] = {"float32": "32-true", "bfloat16": "bf16-mixed", "float16": "16-mixed"}
@@ -59,8 +60,9 @@ def launch(fabric: Fabric, processes: int, work: Callable[[Fabric], None]) -> No
     messages, errors = context.Queue(), context.SimpleQueue()
     listener = logging.handlers.QueueListener(messages, _PassOn())
     listener.start()
+    threads = max(1, torch.get_num_threads() // processes)
     try:
-        fabric.launch(_Process(work, current_watcher(), messages, errors, max(1, torch.get_num_threads() // processes)))
+        fabric.launch(_Process(work, current_watcher(), messages, errors, threads, share_requests()))
     except (ProcessRaisedException, ProcessExitedException) as failure:
         if not errors.empty():
             raise errors.get() from failure
@@ -85,11 +87,13 @@ class _Process:
     messages: Any
     errors: Any
     threads: int
+    requests: Any
 
     def __call__(self, fabric: Fabric) -> None:
         # The parent's death arrives as SIGINT, which a job in the background would ignore.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         torch.set_num_threads(self.threads)
+        follow_requests(self.requests)
         first, logger = fabric.is_global_zero, logging.getLogger("segdepth")
         logger.setLevel(logging.INFO)
         logger.addHandler(logging.handlers.QueueHandler(self.messages) if first else logging.NullHandler())

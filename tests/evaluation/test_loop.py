@@ -52,8 +52,12 @@ def test_a_stopped_run_resumes_to_the_scores_of_a_scorer(split, tmp_path, monkey
     found = run(split, model := Model(), tmp_path)
     assert model.seen == list(split.ids[3:])
     expected = scores(BATCH | {"ids": IDS}, classes=NAMES)
-    assert found.pop("environment")["versions"]["torch"] == version("torch")
-    assert_same(found, expected | {"data": {"name": "Tiny", "split": "test"}, "timing": {"mean": 1.5}})
+    assert found["environment"]["versions"]["torch"] == version("torch")
+    assert_same(
+        found,
+        expected
+        | {"environment": found["environment"], "data": {"name": "Tiny", "split": "test"}, "timing": {"mean": 1.5}},
+    )
     assert {path.name for path in tmp_path.glob("[!.]*")} == {"scores.json", "images.npz", "images.csv"}
     assert run(split, Model(dies_after=0), tmp_path) == found == read(tmp_path)
 

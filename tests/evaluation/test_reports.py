@@ -88,7 +88,7 @@ def test_compare_shows_stored_frames_unless_told_not_to(score, cli, tmp_path):
     command = "compare", *results, "--protocol", "paper", "--out", tmp_path / "both"
     assert cli(*command).code == 0
     document = Document(tmp_path / "both")
-    assert list(document.exhibits()) == ["one"] and "one leads in depth RMSE, but within the noise" in document.text
+    assert list(document.exhibits()) == ["one"] and "one and two are tied for the best depth RMSE" in document.text
     with (tmp_path / "both/tables/thresholds.csv").open() as file:
         shown = float(next(csv.DictReader(file))["Classes: PAvPU"])
     compared = scenes.read(tmp_path / "both", "comparison.json")
@@ -112,6 +112,7 @@ def test_evaluate_shows_the_shifted_image_and_records_how_it_was_made(cli, train
     document, scores = Document(tmp_path), scenes.read(tmp_path)
     for part in ("generated scenes", "simulated darkness", "Recipe of pair", "optimizer.learning_rate 0.005"):
         assert part in document.text
+    assert ("promises.csv" in (tmp_path / "report.html").read_text()) == ("calibrated" in scores["depth"])
     assert scores["environment"]["versions"]["numpy"] == np.__version__
     assert f"hardware.processor {' '.join(scores['environment']['hardware']['processor'].split())}" in document.text
     exhibit, split = document.exhibits()["pair"][0], open_dataset(streets).split()

@@ -43,7 +43,7 @@ _SETTINGS: dict[Any, Any] = {
     "ytick.major.pad": 0,
     "svg.fonttype": "none",
     "svg.hashsalt": "segdepth",
-    "pdf.fonttype": 42,
+    "pdf.fonttype": 42,  # slower than the default, Type 3, which many publishers refuse
 }
 
 

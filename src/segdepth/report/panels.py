@@ -111,10 +111,10 @@ def _number_axes(axes: Axes, panel: Panel) -> None:
     axes.set(xlabel=printable(panel.x_label), ylabel=printable(panel.y_label))
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     x = np.concatenate([np.empty(0), *(_numbers(series.x) for series in panel.series)])
-    if panel.log_x and (x > 0).any():
+    span = np.nanmax(x) / x[x > 0].min() if (x > 0).any() else 1
+    if panel.log_x and span > 4:  # a shorter axis might have no tick, and looks the same when it is linear
         axes.set_xscale("log")
-        span = np.nanmax(x) / x[x > 0].min()
-        axes.xaxis.set_major_locator(LogLocator(subs=(1,) if span > 100 else (1, 2, 5) if span > 4 else range(1, 10)))
+        axes.xaxis.set_major_locator(LogLocator(subs=(1,) if span > 100 else (1, 2, 5)))
         axes.xaxis.set_minor_locator(NullLocator())
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
     else:

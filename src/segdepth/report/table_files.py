@@ -76,8 +76,9 @@ def _body(table: Table) -> Iterator[str]:
         if part:
             yield _row([f"\\multicolumn{{{len(table.columns)}}}{{l}}{{\\textsc{{{_escaped(part)}}}}}"])
         for line in lines:
-            yield _row([_cell(cell, line, index) for index, cell in enumerate(line.cells)])
-            if any(cell.interval for cell in line.cells):
+            has_intervals = any(cell.interval for cell in line.cells)
+            yield _row([_cell(cell, line, index) for index, cell in enumerate(line.cells)]) + "[-4pt]" * has_intervals
+            if has_intervals:
                 yield _row([f"{{\\tiny {_escaped(cell.interval)}}}" if cell.interval else "" for cell in line.cells])
 
 

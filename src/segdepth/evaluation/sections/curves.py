@@ -127,7 +127,8 @@ def _bands(draws: Array | None) -> list[list[float] | None] | None:
 
 def _area_table(results: Results, areas: dict[str, dict[str, Measured]], name: str) -> list[Block]:
     quotes = quotes_beside(results, "areas")
-    rows: list[Row] = [[result, *(each.get(result) for each in areas.values())] for result in results]
+    names = [result for result in results if any(result in each for each in areas.values())]
+    rows: list[Row] = [[result, *(each.get(result) for each in areas.values())] for result in names]
     rows += [quoted_row(quote.method, quote, list(areas)) for quote in quotes]
     caption = "The areas under these curves." + quotation_note(results, quotes)
     return filled(Table([Column("result"), *map(column, areas)], rows, caption, name))

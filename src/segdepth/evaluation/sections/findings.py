@@ -80,6 +80,8 @@ def _best(score: str, merit: str, entry: Entry, costs: Mapping[str, float]) -> F
     pair, rivals = _pair(entry, best, second), _rivals(entry)
     values = [reading(entry["values"][name]["value"], 4) for name in (best, second)]
     evidence = f"Its {score} is {values[0]}, against {values[1]} for {second}"
+    if not pair["difference"]:
+        return Finding(f"{best} and {second} are tied for the best {score}.", f"It is {values[0]} for both.")
     if pair["interval"] is None:
         return Finding(f"{best} comes first in {score}.", f"{evidence}. There is no interval to judge that by.")
     # The interval of the lead, whichever of the two was the baseline and whichever direction is better.

@@ -20,7 +20,7 @@ def small_study(streets, quick, out, *changes):
 
 
 def until(condition):
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + 900
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)

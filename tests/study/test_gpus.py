@@ -1,0 +1,107 @@
+"""The workers that would each have a GPU have the CPU here."""
+
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from study.stand_ins import Act, importable, small_study, until
+
+from segdepth.core.errors import SegdepthError
+from segdepth.study.gpus import choose_seats, run_on_seats
+from segdepth.study.jobs import list_jobs
+from segdepth.study.records import Records
+from segdepth.study.worker import Seat
+
+SEATS = [Seat("GPU 0", "cpu", "5"), Seat("GPU 1", "cpu", "7")]
+PARENT = """
+import pickle, sys
+from segdepth.study.gpus import run_on_seats
+run_on_seats(*pickle.load(sys.stdin.buffer))
+"""
+
+
+@pytest.fixture
+def study(streets, quick, tmp_path, monkeypatch):
+    importable(monkeypatch)
+    return small_study(streets, quick, tmp_path / "study")
+
+
+@pytest.fixture
+def four_gpus(study, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return replace(study, device="auto")
+
+
+def with_devices(study, devices):
+    return replace(study, recipe=study.recipe.model_copy(update={"devices": devices}))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "devices", "visible"),
+    [
+        ("2", 1, "0 1"),
+        ("all", 1, "0 1 2 3"),
+        ("3, 1,3", 1, "3 1"),
+        ("0,", 1, "0"),
+        ("all", 2, "0,1 2,3"),
+        ("3", 2, "0,1"),
+    ],
+)
+def test_seats(four_gpus, gpus, devices, visible, caplog):
+    assert [seat.visible for seat in choose_seats(with_devices(four_gpus, devices), gpus)] == visible.split()
+    assert ("idle" in caplog.text) == (gpus == "3")
+
+
+def test_numbers_count_within_the_visible_gpus(four_gpus, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-ab12,6,7")
+    assert choose_seats(four_gpus, "1,3") == [Seat("GPU 1", "cuda", "GPU-ab12"), Seat("GPU 3", "cuda", "7")]
+
+
+def test_mistakes(four_gpus, monkeypatch):
+    for gpus, message in {"0": "unclear", "": "unclear", "-1": "unclear", "5": "only 0 to 3", "0,4": "GPU 4"}.items():
+        with pytest.raises(SegdepthError, match=message):
+            choose_seats(four_gpus, gpus)
+    with pytest.raises(SegdepthError, match=r"training\.devices=1"):
+        choose_seats(with_devices(four_gpus, 2), "1")
+    with pytest.raises(SegdepthError, match="--device cpu"):
+        choose_seats(replace(four_gpus, device="cpu"), "2")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(SegdepthError, match="sees no such GPU"):
+        choose_seats(four_gpus, "all")
+
+
+def test_jobs_run_side_by_side_and_a_death_or_a_failure_stops_no_other(study, caplog):
+    caplog.set_level(logging.INFO, "segdepth")
+    dies, real = Act("dies", "die"), list_jobs(study)[:2]
+    pair = [Act("left", "meet right"), Act("right", "meet left")]
+    jobs = [*pair, dies, Act("orphan", needs=(dies,)), *real, Act("fails", "fail", needs=(real[1],))]
+    run_on_seats(study, jobs, SEATS)
+
+    statuses = [Records(study).status(job) for job in jobs]
+    assert [status.state for status in statuses] == ["done", "done", "failed", "blocked", "done", "done", "failed"]
+    assert "was killed" in statuses[2].reason and "told to fail" in statuses[-1].reason
+    assert [(study.out / job.name / "result").read_text() for job in pair] == ["cpu 5", "cpu 7"]
+    assert {"[GPU 0] Running left", "[GPU 1] Running right"} <= set(caplog.messages)
+    assert os.environ.get("CUDA_VISIBLE_DEVICES") not in ("5", "7")
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_workers_end_with_their_parent(study, ending):
+    job = Act("long", "linger")
+    with subprocess.Popen([sys.executable, "-c", PARENT], stdin=-1, stderr=-1, start_new_session=True) as parent:
+        parent.stdin.write(pickle.dumps((study, [job], SEATS)))
+        parent.stdin.close()
+        until(lambda: (study.out / "long" / "began").exists() or parent.poll() is not None)
+        assert Records(study).status(job).state == "running"
+        (os.killpg if ending == signal.SIGINT else os.kill)(parent.pid, ending)  # a terminal signals the whole group
+        errors = parent.stderr.read()  # ends when no process is left that could write there
+    assert Records(study).status(job).state == "stopped"
+    assert (study.out / "long" / "saved").exists() == (ending == signal.SIGINT)
+    assert b"SpawnProcess" not in errors

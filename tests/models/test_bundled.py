@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 import segdepth
+from segdepth.core.calibration import Calibration
 from segdepth.data.layouts import open_dataset
 from segdepth.models.bundle import DEFAULT_MODEL, bundled_models
 from segdepth.training.recipe_files import read_recipe
@@ -18,6 +19,9 @@ def test_it_is_small_and_came_from_the_recipe_that_ships(cli):
     assert sum(file.stat().st_size for file in FOLDER.iterdir()) < 15e6
     assert STORED["recipe"] == read_recipe("nyuv2-cpu").model_dump(mode="json")
     assert len(STORED["frames"]["calibration"]) == 80
+    fitted = Calibration(**STORED["calibration"])
+    assert (fitted.class_sets.level, fitted.depth_interval.level, fitted.familiarity.false_alarms) == (0.9, 0.9, 0.05)
+    assert all(trust.risk == 0.1 and trust.kept > 0.5 for trust in (fitted.class_trust, fitted.depth_trust))
     assert "indoors only" in cli("show", DEFAULT_MODEL).out
 
 
@@ -26,6 +30,7 @@ def test_predict_needs_no_model_to_be_named(cli, tmp_path):
     Image.fromarray(tiny.images(1, 200, 150)[0].numpy()).save(tmp_path / "photo.jpg")
     assert cli("predict", tmp_path / "photo.jpg", "--out", tmp_path / "out").code == 0
     assert Image.open(tmp_path / "out/photo.depth.png").size == (150, 200)
+    assert json.loads((tmp_path / "out/predictions.json").read_text())["images"]["photo"]["unfamiliar"] is True
 
 
 @pytest.mark.hub

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from segdepth.evaluation.sections.reading import better
-from segdepth.study.jobs import list_jobs
+from segdepth.study.listing import list_jobs
 from segdepth.study.opening import open_study
 from segdepth.study.report.conclusions import conclusions
 from segdepth.study.report.outcomes import Outcomes

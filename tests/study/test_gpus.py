@@ -14,7 +14,7 @@ from study.stand_ins import Act, importable, small_study, until
 
 from segdepth.core.errors import SegdepthError
 from segdepth.study.gpus import choose_seats, run_on_seats
-from segdepth.study.jobs import list_jobs
+from segdepth.study.listing import list_jobs
 from segdepth.study.records import Records
 from segdepth.study.worker import Seat
 

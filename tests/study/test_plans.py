@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segdepth import SegdepthError
-from segdepth.study.jobs import Score, Train, list_jobs
+from segdepth.study.jobs import Score, Train
+from segdepth.study.listing import list_jobs
 from segdepth.study.opening import open_study, select, with_needs
 from segdepth.study.plan import Plan
 from segdepth.study.plan_files import read_plan

@@ -9,8 +9,8 @@ import pytest
 from study.stand_ins import Act, small_study
 
 from segdepth.core.errors import SegdepthError
-from segdepth.study.jobs import list_jobs
 from segdepth.study.lease import hold
+from segdepth.study.listing import list_jobs
 from segdepth.study.records import Records
 from segdepth.study.running import run_here
 from segdepth.study.slurm import submit

@@ -14,7 +14,7 @@ from segdepth.evaluation.evaluate import evaluate
 from segdepth.metrics.settings import Scoring
 from segdepth.study import jobs as kinds
 from segdepth.study.conduct import Choice, conduct
-from segdepth.study.jobs import list_jobs
+from segdepth.study.listing import list_jobs
 from segdepth.study.opening import check_data, open_study
 from segdepth.study.records import Records
 from segdepth.study.report.contrasts import change_in_weather

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from segdepth.cli import console, options, reports
-from segdepth.cli.scores import ARROWS, LABELS, THRESHOLD_LABELS, number, span
+from segdepth.cli.scores import number, span
+from segdepth.report.labels import ARROWS, LABELS, THRESHOLD_LABELS
 
 _SHOWN_RULES = ("mean", "median")
 

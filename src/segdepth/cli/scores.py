@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from segdepth.cli import console
+from segdepth.report.labels import ARROWS, LABELS, PROMISES, THRESHOLD_LABELS
 
 if TYPE_CHECKING:
     from segdepth.metrics.settings import Scoring
@@ -36,45 +37,6 @@ RobustFactors = Annotated[
 ClassThreshold = Annotated[float | None, Option(metavar="U", help="Also score this one class threshold on all images.")]
 DepthThreshold = Annotated[float | None, Option(metavar="U", help="Also score this one depth threshold on all images.")]
 EigenCrop = Annotated[bool, Option("--eigen-crop", help="Score depth only inside Eigen's window of an NYUv2 frame.")]
-
-LABELS = {
-    "miou": "mIoU",
-    "pixel_accuracy": "pixel accuracy",
-    "ece": "ECE",
-    "ace": "ACE",
-    "smece": "smooth ECE",
-    "brier": "Brier",
-    "rmse": "RMSE (m)",
-    "rmse_per_image": "RMSE per image (m)",
-    "abs_rel": "AbsRel",
-    "rmse_log": "RMSE log",
-    "silog": "SILog",
-    "delta1": "δ1",
-    "delta2": "δ2",
-    "delta3": "δ3",
-    "nll": "NLL",
-    "calibration_error": "coverage error",
-    "auroc": "AUROC",
-    "aupr": "AUPR",
-    "aurc": "AURC",
-    "ause": "AUSE (m)",
-}
-THRESHOLD_LABELS = {
-    "p_accurate_certain": "p(acc|cer)",
-    "p_uncertain_inaccurate": "p(unc|inacc)",
-    "pavpu": "PAvPU",
-    "p_certain": "share certain",
-}
-# Each score of a calibrated model: its label, and the relation to the key that holds its promise.
-PROMISES = {
-    "coverage_per_image": ("coverage, mean over images", "≥", "level"),
-    "coverage": ("coverage, pooled", "", ""),
-    "set_size": ("classes in a set", "", ""),
-    "interval_width": ("width of an interval (m)", "", ""),
-    "risk": ("wrong among the trusted", "≤", "target_risk"),
-    "kept": ("share trusted", "", ""),
-}
-ARROWS = {"higher": " ↑", "lower": " ↓", None: ""}
 
 
 def scoring(parameters: Mapping[str, Any]) -> "Scoring":

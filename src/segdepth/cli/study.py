@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from rich.filesize import decimal
 from typer import Argument, Option
 
-from segdepth.cli import console, options
+from segdepth.cli import console, options, reports
 from segdepth.core.errors import SegdepthError
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def study(
     dry_run: Annotated[bool, Option("--dry-run", help="List the jobs, and estimate their time and disk.")] = False,
     gpus: Annotated[str | None, Option(metavar="N|all|LIST", help=_GPUS_HELP)] = None,
     slurm: Annotated[bool, Option("--slurm", help="Submit the jobs to Slurm, or show their state.")] = False,
-    no_images: Annotated[bool, Option("--no-images", help="Keep every frame out of the report.")] = False,
+    no_images: reports.NoImages = False,
     device: options.Device = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help=_ANEW_HELP)] = False,
 ) -> None:
@@ -40,14 +40,14 @@ def study(
     if dry_run:
         _print_forecast(*preview(opened, choice))
         return
-    statuses, report = conduct(opened, choice, gpus=gpus, slurm=slurm)
+    statuses, verdicts = conduct(opened, choice, gpus=gpus, slurm=slurm)
     if open_jobs := {name: status for name, status in statuses.items() if status.state != "done"}:
         console.print_table(["job", "state"], [[name, _state(status)] for name, status in open_jobs.items()])
-    for verdict in report.verdicts if not open_jobs else ():
+    for verdict in verdicts if not open_jobs else ():
         console.out.print(f"{verdict.tag.capitalize()}: {verdict.claim}")
     states = Counter(status.state for status in statuses.values())
     console.out.print("Jobs: " + ", ".join(f"{count} {state}" for state, count in states.items()))
-    console.out.print(f"The report is {out / report.file.name}")
+    reports.announce(out)
     if failed := [name for name, status in statuses.items() if status.state == "failed"]:
         others = f" So did {len(failed) - 1} more." * (len(failed) > 1)
         raise SegdepthError(f"{failed[0]} failed: {statuses[failed[0]].reason}{others} The same command tries again.")

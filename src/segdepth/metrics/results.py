@@ -1,8 +1,5 @@
 """A result folder: the scores, and the per-image rows that intervals and comparisons need."""
 
-import csv
-import io
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +8,10 @@ import numpy as np
 
 from segdepth.core.arrays import read_arrays, write_arrays
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import check_format, read_json, write_json, write_text
+from segdepth.core.files import check_format, read_json, write_json
 from segdepth.core.output import OutputFolder
 from segdepth.core.settings import parse
+from segdepth.core.spreadsheet import write_csv
 from segdepth.metrics.headline import headline_scores
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import SCORES, TASKS, Scoring
@@ -95,20 +93,3 @@ def gather_rows(arrays: dict[str, Array], part: str) -> Rows | None:
     prefix = f"{part}/rows/"
     columns = {name.removeprefix(prefix): each for name, each in arrays.items() if name.startswith(prefix)}
     return Rows(arrays[f"{part}/ids"].tolist(), columns)
-
-
-def write_csv(path: Path, header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
-    """Each line also gets the format number. None and NaN are left empty."""
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow([*header, "format"])
-    writer.writerows([*map(_cell, line), FORMAT] for line in lines)
-    write_text(path, text.getvalue())
-
-
-def _cell(value: object) -> object:
-    if not isinstance(value, str):
-        return None if isinstance(value, float) and np.isnan(value) else value
-    text = value.encode(errors="backslashreplace").decode()  # a file name need not be valid Unicode
-    # A spreadsheet would run these as formulas.
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text

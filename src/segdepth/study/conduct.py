@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from segdepth.core.devices import choose_device
 from segdepth.core.errors import SegdepthError
+from segdepth.report.blocks import Finding
 from segdepth.study.estimate import Forecast, forecast
 from segdepth.study.gpus import choose_seats, run_on_gpus
-from segdepth.study.jobs import Job, Pictures, list_jobs
+from segdepth.study.jobs import Job, Pictures
+from segdepth.study.listing import list_jobs
 from segdepth.study.opening import check_data, claim_study, discard, generate_data, select, with_needs
 from segdepth.study.records import Records, Status
-from segdepth.study.report.page import Written, report_study
+from segdepth.study.report.page import report_study
 from segdepth.study.running import run_here
 from segdepth.study.slurm import submit
 from segdepth.study.study import Study
@@ -34,7 +37,7 @@ class Choice:
 
     def jobs(self, study: Study) -> tuple[list[Job], list[Job]]:
         """Those that are named, and those together with all that they need."""
-        jobs = [job for job in list_jobs(study) if self.images or not isinstance(job, Pictures)]
+        jobs = list_jobs(study, self.images)
         named = select(jobs, self.only)
         return named, with_needs(jobs, named)
 
@@ -53,14 +56,16 @@ def preview(study: Study, choice: Choice) -> tuple[dict[str, Status], Forecast]:
 
 def conduct(
     study: Study, choice: Choice, *, gpus: str | None = None, slurm: bool = False
-) -> tuple[dict[str, Status], Written]:
-    """Runs or submits what is missing, writes the report, and returns it with each job's state."""
+) -> tuple[dict[str, Status], list[Finding]]:
+    """Runs or submits what is missing, and writes the report. Returns each job's state and the report's verdicts."""
     if slurm and gpus is not None:
         raise SegdepthError(
             "--gpus is for this machine, and --slurm for a cluster. Set slurm.gpus in the plan instead."
         )
     if gpus is not None:
         choose_seats(study, gpus)
+    elif not slurm:  # a login node need not have the device
+        choose_device(study.device)
     if study.generates_data:
         with claim_study(study, choice.overwrite):
             generate_data(study)

@@ -1,7 +1,7 @@
-"""The jobs of a study: train a model, score an entry, time an entry."""
+"""The jobs of a study: each makes one folder, with a model, a result, pictures or a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -13,7 +13,6 @@ from segdepth.core.fusion import fuse_growing
 from segdepth.core.output import claim
 from segdepth.core.prediction import Prediction
 from segdepth.core.scene import Scene
-from segdepth.core.settings import parse
 from segdepth.evaluation.environment import describe_environment
 from segdepth.evaluation.exhibiting import make_exhibits
 from segdepth.evaluation.loop import score_together
@@ -23,7 +22,7 @@ from segdepth.inference.predictor import Predictor, describe, draw_samples, load
 from segdepth.metrics.results import SCORES_FILE, read_result
 from segdepth.models.folder import MODEL_FILE
 from segdepth.report.exhibits import EXHIBITS_FILE, write_exhibits
-from segdepth.study.matrix import CLEAR, SINGLE, STUDENT, Condition, Entry, Method
+from segdepth.study.matrix import CLEAR, Condition, Entry
 from segdepth.study.study import Study
 from segdepth.training.distillation.distill import distill
 from segdepth.training.recipe import Recipe
@@ -208,30 +207,3 @@ class Time:
 
 def predictor_of(study: Study, models: Sequence[Job], samples: int | None = None) -> Predictor:
     return load(*(study.out / job.name for job in models), device=study.device, samples=samples)
-
-
-def list_jobs(study: Study) -> list[Job]:
-    """Each job once, after those that it needs. Timing comes last, when a machine has nothing else to do."""
-    matrix, jobs = study.matrix, list[Job]()
-    for seed in study.plan.seeds:
-        for entry in matrix.entries(seed):
-            for condition in matrix.conditions(entry):
-                sizes = matrix.sizes(entry, condition)
-                models = _models(study, entry, sizes[-1])
-                jobs += [*models, Score(entry, condition, sizes, models)]
-    entries = matrix.entries(study.plan.seeds[0])
-    jobs += [Pictures(job) for job in jobs if isinstance(job, Score) and matrix.is_pictured(job.entry, job.condition)]
-    (baseline,) = _models(study, entries[0], 1)
-    jobs += [Time(entry, _models(study, entry, entry.method.members), baseline) for entry in entries]
-    return list({job.name: job for job in jobs}.values())
-
-
-def recipe_of(study: Study, entry: Entry, member: int = 0) -> Recipe:
-    return parse(Recipe, study.recipe.model_dump() | entry.recipe_keys(member), f"The recipe of {entry.model(member)}")
-
-
-def _models(study: Study, entry: Entry, members: int) -> tuple[Job, ...]:
-    if entry.method.name == STUDENT:
-        teachers = _models(study, replace(entry, method=Method(SINGLE, "")), study.plan.methods.members)
-        return (Distill(entry.model(), entry, recipe_of(study, entry), teachers),)
-    return tuple(Train(entry.model(member), entry, recipe_of(study, entry, member)) for member in range(members))

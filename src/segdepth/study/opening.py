@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from segdepth.core.devices import choose_device
 from segdepth.core.errors import SegdepthError
 from segdepth.core.output import OutputFolder, claim, require_apart
 from segdepth.data.streets import write_streets
@@ -21,7 +20,6 @@ _PATIENCE = 600  # seconds; another process holds the folder only to write the r
 def open_study(plan_name: str, data: Path | None, out: Path, changes: Sequence[str], device: str) -> Study:
     """Reads the plan, and touches neither the data nor `out`."""
     plan, recipe = read_plan(plan_name, changes)
-    choose_device(device)
     if data is None and not plan.data.folder and not plan.data.generate:
         raise SegdepthError(f"The plan {plan_name} names no dataset. Pass --data, or set data.folder in the plan.")
     require_apart(out, [recipe.init, recipe.encoder])

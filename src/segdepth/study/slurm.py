@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.progress import track
-from segdepth.study.jobs import Job, list_jobs
+from segdepth.study.jobs import Job
 from segdepth.study.lease import hold, is_held
+from segdepth.study.listing import list_jobs
 from segdepth.study.opening import check_data
 from segdepth.study.records import JOBS, Records
 from segdepth.study.sbatch import cancel, check_submitting, send

@@ -7,6 +7,7 @@ from typing import Literal
 from segdepth.evaluation.sections.findings import listing
 from segdepth.evaluation.sections.reading import better, label
 from segdepth.report.blocks import Finding
+from segdepth.report.labels import ARROWS
 from segdepth.report.table import Value
 from segdepth.study.report.readings import Reading
 
@@ -79,8 +80,8 @@ def expect(key: str, what: str, difference: Reading, change: Change, where: str 
     verdict = judge(side)
     if change.startswith("not") and difference.interval:
         verdict = "did not hold" if side > 0 else "held"
-    arrow = " ↑" if better(key) == "higher" else " ↓"
-    return [Check(score_name(key) + where, f"{score_name(key)}{arrow}{where}: {what}", difference.cell, verdict)]
+    what = f"{score_name(key)}{ARROWS[better(key)]}{where}: {what}"
+    return [Check(score_name(key) + where, what, difference.cell, verdict)]
 
 
 def judge(side: int) -> Verdict:

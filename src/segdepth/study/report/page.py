@@ -1,7 +1,6 @@
 """The order of a study's report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,8 @@ from segdepth.evaluation.sections.provenance import data_label, provenance
 from segdepth.evaluation.sections.reading import Results, under
 from segdepth.report.blocks import Block, Details, Facts, Finding, Findings, Page, Section
 from segdepth.report.page import write_report
-from segdepth.study.jobs import Job, Pictures, list_jobs
+from segdepth.study.jobs import Job
+from segdepth.study.listing import list_jobs
 from segdepth.study.matrix import CLEAR, DEEP_ENSEMBLE, SINGLE
 from segdepth.study.opening import claim_study
 from segdepth.study.report.conclusions import conclusions
@@ -28,20 +28,13 @@ from segdepth.study.report.tables import main_tables, multi_task_table, threshol
 from segdepth.study.study import Study
 
 
-@dataclass(frozen=True)
-class Written:
-    """The report's file, and its verdict on each of the paper's conclusions."""
-
-    file: Path
-    verdicts: Sequence[Finding]
-
-
-def report_study(study: Study, images: bool = True) -> Written:
-    """Writes the report of whatever is done. Without `images`, it shows no frame."""
-    jobs = [job for job in list_jobs(study) if images or not isinstance(job, Pictures)]
+def report_study(study: Study, images: bool = True) -> list[Finding]:
+    """Writes the report of whatever is done, and returns its verdict on each of the paper's conclusions."""
+    jobs = list_jobs(study, images)
     with claim_study(study) as folder:
         page, verdicts = _page(Outcomes(study, jobs), jobs)
-        return Written(write_report(page, folder), verdicts)
+        write_report(page, folder)
+    return verdicts
 
 
 def _page(outcomes: Outcomes, jobs: Sequence[Job]) -> tuple[Page, list[Finding]]:

@@ -9,7 +9,7 @@ from segdepth.evaluation.sections.tables import Row
 from segdepth.metrics.results import Result
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Details
-from segdepth.report.labels import TASK_LABELS, rule_label
+from segdepth.report.labels import ARROWS, TASK_LABELS, rule_label
 from segdepth.report.paper import Quote, Topic
 from segdepth.report.table import Column, Heading, Measured, Quoted, Table, Value
 from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE
@@ -86,7 +86,7 @@ def intervals_note(outcomes: Outcomes) -> str:
 
 def difference_column(key: str) -> Column:
     plain = column(key)
-    return replace(plain, title=plain.title + (" ↑" if better(key) == "higher" else " ↓"), better=None, signed=True)
+    return replace(plain, title=plain.title + ARROWS[better(key)], better=None, signed=True)
 
 
 def _in_both_protocols(outcomes: Outcomes, make: Callable[[Outcomes, Quoting], Table]) -> list[Block]:

@@ -67,7 +67,7 @@ class Frame:
             except SegdepthError as error:
                 problems.append(str(error))
         problems.extend(self._mismatches(maps))
-        return None if problems else Scene(self.id, **maps), problems
+        return None if problems else Scene(self.id, maps["image"], maps.get("labels"), maps.get("depth")), problems
 
     def _parts(self) -> dict[str, Part]:
         parts = {"image": self.image, "labels": self.labels, "depth": self.depth}

@@ -10,21 +10,21 @@ import torch
 
 from segdepth.core.devices import synchronise
 from segdepth.core.progress import track
-from segdepth.data.dataset import Split
+from segdepth.core.scene import Scene
 from segdepth.inference.predictor import Predictor
 
 WARM_UP, RUNS = 2, 20
 _FEWEST_RUNS, _SECONDS = 3, 5.0  # for each predictor: a slow one stops early
 
 
-def time_inference(predictor: Predictor, split: Split) -> dict[str, Any]:
+def time_inference(predictor: Predictor, scenes: Sequence[Scene]) -> dict[str, Any]:
     """One image at a time, already on the device, and without the feature cache."""
-    return _summary(predictor.device, [seconds for (seconds,) in _rounds([predictor], split)])
+    return _summary(predictor.device, [seconds for (seconds,) in _rounds([predictor], scenes)])
 
 
-def time_in_turns(predictors: Sequence[Predictor], split: Split) -> list[dict[str, Any]]:
+def time_in_turns(predictors: Sequence[Predictor], scenes: Sequence[Scene]) -> list[dict[str, Any]]:
     """As `time_inference` for each, with the mean and the deviation of its time ÷ the first one's on the same image."""
-    rounds, times = _rounds(predictors, split), []
+    rounds, times = _rounds(predictors, scenes), []
     for index, predictor in enumerate(predictors):
         ratios = [seconds[index] / seconds[0] for seconds in rounds]
         relative = {"ratio": statistics.mean(ratios), "ratio_std": statistics.stdev(ratios)}
@@ -37,10 +37,10 @@ def rounds_for(seconds: float) -> float:
     return min(WARM_UP + RUNS, max(WARM_UP + _FEWEST_RUNS, _SECONDS / seconds))
 
 
-def _rounds(predictors: Sequence[Predictor], split: Split) -> list[list[float]]:
+def _rounds(predictors: Sequence[Predictor], scenes: Sequence[Scene]) -> list[list[float]]:
     rounds = []
-    for index in track(list(islice(cycle(range(len(split))), WARM_UP + RUNS)), "Timing"):
-        image = split[index].image
+    for index in track(list(islice(cycle(range(len(scenes))), WARM_UP + RUNS)), "Timing"):
+        image = scenes[index].image
         rounds.append([_seconds(predictor, image.to(predictor.device)) for predictor in predictors])
         if len(rounds) >= WARM_UP + _FEWEST_RUNS and sum(map(sum, rounds)) > _SECONDS * len(predictors):
             break

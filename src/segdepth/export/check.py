@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import onnxruntime
 import torch
@@ -41,7 +42,7 @@ def mismatch(outputs: Mapping[str, Tensor], prediction: Prediction) -> str | Non
         if name in _MEASURED and not expected.isfinite().all():
             raise SegdepthError(f"The model's `{name}` is not finite even in PyTorch. Restore it or train it again.")
     # Masks and intervals magnify the rounding of the maps that they follow from, so they are held to the file's own.
-    measured = {name: outputs[name] for name in _MEASURED if name in outputs}
+    measured: dict[str, Any] = {name: outputs[name] for name in _MEASURED if name in outputs}
     derived = replace(prediction, **{name: maps for name, maps in measured.items() if name != "probs"})
     for name, found in (measured | dict(outputs)).items():
         reference = prediction if name in measured else derived
@@ -59,7 +60,7 @@ def _agrees(name: str, found: Tensor, prediction: Prediction) -> Tensor:
         chosen = probs.gather(1, found.clamp(0, probs.shape[1] - 1)[:, None])[:, 0]
         return (found >= 0) & (found < probs.shape[1]) & (chosen >= (1 - TOLERANCE) * probs.amax(1))
     if name in ("set_size", "class_sets"):
-        cover = prediction.calibration and prediction.calibration.class_sets
+        cover = prediction.calibration.class_sets if prediction.calibration else None
         assert cover is not None
         least, most = (
             getattr(bounds, name)(probs, cover.model_copy(update={"reach": max(0, cover.reach + margin)}))

@@ -59,8 +59,9 @@ def measure_pace(study: Study, recipe: Recipe, scratch: Path) -> Pace:
     batch = recipe.batch_size // recipe.devices
     tried = min(batch, _CPU_BATCH) if on_cpu else batch
     frames, test = study.sources.train.split, study.sources.test(CLEAR).split[:_FRAMES]
-    brief = {"batch_size": tried, "accumulate": 1 if on_cpu else recipe.accumulate, "devices": 1, "tensorboard": False}
-    brief |= {"epochs": _STEPS if len(frames) < _STEPS * tried else 1, "holdout": {}, "keep": "last"}
+    brief = {"devices": 1, "tensorboard": False, "holdout": {}, "keep": "last", "batch_size": tried}
+    brief["accumulate"] = 1 if on_cpu else recipe.accumulate
+    brief["epochs"] = _STEPS if len(frames) < _STEPS * tried else 1
     some = frames[:: max(1, len(frames) // (_STEPS * tried))][: _STEPS * tried]
     with _stopwatch() as laps:
         train(parse(Recipe, recipe.model_dump() | brief, "The recipe"), some, scratch / "model", device=study.device)

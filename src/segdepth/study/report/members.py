@@ -29,8 +29,8 @@ def member_curves(outcomes: Outcomes) -> list[Block]:
         gains = [(reading - readings[0]).interval for reading in readings]
         bands = [ends and [readings[0].value + end for end in ends] for ends in gains]
         series = [Series(name, sizes, [reading.value for reading in readings], bands)]
-        if points := [(quote.values["members"], quote.values[key]) for quote in quotes if key in quote.values]:
-            series.append(Series(name, *map(list, zip(*points, strict=True)), quoted=True))
+        if points := {quote.values["members"]: quote.values[key] for quote in quotes if key in quote.values}:
+            series.append(Series(name, list(points), list(points.values()), quoted=True))
         panels.append(Panel(f"{column(key).group}: {label(key)}", "members", label(key), series))
     caption = (
         "Each ensemble is made of the first so many members. Bands are paired 95 % intervals of the change since "

@@ -177,7 +177,7 @@ def _weather_table(outcomes: Outcomes, quoting: Quoting, weather: str) -> Table:
 
 
 def _cells(outcomes: Outcomes, subject: Subject, keys: Sequence[str], quoting: Quoting | None = None) -> list[Value]:
-    return [outcomes.reading(subject, key, quoting and quoting.protocol).cell for key in keys]
+    return [outcomes.reading(subject, key, quoting.protocol if quoting else None).cell for key in keys]
 
 
 def _time(outcomes: Outcomes, subject: Subject) -> list[Value]:

@@ -13,7 +13,7 @@ from PIL import Image
 import segdepth
 from segdepth.calibration.calibrate import calibrate, calibrated
 from segdepth.core import fusion
-from segdepth.core.calibration import Targets
+from segdepth.core.calibration import Calibration, Targets
 from segdepth.data.layouts import open_dataset
 from segdepth.data.streets import DOMAIN, write_streets
 from segdepth.evaluation.state import read_state, write_state
@@ -176,6 +176,9 @@ def test_what_cannot_be_had_is_said(cli, trained, data, tmp_path):
     few = cli("calibrate", trained, "--data", data, "--out", tmp_path / "few")
     assert "class sets: the level 0.9 needs at least 9 with a truth, and there are 2" in few.err
     assert "false alarms at 0.05: that needs at least 19, and there are 2" in few.err
+    assert "Trusted labels: none, since a risk of 10 % cannot be shown (2 frames)" in few.out
+    assert "no record" not in few.err
+    assert "uncalibrated" not in few.err
     answer = segdepth.load(tmp_path / "few")(tiny.images()[0])
     assert (answer.set_size, answer.depth_low, answer.unfamiliar) == (None, None, None)
     assert not answer.labels_trusted.any()
@@ -187,6 +190,24 @@ def test_what_cannot_be_had_is_said(cli, trained, data, tmp_path):
     assert "--risk 10 is no share" in cli("calibrate", trained, "--data", data, "--out", tmp_path, "--risk", 10).err
 
 
+def test_a_task_whose_truth_is_all_void_is_said_to_stay_uncalibrated(cli, trained, data, tmp_path):
+    for file in (shutil.copytree(data, tmp_path / "data") / "depth/test").iterdir():
+        Image.fromarray(np.zeros((48, 96), np.uint16)).save(file)
+    done = cli("calibrate", trained, "--data", tmp_path / "data", "--split", "test", "--out", tmp_path / "out")
+    assert "the model's depths stay uncalibrated" in done.err
+    fitted = stored(tmp_path / "out")["calibration"]
+    assert (fitted["variance_scale"], fitted["depth_trust"], fitted["class_sets"]["frames"]) == (1, None, 10)
+
+
+def test_other_samples_than_those_calibrated_with_are_warned_of(mit, caplog):
+    model = replace(Model.of(tiny.network(mit, mc_dropout=0.3)), samples=4, calibration=Calibration())
+    segdepth.Predictor(model, samples=4)
+    segdepth.Predictor(replace(model, calibration=None), samples=2)
+    assert not caplog.text
+    segdepth.Predictor(model, samples=2)
+    assert "calibrated with 4 samples, so its promises do not hold for 2" in caplog.text
+
+
 def test_stock_checkpoints_are_joined_into_one_folder(cli, trained, data, tmp_path):
     names = [tmp_path / "a", tmp_path / "b"]
     for seed, name in enumerate(names):
@@ -194,7 +215,9 @@ def test_stock_checkpoints_are_joined_into_one_folder(cli, trained, data, tmp_pa
     rest = ["--data", data, "--out", tmp_path / "out", *OPTIONS]
     assert "no calibration frames of its own" in cli("calibrate", *names, *rest).err
     assert "must predict the same" in cli("calibrate", names[0], trained, *rest).err
-    assert cli("calibrate", *names, *rest, "--split", "test").code == 0
+    done = cli("calibrate", *names, *rest, "--split", "test")
+    assert done.code == 0
+    assert f"no record of the frames that {names[0]} or {names[1]} was trained on" in done.err
     alarm = stored(tmp_path / "out")["calibration"]["familiarity"]
     assert (alarm["reference"], alarm["reference_frames"], alarm["frames"]) == ("calibration", 5, 5)
     joined, apart = (segdepth.load(*models)(tiny.images()[0]) for models in ([tmp_path / "out"], names))

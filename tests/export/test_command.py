@@ -31,7 +31,8 @@ def test_an_earlier_export_is_replaced_only_on_request(cli, model, tmp_path):
     assert (done.code, done.out.count("\n")) == (0, 1)
     assert all(line.startswith("Exporting: ") for line in done.err.splitlines())
     before = file.stat().st_ino, file.read_bytes()
-    assert "already there" in cli(*command).out
+    assert "already there" in cli(*command, "--device", "cpu").out
+    assert "The device 'gpu' is unknown" in cli(*command, "--device", "gpu").err
     refused = cli(*command, "--probs")
     assert refused.code == 1 and "--overwrite" in refused.err
     assert (file.stat().st_ino, file.read_bytes()) == before

@@ -242,6 +242,14 @@ def test_the_comparison_notices_one_wrong_value_in_any_output(calibrated, name):
     assert "where PyTorch gives" in mismatch({name: outputs[name][:1]}, prediction)
 
 
+def test_the_depth_mask_may_differ_within_rounding_of_its_threshold_only():
+    calibration = Calibration(depth_trust=Trust(risk=0.1, frames=9, threshold=0.5, kept=0.5))
+    variance = torch.tensor([[[1, 0.9999, 1.0001]]])
+    prediction = segdepth.Prediction(depth=torch.full((1, 1, 3), 2.0), depth_var=variance, calibration=calibration)
+    for mask, agrees in [([1, 1, 0], True), ([0, 1, 0], True), ([1, 0, 0], False), ([1, 1, 1], False)]:
+        assert (mismatch({"depth_trusted": torch.tensor([[mask]]).bool()}, prediction) is None) == agrees
+
+
 def test_labels_may_differ_at_a_near_tie_only():
     probs = torch.tensor([[0.5001, 0.4999], [0.51, 0.49]]).T[None, :, None]
     prediction = segdepth.Prediction(labels=torch.tensor([[[0, 0]]]), _probs=lambda: probs)

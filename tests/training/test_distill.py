@@ -10,6 +10,8 @@ from PIL import Image
 
 import segdepth
 from segdepth import SegdepthError
+from segdepth.calibration.calibrate import calibrate
+from segdepth.core.calibration import Targets
 from segdepth.core.scene import image_digest
 from segdepth.data.layouts import open_dataset
 from segdepth.data.shrunk import Shrunk
@@ -80,7 +82,8 @@ def test_the_command_gives_a_calibrated_single_pass_that_knows_its_teacher(cli, 
     assert "1 of the 5 unlabelled images are left out" in done.err
 
     student, recipe = open_model(tmp_path / "s"), json.loads((tmp_path / "s" / "model.json").read_text())["recipe"]
-    assert student.method == "single pass"
+    assert student.method == "single-pass student"
+    assert json.loads((tmp_path / "s" / "model.json").read_text())["method"] == student.method
     assert student.calibration is not None
     assert (recipe["student_of"]["name"], recipe["student_of"]["method"]) == ("pair", "deep ensemble of 2 members")
     assert (recipe["seed"], recipe["distill"]["kl"], recipe["distill"]["start"]) == (3, 5, "teacher")
@@ -131,7 +134,7 @@ def test_it_starts_from_the_first_member_unless_its_network_is_another(run, trai
 def test_joined_models_with_heads_and_dropout_teach_the_same_twice(run, trained, streets, quick, tmp_path):
     train(read_recipe("tiny", [*quick, "heads=2", "mc_dropout=0.2", "samples=3"]), streets, tmp_path / "mc")
     first, second = (run(name, teachers=[tmp_path / "mc", trained], samples=2) for name in "ab")
-    assert first.method == "single pass"
+    assert first.method == "single-pass student"
     assert first.members[0].digest() == second.members[0].digest()
     assert not first.frames.calibration  # what one held out, the other was trained on
 
@@ -141,6 +144,35 @@ def test_a_stock_segformer_teaches_classes(run, tmp_path):
     student = run("a", "augment.crop=[32,64]", teachers=[tmp_path / "stock"])
     assert student.domain.tasks == "10 classes"
     assert all(row["kl_loss"] and not row["rmsle_loss"] for row in logged(tmp_path / "a"))
+
+
+def test_models_that_calibrate_has_joined_teach_as_they_do_apart(run, trained, streets, quick, tmp_path):
+    train(read_recipe("tiny", [*quick, "heads=2"]), streets, tmp_path / "heads")
+    teachers = [tmp_path / "heads", trained]
+    calibrate(teachers, streets, tmp_path / "joined", Targets(), split="test")
+    student = run("a", teachers=[tmp_path / "joined"])
+    assert student.members[0].digest() == run("b", teachers=teachers).members[0].digest()
+    assert student.recipe["student_of"]["method"] == "deep ensemble of 3 members (sub-ensemble of 2 heads, single pass)"
+    calibrate([tmp_path / "a"], streets, tmp_path / "calibrated", Targets(), split="test")
+    assert open_model(tmp_path / "calibrated").method == "single-pass student"
+
+
+def test_a_calibrated_segformer_lends_its_encoder_to_another_network(run, streets, tmp_path):
+    tiny.checkpoint(tmp_path / "stock", task="ForSemanticSegmentation", num_labels=10)
+    calibrate([tmp_path / "stock"], streets, tmp_path / "teacher", Targets(), split="test")
+    student = run("a", "augment.crop=[32,64]", "neck.width=8", "frozen=true", teachers=[tmp_path / "teacher"])
+    assert student.members[0].architecture.neck.width == 8
+    assert student.members[0].encoder.digest() == open_model(tmp_path / "stock").members[0].encoder.digest()
+
+
+def test_a_fine_tuned_teacher_does_not_override_the_students_network(run, trained, streets, quick, tmp_path):
+    train(read_recipe("tiny", [*quick, f"init={trained}"]), streets, tmp_path / "tuned")
+    tiny.checkpoint(tmp_path / "resnet", "ResNet")
+    student = run("a", f"encoder={tmp_path / 'resnet'}", teachers=[tmp_path / "tuned"])
+    assert student.members[0].encoder.backbone.config.model_type == "resnet"
+    assert run("b", teachers=[tmp_path / "tuned"]).recipe["distill"]["start"] == "teacher"
+    with pytest.raises(SegdepthError, match=r"fine-tuned from .* neck would not be used"):
+        run("c", "neck.width=8", teachers=[tmp_path / "tuned"])
 
 
 def test_fixed_views_are_encoded_and_answered_once(run, frozen, monkeypatch):

@@ -13,7 +13,7 @@ from segdepth.calibration.pixels import fit_pixels
 from segdepth.core.calibration import Calibration, Targets
 from segdepth.core.devices import choose_device
 from segdepth.core.digests import json_digest
-from segdepth.core.domain import Domain, class_mismatch
+from segdepth.core.domain import Domain, check_classes
 from segdepth.core.errors import SegdepthError
 from segdepth.core.output import claim, require_apart
 from segdepth.data.check import quick_check
@@ -67,7 +67,8 @@ def calibrate(
     target = choose_device(device)
     require_apart(out, models)
     dataset = open_dataset(data)
-    model = join([open_model(name) for name in models], samples)
+    opened = [open_model(name) for name in models]
+    model = join(opened, samples)
     plain = Predictor(model, samples=samples, seed=seed)
     _check_tasks(model, dataset.domain)
     if split is not None:
@@ -76,6 +77,7 @@ def calibrate(
     held = held_out(model, frames, refuse=split is not None)
     if not held.frames:
         raise SegdepthError(f"{model.name} was trained on all its calibration frames. Name a --split of other frames.")
+    _warn_of_unknown_frames(opened)
     training = find_recorded(dataset, model.frames.train)
 
     settings = {"model": describe(plain)["digest"], "frames": held.content, **targets.model_dump()}
@@ -103,16 +105,18 @@ def _recipe(model: Model, targets: Targets) -> dict[str, Any]:
 
 
 def _check_tasks(model: Model, data: Domain) -> None:
-    ours = model.domain
-    with_classes, with_depth = bool(ours.classes and data.classes), ours.has_depth and data.has_depth
-    if not (with_classes or with_depth) or (with_classes and len(ours.classes) != len(data.classes)):
+    ours, remedy = model.domain, "Calibrate on data like those that it was trained on"
+    if ours.classes and data.classes:
+        check_classes(ours, model.name, data, remedy)
+    elif not (ours.has_depth and data.has_depth):
         raise SegdepthError(
-            f"{model.name} predicts {ours.tasks}, and {data.name} has {data.tasks or 'no truth'}. "
-            "Calibrate on data like those that it was trained on."
+            f"{model.name} predicts {ours.tasks}, and {data.name} has {data.tasks or 'no truth'}. {remedy}."
         )
-    if with_classes and (mismatch := class_mismatch(ours, model.name, data, data.name)):
-        if set(ours.classes) == set(data.classes):
-            raise SegdepthError(f"{mismatch}: they have the same classes in another order. Map the dataset's labels.")
-        log.warning("%s. Classes are compared by their index, whatever their names.", mismatch)
-    if bool(ours.classes) != with_classes or ours.has_depth != with_depth:
-        log.warning("%s has only %s, so the model's other task stays uncalibrated.", data.name, data.tasks)
+
+
+def _warn_of_unknown_frames(models: Sequence[Model]) -> None:
+    if names := [model.name for model in models if not model.frames.train]:
+        log.warning(
+            "There is no record of the frames that %s was trained on. If these are among them, the promises are void.",
+            " or ".join(names),
+        )

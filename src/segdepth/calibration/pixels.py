@@ -101,6 +101,10 @@ def fit_pixels(
             classes.add_classes(prediction, scene.labels)
         if prediction.depth is not None and scene.depth is not None:
             depth.add_depth(prediction, scene.depth, frames.domain.depth_range or ANY_DEPTH)
+    domain = predictor.domain
+    for name, predicted, evidence in (("labels", domain.classes, classes), ("depths", domain.has_depth, depth)):
+        if predicted and not evidence.misses.frames:
+            log.warning("No calibration frame has true %s, so the model's %s stay uncalibrated.", name, name)
     return {
         "class_sets": classes.cover(targets.level, "class sets"),
         "depth_interval": depth.cover(targets.level, "depth intervals"),

@@ -72,7 +72,9 @@ def _promises(fitted: "Calibration") -> list[str]:
     masks = ("labels", "entropy", fitted.class_trust), ("depths", "deviation ÷ depth", fitted.depth_trust)
     for name, measure, trust in masks:
         if trust and trust.threshold is None:
-            lines.append(f"Trusted {name}: none, since a risk of {100 * trust.risk:g} % is not met")
+            lines.append(
+                f"Trusted {name}: none, since a risk of {100 * trust.risk:g} % cannot be shown ({trust.frames} frames)"
+            )
         elif trust:
             lines.append(
                 f"Trusted {name}: at most {100 * trust.risk:g} % wrong, {trust.basis} and not guaranteed; "

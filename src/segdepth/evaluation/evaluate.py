@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from segdepth.core.domain import Domain, class_mismatch
+from segdepth.core.domain import check_classes
 from segdepth.core.errors import SegdepthError
 from segdepth.core.output import claim
 from segdepth.core.prediction import Prediction
@@ -42,9 +42,12 @@ def evaluate(
     """Scores every frame into the folder `out`, writes the report there, and returns the content of scores.json."""
     model, conditions = describe(predictor), shift and shift.settings
     with_classes = bool(predictor.domain.classes and split.domain.classes and scoring.needs("segmentation"))
+    with_depth = predictor.domain.has_depth and split.domain.has_depth
     if with_classes:
-        _check_classes(predictor.domain, model["name"], split.domain)
-    elif not (predictor.domain.has_depth and split.domain.has_depth and scoring.needs("depth")):
+        depth_alone = ", or score depth alone with --scores rmse,delta1" * with_depth
+        remedy = f"Evaluate a model that was trained on these classes{depth_alone}"
+        check_classes(predictor.domain, model["name"], split.domain, remedy)
+    elif not (with_depth and scoring.needs("depth")):
         raise SegdepthError(
             f"{model['name']} predicts {predictor.domain.tasks}, and {split.domain.name} has "
             f"{split.domain.tasks or 'no truth'}, so none of the scores can be computed. Choose other data or scores."
@@ -87,17 +90,3 @@ def _seen(predictor: Predictor, split: Split) -> dict[str, int]:
     frames = track(split.frames() if uses else (), "Looking for frames that the model has seen", len(split))
     found = Counter(uses.get(image_digest(frame.image.read(frame.image.path))) for frame in frames)
     return {use: count for use, count in found.most_common() if use}
-
-
-def _check_classes(model: Domain, name: str, data: Domain) -> None:
-    if len(model.classes) != len(data.classes):
-        depth_alone = ", or score depth alone with --scores rmse,delta1" if model.has_depth and data.has_depth else ""
-        raise SegdepthError(
-            f"{name} predicts {len(model.classes)} classes, and {data.name} has {len(data.classes)}. "
-            f"Evaluate a model that was trained on these classes{depth_alone}."
-        )
-    mismatch = class_mismatch(model, name, data, data.name)
-    if mismatch and set(model.classes) == set(data.classes):
-        raise SegdepthError(f"{mismatch}: they have the same classes in another order. Map the dataset's labels.")
-    if mismatch:
-        log.warning("%s. Classes are compared by their index, whatever their names.", mismatch)

@@ -14,6 +14,7 @@ from segdepth.core.prediction import Prediction
 from segdepth.export.tracing import INPUT
 
 TOLERANCE = 1e-3
+_ROUNDING = 1e-6  # relative: two libraries may round a root differently
 _MEASURED = ("probs", "entropy", "entropy_epistemic", "depth", "depth_var", "depth_var_epistemic", "unfamiliarity")
 
 
@@ -65,6 +66,14 @@ def _agrees(name: str, found: Tensor, prediction: Prediction) -> Tensor:
         least, most = (
             getattr(bounds, name)(probs, cover.model_copy(update={"reach": max(0, cover.reach + margin)}))
             for margin in (-TOLERANCE, TOLERANCE)
+        )
+        return (found >= least) & (found <= most)
+    if name == "depth_trusted":
+        trust = prediction.calibration.depth_trust if prediction.calibration else None
+        assert trust is not None and prediction.depth is not None and prediction.depth_var is not None
+        least, most = (
+            bounds.depth_trusted(prediction.depth, prediction.depth_var * (1 + margin), trust)
+            for margin in (_ROUNDING, -_ROUNDING)
         )
         return (found >= least) & (found <= most)
     if not found.is_floating_point():

@@ -79,7 +79,7 @@ def _cover(cover: Cover, truth: str) -> str:
 
 def _trust(trust: Trust, wrong: str) -> str:
     if trust.threshold is None:
-        return f"No pixel is trusted: a risk of {_percent(trust.risk)} could not be met."
+        return f"No pixel is trusted: a risk of {_percent(trust.risk)} could not be shown ({trust.frames} frames)."
     return f"Estimated, not guaranteed, {_like(trust.frames)}: at most {_percent(trust.risk)} of the trusted {wrong}."
 
 

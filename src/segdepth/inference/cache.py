@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +44,7 @@ class FeatureCache:
 
     def __init__(self, images: int, dtype: torch.dtype = torch.float32, required: bool = False) -> None:
         self.images, self.dtype, self.required = images, dtype, required
-        self._shelves: dict[tuple[Encoder, str], _Shelf] = {}
+        self._shelves: dict[tuple[Encoder, str], Shelf] = {}
 
     def features(self, encoder: Encoder, pixels: Tensor) -> list[Tensor]:
         """What `encoder` gives for float (B, 3, h, w): float32 maps (B, C, h', w'), rounded to `dtype`."""
@@ -51,63 +52,80 @@ class FeatureCache:
         maps = [self._one(shelf, encoder, image) for image in pixels]
         return [torch.stack(level).to(pixels.device).float().permute(0, 3, 1, 2) for level in zip(*maps, strict=True)]
 
-    def _shelf(self, encoder: Encoder, device: str) -> "_Shelf":
+    def _shelf(self, encoder: Encoder, device: str) -> "Shelf":
         arithmetic = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
         precision = f"computed in {arithmetic}, stored as {self.dtype}".replace("torch.", "")
         if (encoder, precision) not in self._shelves:
-            key = json_digest([FORMAT, encoder.digest(), precision], 16)
+            key = [FORMAT, encoder.digest(), precision]
             name = encoder.origin.name if encoder.origin else encoder.backbone.config.model_type
-            self._shelves[encoder, precision] = _Shelf(cache_root() / key, f"{name}, {precision}")
+            self._shelves[encoder, precision] = Shelf(key, f"{name}, {precision}", self.images, self.required)
         return self._shelves[encoder, precision]
 
-    def _one(self, shelf: "_Shelf", encoder: Encoder, pixels: Tensor) -> list[Tensor]:
+    def _one(self, shelf: "Shelf", encoder: Encoder, pixels: Tensor) -> list[Tensor]:
         """Maps (h', w', C) on the host: that order is the one that the layers after them work in."""
-        file = shelf.path / f"{tensors_digest({'pixels': pixels})[:32]}.safetensors"
-        shelf.asked += 1
-        with suppress(OSError, SafetensorError, KeyError):  # absent or damaged: it is computed again
-            stored = load_file(file)
-            return [stored[str(level)] for level in range(len(encoder.channels))]
+        digest, levels = tensors_digest({"pixels": pixels}), [str(level) for level in range(len(encoder.channels))]
+        if (stored := shelf.load(digest)).keys() >= set(levels):
+            return [stored[level] for level in levels]
         largest = torch.finfo(self.dtype).max
         maps = [level[0].permute(1, 2, 0).float().clamp(-largest, largest) for level in encoder(pixels[None])]
         maps = [level.to(self.dtype).cpu().contiguous() for level in maps]
-        if shelf.writable:
-            self._store(shelf, file, save({str(level): tensor for level, tensor in enumerate(maps)}))
+        shelf.store(digest, dict(zip(levels, maps, strict=True)))
         return maps
 
-    def _store(self, shelf: "_Shelf", file: Path, content: bytes) -> None:
+
+class Shelf:
+    """One folder of the cache, with a file of tensors for each digest.
+
+    Args:
+        key: JSON with all else that the tensors depend on.
+        about: For `segdepth cache list`.
+        images, required: As for `FeatureCache`.
+    """
+
+    def __init__(self, key: Sequence[object], about: str, images: int, required: bool) -> None:
+        self._path, self._about = cache_root() / json_digest(key, 16), about
+        self._left, self._required = images, required
+        self._opened, self._writable = False, True
+
+    def load(self, digest: str) -> dict[str, Tensor]:
+        """On the host; empty if the file is absent or damaged."""
+        self._left -= 1
+        with suppress(OSError, SafetensorError):
+            return load_file(self._file(digest))
+        return {}
+
+    def store(self, digest: str, tensors: dict[str, Tensor]) -> None:
+        """What `load` has just failed to find."""
+        if not self._writable:
+            return
+        content = save(tensors)
         try:
-            if not shelf.checked:
-                shelf.open(len(content) * max(1, self.images - shelf.asked + 1))
-            with atomic(file) as temporary:
+            if not self._opened:
+                self._open(len(content) * max(1, self._left + 1))
+            with atomic(self._file(digest)) as temporary:
                 temporary.write_bytes(content)
         except OSError as error:
             problem = (
                 f"The feature cache in {cache_root()} cannot be written: {error.strerror or error}. "
                 f"Run `segdepth cache clear`, or set {CACHE_VARIABLE} to a folder on another disk."
             )
-            if self.required:
+            if self._required:
                 raise SegdepthError(problem) from error
             log.warning("%s Going on without it.", problem)
-            shelf.writable = False
+            self._writable = False
 
+    def _file(self, digest: str) -> Path:
+        return self._path / f"{digest[:32]}.safetensors"
 
-@dataclass
-class _Shelf:
-    path: Path
-    about: str
-    asked: int = 0
-    checked: bool = False
-    writable: bool = True
-
-    def open(self, needed: int) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        free = shutil.disk_usage(self.path.parent).free
+    def _open(self, needed: int) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(self._path.parent).free
         if free < needed + _SPARE_BYTES:
             raise OSError(f"it needs {(needed + _SPARE_BYTES) / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
         if needed > 1e9:
-            log.info("Caching up to %.1f GB of features in %s", needed / 1e9, self.path)
-        write_json(self.path / _ABOUT, {"format": FORMAT, "about": self.about})
-        self.checked = True
+            log.info("Caching up to %.1f GB of features in %s", needed / 1e9, self._path)
+        write_json(self._path / _ABOUT, {"format": FORMAT, "about": self._about})
+        self._opened = True
 
 
 @dataclass(frozen=True)

@@ -197,6 +197,11 @@ def _check_samples(samples: object, models: Sequence[Model]) -> None:
             f"samples = {samples} asks for MC dropout, but the dropout rate of {models[0].name} is 0, "
             "so all samples would be equal. Leave it out, or train with mc_dropout = 0.2."
         )
+    if len(models) == 1 and models[0].calibration and samples != models[0].samples:
+        log.warning(
+            "%s was calibrated with %d samples, so its promises do not hold for %d. Calibrate it with --samples %d.",
+            *(models[0].name, models[0].samples, samples, samples),
+        )
 
 
 def _intake(model: Model, inputs: Inputs) -> Intake:

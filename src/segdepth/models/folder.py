@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -80,7 +81,7 @@ def finish_model(folder: OutputFolder, model: Model, recipe: Mapping[str, Any]) 
     domain, depths = model.domain, model.domain.depth_range
     stored = StoredModel(
         format=FORMAT,
-        method=model.method,
+        method=replace(model, recipe=recipe).method,
         members=len(model.members),
         samples=model.samples,
         intake=model.intake,

@@ -75,6 +75,13 @@ def read_members(path: Path, count: int) -> tuple[Network, ...]:
     return tuple(networks)
 
 
+def first_encoder(path: Path) -> str:
+    """What a recipe's `encoder` must say for that of a model folder's first member."""
+    file = path / "member-0.json"
+    weights = parse(StoredMember, read_json(file), file).encoder.weights
+    return str(path / weights) if isinstance(weights, str) else weights.name
+
+
 def _write_encoder(folder: OutputFolder, encoder: Encoder) -> str:
     # transformers writes the names that the hub's files have, and converts from those in every later release.
     name = f"encoder-{encoder.digest()[:12]}"

@@ -65,15 +65,22 @@ class Model:
     @property
     def method(self) -> str:
         """How it is sampled, in words."""
-        network = self.members[0]
+        kinds = list(dict.fromkeys(map(self._sampling, self.members)))
+        if len(self.members) == 1:
+            return kinds[0] or ("single-pass student" if "student_of" in self.recipe else "single pass")
+        ensemble = f"deep ensemble of {len(self.members)} members"
+        if len(kinds) > 1:
+            return f"{ensemble} ({', '.join(kind or 'single pass' for kind in kinds)})"
+        return f"{ensemble}; {kinds[0]}" if kinds[0] else ensemble
+
+    def _sampling(self, network: Network) -> str:
+        """Empty for a single pass."""
         heads, rate = network.architecture.heads, network.architecture.mc_dropout
-        parts = [f"deep ensemble of {len(self.members)} members"] if len(self.members) > 1 else []
-        if heads > 1:
-            parts.append(f"sub-ensemble of {heads} heads")
+        parts = [f"sub-ensemble of {heads} heads"] if heads > 1 else []
         if rate:
             where = " after the frozen encoder" if network.encoder.frozen else ""
             parts.append(f"MC dropout at {100 * rate:g} %{where}, {self.samples} samples")
-        return "; ".join(parts) or "single pass"
+        return "; ".join(parts)
 
     @classmethod
     def of(cls, network: Network) -> "Model":

@@ -1,23 +1,20 @@
 """A teacher's answers for fixed views, kept on disk beside the features."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib.metadata import version
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
 from torch import Tensor
 
-from segdepth.core.digests import json_digest, tensors_digest
-from segdepth.inference.cache import FeatureCache, _Shelf, cache_root
+from segdepth.core.digests import tensors_digest
+from segdepth.inference.cache import Shelf
 from segdepth.models.encoder import Encoder
 from segdepth.training.distillation.teacher import Answers, Teacher
 
 FORMAT = 1
 
 
-class AnswerCache(FeatureCache):
+class AnswerCache:
     """One file for each view, with the probabilities in float16. An answer is the same whether it was stored or not.
 
     Args:
@@ -26,11 +23,10 @@ class AnswerCache(FeatureCache):
     """
 
     def __init__(self, teacher: Teacher, images: int, encoder: Encoder, precision: str) -> None:
-        super().__init__(images, required=True)
         self.teacher, self.encoder = teacher, encoder
         about = teacher.description
-        key = json_digest([FORMAT, version("segdepth"), about["digest"], encoder.digest(), precision], 16)
-        self.shelf = _Shelf(cache_root() / key, f"the answers of the teacher {about['name']}")
+        key = [FORMAT, version("segdepth"), about["digest"], encoder.digest(), precision]
+        self.shelf = Shelf(key, f"the answers of the teacher {about['name']}", images, required=True)
 
     def answers(self, images: Tensor, size: tuple[int, int], features: Sequence[Tensor]) -> Answers:
         """For uint8 (B, H, W, 3) and the encoder's maps of them."""
@@ -44,14 +40,13 @@ class AnswerCache(FeatureCache):
         return Answers(**maps)
 
     def _maps(self, image: Tensor, size: tuple[int, int], features: Sequence[Tensor]) -> dict[str, Tensor]:
-        file = self.shelf.path / f"{tensors_digest({'image': image}, size)[:32]}.safetensors"
-        self.shelf.asked += 1
-        with suppress(OSError, SafetensorError):  # absent or damaged: it is computed again
-            return load_file(file)
+        digest = tensors_digest({"image": image}, size)
+        if stored := self.shelf.load(digest):
+            return stored
         maps = {
             name: (tensor.half() if name == "probs" else tensor).cpu().contiguous()
             for name, tensor in vars(self.teacher(image[None], size, {self.encoder: features})).items()
             if tensor is not None
         }
-        self._store(self.shelf, file, save(maps))
+        self.shelf.store(digest, maps)
         return maps

@@ -10,7 +10,7 @@ import torch
 from lightning_fabric import Fabric
 
 from segdepth.core.devices import choose_device
-from segdepth.core.domain import Domain, class_mismatch
+from segdepth.core.domain import Domain, check_classes
 from segdepth.core.errors import SegdepthError
 from segdepth.core.output import claim, require_apart
 from segdepth.core.progress import track
@@ -24,8 +24,8 @@ from segdepth.models.network import Network
 from segdepth.training.distillation.cache import AnswerCache
 from segdepth.training.distillation.frames import find_unlabelled, student_parts
 from segdepth.training.distillation.objective import StudentObjective
-from segdepth.training.distillation.recipe import RecordedRecipe, StudentRecipe, student_recipe
-from segdepth.training.distillation.teacher import Teacher, stored_recipe
+from segdepth.training.distillation.recipe import RecordedRecipe, StudentRecipe, stored_recipe, student_recipe
+from segdepth.training.distillation.teacher import Teacher
 from segdepth.training.distillation.views import StudentViews, unlabelled_slots
 from segdepth.training.log import require_tensorboard
 from segdepth.training.loop import MemberTraining
@@ -114,11 +114,8 @@ def _domains(recipe: Recipe, teacher: Teacher, data: Domain) -> tuple[Domain, Do
     if "depth" not in tasks:
         taught, data = (replace(domain, depth_range=None) for domain in (taught, data))
     if taught.classes and data.classes:
-        counts = f"{name} predicts {len(taught.classes)} classes, and {data.name} has {len(data.classes)}"
-        same = len(taught.classes) == len(data.classes)
-        if problem := class_mismatch(taught, name, data, data.name) if same else counts:
-            remedy = ", or pass --set 'tasks=[depth]'" if taught.has_depth else ""
-            raise SegdepthError(f"{problem}. Fine-tune the teacher on this dataset first{remedy}.")
+        remedy = "Fine-tune the teacher on this dataset first" + ", or pass --set 'tasks=[depth]'" * taught.has_depth
+        check_classes(taught, name, data, remedy, same_names=True)
     named = data if data.classes else taught
     return Domain(data.name, named.classes, named.colours, data.depth_range or taught.depth_range), data
 

@@ -6,10 +6,15 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
+from segdepth.core.errors import SegdepthError
 from segdepth.core.settings import Settings, parse
+from segdepth.models.folder import MODEL_FILE
+from segdepth.models.members import first_encoder
+from segdepth.models.model import Model
 from segdepth.training.recipe import Recipe
 from segdepth.training.recipe_files import apply_changes, recipe_content
 
+_CROP = (512, 512)  # for a checkpoint that names no size
 _ARCHITECTURE = ("encoder", "pretrained", "layers", "neck", "init")
 _SINGLE_PASS = {"members": 1, "folds": 0, "heads": 1, "mc_dropout": 0}
 
@@ -59,6 +64,21 @@ class RecordedRecipe(StudentRecipe):
     student_of: dict[str, str]
 
 
+def stored_recipe(name: str | Path, model: Model) -> dict[str, Any]:
+    """The recipe that a model records, or the first of joined ones. Without any, the paper's at the model's size."""
+    recipe = model.recipe
+    while recipe.get("joined"):
+        recipe = recipe["joined"][0]
+    if recipe:
+        return dict(recipe)
+    return {
+        "encoder": first_encoder(Path(name)) if (Path(name) / MODEL_FILE).exists() else str(name),
+        "frozen": model.members[0].encoder.frozen,
+        "input": model.intake.model_dump(mode="json"),
+        "augment": {"crop": model.intake.size or _CROP},
+    }
+
+
 def student_recipe(
     teachers: dict[str, Any], given: str | Path | Recipe | None, changes: Sequence[str]
 ) -> StudentRecipe:
@@ -67,6 +87,7 @@ def student_recipe(
     theirs = parse(Recipe, own, "The teacher's recipe")
     if given is None:
         content, source = theirs.model_dump(mode="json"), "The teacher's recipe"
+        content["init"] = _kept_init(theirs.init, changes)
     elif isinstance(given, Recipe):
         content, source = given.model_dump(mode="json"), "The student's recipe"
     else:
@@ -80,3 +101,16 @@ def student_recipe(
     same = all(getattr(recipe, key) == getattr(theirs, key) for key in _ARCHITECTURE)
     settings = recipe.distill.model_copy(update={"start": "teacher" if same else "recipe"})
     return recipe.model_copy(update={"distill": settings})
+
+
+def _kept_init(init: str, changes: Sequence[str]) -> str:
+    """A fine-tuned teacher's `init` would silently override every change to the student's network."""
+    keys = {change.partition("=")[0].partition(".")[0].strip() for change in changes}
+    if "encoder" in keys:
+        return ""
+    if init and "init" not in keys and (unused := sorted(keys.intersection(_ARCHITECTURE))):
+        raise SegdepthError(
+            f"The teacher was fine-tuned from {init}, which gives the student its network, so {unused[0]} would not "
+            "be used. For another network, also pass --set encoder=NAME, or a --recipe."
+        )
+    return init

@@ -18,8 +18,6 @@ from segdepth.models.intake import Intake
 from segdepth.models.model import Model
 from segdepth.models.network import Network
 
-_CROP = (512, 512)  # for a checkpoint that names no size
-
 
 @dataclass(frozen=True)
 class Answers:
@@ -65,18 +63,6 @@ class Teacher:
         """Maps at `size` for uint8 (B, H, W, 3). `known` has the features of these images that are at hand."""
         fused = fuse(draw_samples(self.predictor, images, _Known(known)), size)
         return Answers(fused.probs, fused.depth, fused.depth_var)
-
-
-def stored_recipe(name: str | Path, model: Model) -> dict[str, Any]:
-    """The recipe that a model records. One that has none gets the paper's, at its own size."""
-    if model.recipe:
-        return dict(model.recipe)
-    return {
-        "encoder": str(name),
-        "frozen": model.members[0].encoder.frozen,
-        "input": model.intake.model_dump(mode="json"),
-        "augment": {"crop": model.intake.size or _CROP},
-    }
 
 
 class _Known(FeatureCache):

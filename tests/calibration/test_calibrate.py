@@ -182,6 +182,9 @@ def test_what_cannot_be_had_is_said(cli, trained, data, tmp_path):
     answer = segdepth.load(tmp_path / "few")(tiny.images()[0])
     assert (answer.set_size, answer.depth_low, answer.unfamiliar) == (None, None, None)
     assert not answer.labels_trusted.any()
+    cli("predict", next(data.rglob("image/*/*.png")), "--model", tmp_path / "few", "--out", tmp_path / "out")
+    (entry,) = json.loads((tmp_path / "out/predictions.json").read_text())["images"].values()
+    assert (entry["unfamiliar"], entry["unfamiliarity"]) == (False, None)
 
     hard = cli("calibrate", trained, "--data", data, "--split", "test", "--out", tmp_path / "hard")
     assert "The risk 0.1 cannot be met for depths" in hard.err

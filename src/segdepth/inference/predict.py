@@ -104,7 +104,8 @@ def _write(predictor: Predictor, image: Tensor, folder: OutputFolder, id: str, k
 
 def _alarm(prediction: Prediction, id: str) -> dict[str, Any]:
     if prediction.unfamiliar is None or prediction.unfamiliarity is None:
-        return {}
+        # With too few frames for an alarm, only never raising one keeps the rate of false alarms.
+        return {"unfamiliar": False, "unfamiliarity": None} if prediction.calibration else {}
     if unfamiliar := bool(prediction.unfamiliar):
         log.warning("The image %s is unlike the model's training data, so its uncertainties may be too low.", id)
     return {"unfamiliar": unfamiliar, "unfamiliarity": round(float(prediction.unfamiliarity), 4)}

@@ -3,6 +3,7 @@ import pickle
 import torch
 import torch.nn.functional as F
 
+from segdepth.data import shrunk
 from segdepth.data.check import open_split
 from segdepth.data.shrunk import Shrunk
 
@@ -15,6 +16,13 @@ def test_truth_is_copied_and_the_frame_is_still_recognised(streets):
         assert torch.equal(getattr(small, name).float(), nearest)
     assert small.image.shape == (20, 40, 3) and small.digest() == whole.digest()
     assert torch.equal(Shrunk.of(split, 49)[1].image, whole.image)
+
+
+def test_all_splits_share_one_budget(streets, monkeypatch):
+    monkeypatch.setattr(shrunk, "_all_kept", {})
+    monkeypatch.setattr(shrunk, "_KEPT_PIXELS", 5 * 20 * 40)
+    splits = [Shrunk.of(open_split(streets), 20) for _ in range(2)]
+    assert [len(list(split)) for split in splits] == [4, 4] and [len(split.kept) for split in splits] == [4, 1]
 
 
 def test_scenes_stay_in_memory_but_do_not_travel(streets):

@@ -1,6 +1,8 @@
-"""Jobs that do little, in a module that other processes can import."""
+"""Small studies, jobs that do little and scripts in place of Slurm, in a module that other processes can import."""
 
+import json
 import os
+import shlex
 import signal
 import time
 from dataclasses import dataclass
@@ -9,14 +11,41 @@ from typing import ClassVar
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.stopping import Stopped, stop_requested
+from segdepth.study.listing import list_jobs
 from segdepth.study.opening import open_study
+from segdepth.study.records import Records
 
+HOSTILE = "<b>&_=1+1"
+ENSEMBLE = "scores/seed-0/joint-deep-ensemble"
 SMALL = ['models=["joint"]', "methods.mc_dropout=[]", "methods.heads=0", "methods.members=2", "methods.curve=[]"]
 SMALL += ["methods.student=false", "fog.simulated=[]", "rain.simulated=[]", "slurm.gpus=0"]
+PROGRAMS = {
+    "sbatch": """[ -e refuse ] && { echo "sbatch: error: invalid partition specified: x" >&2; exit 1; }
+        id=$(($(ls scripts | wc -l) + 1)); cp "$1" scripts/$id; echo "$id|PENDING|Priority" > queue/$id
+        echo Submitted batch job $id""",
+    "squeue": "[ -e down ] && exit 1; cat queue/* 2>/dev/null; true",
+    "scancel": "shift; for id; do rm queue/$id; done",
+    "sacct": "cat accounts",
+    "srun": "exit 1",
+}
 
 
 def small_study(streets, quick, out, *changes):
     return open_study("demo", streets, out, [*SMALL, *(f"training.{change}" for change in quick), *changes], "cpu")
+
+
+def scores(folder):
+    content = json.loads((folder / "scores.json").read_text())
+    return {key: content[key] for key in ("segmentation", "depth", "joint")}
+
+
+def left(study):
+    records = Records(study)
+    return {job.name: state for job in list_jobs(study) if (state := records.status(job).state) != "done"}
+
+
+def command(data, changes, out, *more):
+    return ["study", "demo", "--data", data, "--out", out, *(f"--set={change}" for change in changes), *more]
 
 
 def until(condition):
@@ -28,6 +57,30 @@ def until(condition):
 
 def importable(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder = folder
+        for name in ("bin", "scripts", "queue"):
+            (folder / name).mkdir(parents=True)
+        for name, text in PROGRAMS.items():
+            (folder / "bin" / name).write_text(f"#!/bin/sh\ncd {shlex.quote(str(folder))}\n{text}\n")
+            (folder / "bin" / name).chmod(0o755)
+
+    def queue(self):
+        return sorted(int(file.name) for file in (self.folder / "queue").iterdir())
+
+    def set(self, id, state):
+        file = self.folder / "queue" / str(id)
+        file.write_text(f"{id}|{state}|None\n") if state else file.unlink()
+
+    def lines(self, id):
+        return (self.folder / "scripts" / str(id)).read_text().splitlines()
+
+    def options(self, id):
+        words = [shlex.split(line[8:]) for line in self.lines(id) if line.startswith("#SBATCH ")]
+        return dict(word[2:].partition("=")[::2] for (word,) in words)
 
 
 @dataclass(frozen=True)

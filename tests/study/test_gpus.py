@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from study.stand_ins import Act, importable, small_study, until
+from study.stand_ins import SMALL, Act, command, importable, small_study, until
 
 from segdepth.core.errors import SegdepthError
+from segdepth.study import gpus as runner
 from segdepth.study.gpus import choose_seats, run_on_seats
-from segdepth.study.listing import list_jobs
 from segdepth.study.records import Records
 from segdepth.study.worker import Seat
 
@@ -79,17 +79,25 @@ def test_mistakes(four_gpus, monkeypatch):
 
 def test_jobs_run_side_by_side_and_a_death_or_a_failure_stops_no_other(study, caplog):
     caplog.set_level(logging.INFO, "segdepth")
-    dies, real = Act("dies", "die"), list_jobs(study)[:2]
+    dies = Act("dies", "die")
     pair = [Act("left", "meet right"), Act("right", "meet left")]
-    jobs = [*pair, dies, Act("orphan", needs=(dies,)), *real, Act("fails", "fail", needs=(real[1],))]
+    jobs = [*pair, dies, Act("orphan", needs=(dies,)), Act("fails", "fail", needs=(pair[1],))]
     run_on_seats(study, jobs, SEATS)
 
     statuses = [Records(study).status(job) for job in jobs]
-    assert [status.state for status in statuses] == ["done", "done", "failed", "blocked", "done", "done", "failed"]
+    assert [status.state for status in statuses] == ["done", "done", "failed", "blocked", "failed"]
     assert "was killed" in statuses[2].reason and "told to fail" in statuses[-1].reason
     assert [(study.out / job.name / "result").read_text() for job in pair] == ["cpu 5", "cpu 7"]
     assert {"[GPU 0] Running left", "[GPU 1] Running right"} <= set(caplog.messages)
     assert os.environ.get("CUDA_VISIBLE_DEVICES") not in ("5", "7")
+
+
+def test_the_command_runs_its_jobs_on_the_gpus_that_it_names(four_gpus, quick, cli, no_report, monkeypatch):
+    monkeypatch.setattr(runner, "Seat", lambda label, device, visible: Seat(label, "cpu", visible))
+    changes = [*SMALL, *(f"training.{change}" for change in quick)]
+    ended = cli(*command(four_gpus.data, changes, four_gpus.out, "--gpus", "2,", "--only", "scores/*single"))
+    assert ended.code == 0 and "Jobs: 2 done" in ended.out
+    assert "[GPU 2] Running scores/seed-0/joint-single" in ended.err
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

@@ -63,8 +63,14 @@ def test_only_takes_the_named_jobs_and_what_they_need(streets):
     names = ["joint-member-01", "joint-member-02", "joint-student", "joint-student"]
     assert [job.name.rpartition("/")[2] for job in chosen] == names
     assert select(jobs, ["models"]) == select(jobs, ["models/*"]) == [job for job in jobs if "models/" in job.name]
+    assert select(jobs, ["seed-0"]) == jobs
     with pytest.raises(SegdepthError, match="--only nothing matches no job"):
         select(jobs, ["nothing"])
+
+
+def test_no_two_splits_share_a_job(streets):
+    jobs = jobs_of("demo", streets, 'fog.splits=["軽霧", "濃霧", "fog-and-rain"]', 'rain.splits=["fog-and-rain"]')
+    assert len({job.condition for job in jobs if isinstance(job, Score) and job.condition.split}) == 4
 
 
 def test_paths_are_beside_the_plan_and_those_of_set_beside_the_user(tmp_path, monkeypatch, cli):
@@ -84,6 +90,7 @@ def test_paths_are_beside_the_plan_and_those_of_set_beside_the_user(tmp_path, mo
         ("methods.member=3", "did you mean methods.members"),
         ("methods.members=1", "members = 1 is the single pass"),
         ("methods.members=0", "set curve = "),
+        ("epochs=4", r"Write training\.epochs instead"),
         ("training.heads=4", "the plan decides heads"),
         ("training.epoch=4", r"with \[training\]: epoch is no setting"),
         ("student.distill.k=4", r"with \[student\]: distill.k is no setting"),

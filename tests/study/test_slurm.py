@@ -1,12 +1,12 @@
 """submitit's real Slurm executor, with scripts in place of Slurm's programs. No job starts here."""
 
-import os
 import shlex
+import shutil
 import sys
 from dataclasses import replace
 
 import pytest
-from study.stand_ins import Act, small_study
+from study.stand_ins import SMALL, Act, command, small_study
 
 from segdepth.core.errors import SegdepthError
 from segdepth.study.lease import hold
@@ -15,48 +15,9 @@ from segdepth.study.records import Records
 from segdepth.study.running import run_here
 from segdepth.study.slurm import submit
 
-PROGRAMS = {
-    "sbatch": """[ -e refuse ] && { echo "sbatch: error: invalid partition specified: x" >&2; exit 1; }
-        id=$(($(ls scripts | wc -l) + 1)); cp "$1" scripts/$id; echo "$id|PENDING|Priority" > queue/$id
-        echo Submitted batch job $id""",
-    "squeue": "[ -e down ] && exit 1; cat queue/* 2>/dev/null; true",
-    "scancel": "shift; for id; do rm queue/$id; done",
-    "sacct": "cat accounts",
-    "srun": "exit 1",
-}
 FIRST, OTHER = Act("first"), Act("other")
 SECOND = Act("second", needs=(FIRST,))
 JOBS = [FIRST, SECOND, OTHER]
-
-
-class Cluster:
-    def __init__(self, folder):
-        self.folder = folder
-        for name in ("bin", "scripts", "queue"):
-            (folder / name).mkdir(parents=True)
-        for name, text in PROGRAMS.items():
-            (folder / "bin" / name).write_text(f"#!/bin/sh\ncd {shlex.quote(str(folder))}\n{text}\n")
-            (folder / "bin" / name).chmod(0o755)
-
-    def queue(self):
-        return sorted(int(file.name) for file in (self.folder / "queue").iterdir())
-
-    def set(self, id, state):
-        file = self.folder / "queue" / str(id)
-        file.write_text(f"{id}|{state}|None\n") if state else file.unlink()
-
-    def lines(self, id):
-        return (self.folder / "scripts" / str(id)).read_text().splitlines()
-
-    def options(self, id):
-        words = [shlex.split(line[8:]) for line in self.lines(id) if line.startswith("#SBATCH ")]
-        return dict(word[2:].partition("=")[::2] for (word,) in words)
-
-
-@pytest.fixture
-def cluster(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path / "cluster" / "bin"), prepend=os.pathsep)
-    return Cluster(tmp_path / "cluster")
 
 
 @pytest.fixture
@@ -99,9 +60,6 @@ def test_a_users_text_stays_text(cluster, plan):
     for change in ("slurm.partition=a\ntouch x", 'slurm.options.qos="a\\ntouch x"'):
         with pytest.raises(SegdepthError, match="line breaks"):
             plan(change)
-    for out in ("a\ntouch x", "50%just"):
-        with pytest.raises(SegdepthError, match="Rename it"):
-            submit(plan(out=out), [FIRST])
 
 
 @pytest.mark.parametrize(
@@ -169,23 +127,52 @@ def test_nothing_is_submitted_twice_while_slurm_is_silent(cluster, plan):
         submit(study, [FIRST])
 
 
-def test_mistakes_show_before_anything_is_queued(cluster, plan, monkeypatch, tmp_path):
+def test_a_copy_of_a_study_leaves_the_jobs_of_the_original_alone(cluster, plan):
+    submit(study := plan(), [FIRST])
+    shutil.copytree(study.out, (copy := plan(out="copy")).out)
+    assert states(copy, [FIRST]) == ["to do"]
+    submit(copy, [Act("first", "otherwise")])
+    assert cluster.queue() == [1, 2] and states(study, [FIRST]) == ["queued"]
+
+
+@pytest.fixture
+def slurm(cli, streets, quick, tmp_path, tables):
+    changes = [*SMALL, *(f"training.{change}" for change in quick)]
+    return lambda *more: cli(*command(streets, changes, tmp_path / "study", "--slurm", *more))
+
+
+def test_the_command_submits_and_then_shows_the_states(cluster, slurm):
+    def queued():
+        return [cluster.options(id)["comment"] for id in cluster.queue()]
+
+    assert slurm().code == 0 and len(queued()) == 9 and queued()[-1] == "the report"
+    cluster.set(1, "RUNNING")
+    shown = slurm()
+    assert "running (Slurm job 1 RUNNING)" in shown.out and "Jobs: 1 running, 7 queued" in shown.out
+    assert cluster.queue()[-1] == 9
+
+    slurm("--set=scoring.protocol=paper")  # only the report changes
+    assert cluster.queue()[-2:] == [8, 10]
+    slurm("--set=scoring.protocol=paper", "--no-images")
+    assert cluster.queue() == [1, 2, 3, 4, 7, 8, 11]
+
+
+def test_mistakes_show_before_anything_is_queued(cluster, slurm, monkeypatch, tmp_path):
     mistakes = {
-        "training.encoder=missing": "encoder 'missing'",
-        'rain.splits=["rainy"]': "rainy",
-        "slurm.gpus=4": "training.devices",
-        "slurm.options.signal=1": "sets signal",
+        "--set=training.encoder=missing": "encoder 'missing'",
+        '--set=rain.splits=["rainy"]': "rainy",
+        "--set=slurm.gpus=4": "training.devices",
+        "--set=slurm.options.signal=1": "sets signal",
+        "--gpus=2": "slurm.gpus in the plan",
+        f"--out={tmp_path}/a\ntouch x": "Rename it",
+        f"--out={tmp_path}/50%just": "Rename it",
     }
-    for change, message in mistakes.items():
-        with pytest.raises(SegdepthError, match=message):
-            submit(plan(change), JOBS)
+    for option, message in mistakes.items():
+        assert message in slurm(option).err
+    assert [folder.name for folder in tmp_path.iterdir()] == ["cluster"]
     (cluster.folder / "refuse").touch()
-    with pytest.raises(SegdepthError, match="refused first: invalid partition"):
-        submit(plan(), JOBS)
-    assert cluster.queue() == []
+    assert "refused models/seed-0/joint-member-01: invalid partition" in slurm().err and cluster.queue() == []
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(SegdepthError, match="login node"):
-        submit(plan(), JOBS)
+    assert "login node" in slurm().err
     monkeypatch.setitem(sys.modules, "submitit", None)
-    with pytest.raises(SegdepthError, match=r"segdepth\[slurm\]"):
-        submit(plan(), JOBS)
+    assert "segdepth[slurm]" in slurm().err

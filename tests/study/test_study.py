@@ -1,9 +1,9 @@
 import contextlib
 import csv
-import json
 import shutil
 
 import pytest
+from study.stand_ins import ENSEMBLE, HOSTILE, command, left, scores
 
 from segdepth import load
 from segdepth.data.check import open_split
@@ -13,57 +13,15 @@ from segdepth.evaluation import loop
 from segdepth.evaluation.evaluate import evaluate
 from segdepth.metrics.settings import Scoring
 from segdepth.study import jobs as kinds
-from segdepth.study.conduct import Choice, conduct
+from segdepth.study.checking import check_data
 from segdepth.study.listing import list_jobs
-from segdepth.study.opening import check_data, open_study
+from segdepth.study.opening import open_study
 from segdepth.study.records import Records
 from segdepth.study.report.contrasts import change_in_weather
 from segdepth.study.report.outcomes import Outcomes
 from segdepth.study.running import run_here
 from segdepth.training import checkpoint
 from segdepth.training.loop import MemberTraining
-
-HOSTILE = "<b>&_=1+1"
-ENSEMBLE = "scores/seed-0/joint-deep-ensemble"
-
-
-@pytest.fixture(scope="module")
-def data(streets, tmp_path_factory):
-    folder = shutil.copytree(streets, tmp_path_factory.mktemp("data") / "streets")
-    described = (folder / "dataset.toml").read_text()
-    (folder / "dataset.toml").write_text(described.replace('"road"', f'"{HOSTILE}"'))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def changes(quick):
-    plan = ["models=[segmentation, joint]", "methods.mc_dropout=[]", "methods.heads=0", "methods.curve=[2]"]
-    return [*plan, "rain.simulated=[]", "fog.every=2", *(f"training.{change}" for change in quick)]
-
-
-@pytest.fixture(scope="module")
-def finished(data, changes, tmp_path_factory):
-    study = open_study("demo", data, tmp_path_factory.mktemp("study"), changes, "cpu")
-    statuses, _ = conduct(study, Choice())
-    assert {status.state for status in statuses.values()} == {"done"}
-    return study
-
-
-@pytest.fixture
-def again(finished, data, changes, tmp_path):
-    """Opens a copy of the finished study, with further changes."""
-    shutil.copytree(finished.out, tmp_path / "out")
-    return lambda *more: open_study("demo", data, tmp_path / "out", [*changes, *more], "cpu")
-
-
-def scores(folder):
-    content = json.loads((folder / "scores.json").read_text())
-    return {key: content[key] for key in ("segmentation", "depth", "joint")}
-
-
-def left(study):
-    records = Records(study)
-    return {job.name: state for job in list_jobs(study) if (state := records.status(job).state) != "done"}
 
 
 def run(study):
@@ -75,8 +33,9 @@ def table(out, name):
         return list(csv.reader(file))
 
 
-def command(data, changes, out, *more):
-    return ["study", "demo", "--data", data, "--out", out, *(f"--set={change}" for change in changes), *more]
+@pytest.fixture(autouse=True)
+def _evaluate_draws_no_report(monkeypatch):
+    monkeypatch.setattr("segdepth.evaluation.evaluate.report_result", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -131,13 +90,14 @@ def test_a_change_touches_only_the_jobs_that_it_shapes(again):
 def test_work_for_other_settings_is_kept_and_comes_back(again, monkeypatch):
     changed, member = again("training.epochs=1"), "models/seed-0/joint-member-01"
     weights = next((changed.out / member).glob("member-0*.safetensors"))
-    before = weights.read_bytes()
+    before, seconds = weights.read_bytes(), Records(changed).read(list_jobs(changed)[0]).seconds
     run_here(changed, list_jobs(changed)[:2])
     assert weights.read_bytes() != before
     monkeypatch.setattr(MemberTraining, "run", None)
     monkeypatch.setattr(loop, "_add", None)
     run(again())
     assert weights.read_bytes() == before and left(again()) == {}
+    assert Records(again()).read(list_jobs(again())[0]).seconds > seconds
 
 
 def test_a_study_that_is_stopped_again_and_again_ends_with_the_same_results(

@@ -43,7 +43,7 @@ def study(
     statuses, verdicts = conduct(opened, choice, gpus=gpus, slurm=slurm)
     if open_jobs := {name: status for name, status in statuses.items() if status.state != "done"}:
         console.print_table(["job", "state"], [[name, _state(status)] for name, status in open_jobs.items()])
-    for verdict in verdicts if not open_jobs else ():
+    for verdict in () if open_jobs or only else verdicts:
         console.out.print(f"{verdict.tag.capitalize()}: {verdict.claim}")
     states = Counter(status.state for status in statuses.values())
     console.out.print("Jobs: " + ", ".join(f"{count} {state}" for state, count in states.items()))
@@ -66,6 +66,9 @@ def _print_forecast(statuses: Mapping[str, "Status"], forecast: "Forecast") -> N
     if forecast.features.size:
         rows.append(["the feature cache, if it is empty", "", *cells(forecast.features)])
     console.print_table(["job", "state", "time", "disk"], rows)
+    if not forecast.jobs:
+        console.out.print(f"All {len(statuses)} jobs are done.")
+        return
     total = sum(forecast.jobs.values(), forecast.features)
     console.out.print(
         f"{len(forecast.jobs)} of {len(statuses)} jobs are left. One after the other on this machine, they take about "

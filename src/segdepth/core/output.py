@@ -76,9 +76,8 @@ def claim(
     path.mkdir(parents=True, exist_ok=True)
     with _locked(path, patience):
         earlier, files = _read_ledger(path)
-        for leftover in path.rglob(f"{PARTIAL_PREFIX}*") if earlier else ():
-            if leftover.is_file() and _nearest_claim(leftover) == path:
-                leftover.unlink()
+        if earlier:
+            _remove_leftovers(path, files)
         overwrite = overwrite and not (adds and earlier == header)
         if overwrite:
             _remove(path, files)
@@ -131,6 +130,16 @@ def _read_ledger(path: Path) -> tuple[dict[str, Any] | None, set[str]]:
         raise SegdepthError(f"{path / _LEDGER} is damaged. Choose another --out, or delete that folder.")
     check_format(entries[0].get("format"), FORMAT, path / _LEDGER)
     return entries[0], {name for name in entries[1:] if isinstance(name, str)}
+
+
+def _remove_leftovers(path: Path, files: set[str]) -> None:
+    """Only beside our own files: in another subfolder, such as a study's jobs/, another process may be writing."""
+    root = path.resolve()
+    for folder in {path, *((path / name).parent for name in files)}:
+        if os.path.isdir(folder) and folder.resolve().is_relative_to(root):  # noqa: PTH112 (any length)
+            for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
+                if leftover.is_file() and _nearest_claim(leftover) == path:
+                    leftover.unlink()
 
 
 def _nearest_claim(file: Path) -> Path | None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from typing import Any, overload
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -10,14 +11,19 @@ from PIL import Image
 from segdepth.core.scene import Scene
 from segdepth.data.dataset import Split
 
-_KEPT_PIXELS = 2**27  # 1.2 GB with both truths
+_KEPT_PIXELS = 2**27  # in all splits together: 1.2 GB with both truths
 
 
 class _Kept(dict[str, Scene]):
-    pixels = 0
+    def __init__(self) -> None:
+        self.pixels = 0
+        _all_kept[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Kept, ()  # another process reads for itself
+
+
+_all_kept: WeakValueDictionary[int, _Kept] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +47,7 @@ class Shrunk(Split):
         if self.ids[index] in self.kept:
             return self.kept[self.ids[index]]
         scene = shrink(super().__getitem__(index), self.height)
-        if self.kept.pixels < _KEPT_PIXELS:
+        if sum(kept.pixels for kept in _all_kept.values()) < _KEPT_PIXELS:
             self.kept[scene.id] = scene
             self.kept.pixels += scene.image.shape[0] * scene.image.shape[1]
         return scene

@@ -9,14 +9,25 @@ from pathlib import Path
 from segdepth.core.devices import choose_device
 from segdepth.core.errors import SegdepthError
 from segdepth.report.blocks import Finding
+from segdepth.study.checking import check_data, check_weights
+from segdepth.study.damage import clear_damaged, find_damaged
 from segdepth.study.estimate import Forecast, forecast
 from segdepth.study.gpus import choose_seats, run_on_gpus
-from segdepth.study.jobs import Job, Pictures
+from segdepth.study.jobs import Job
 from segdepth.study.listing import list_jobs
-from segdepth.study.opening import check_data, claim_study, discard, generate_data, select, with_needs
+from segdepth.study.opening import (
+    claim_study,
+    discard,
+    generate_data,
+    has_generated_data,
+    remove_pictures,
+    select,
+    with_needs,
+)
 from segdepth.study.records import Records, Status
 from segdepth.study.report.page import report_study
 from segdepth.study.running import run_here
+from segdepth.study.sbatch import check_submitting
 from segdepth.study.slurm import submit
 from segdepth.study.study import Study
 
@@ -45,12 +56,13 @@ class Choice:
 def preview(study: Study, choice: Choice) -> tuple[dict[str, Status], Forecast]:
     """Each job's state, and the cost of those that are not done. It writes nothing to the study's folder."""
     with tempfile.TemporaryDirectory() as scratch:
-        if study.generates_data and not study.data.exists():
+        if study.generates_data and not has_generated_data(study):
             study = replace(study, data=Path(scratch).resolve() / study.data.name)
             generate_data(study)
         check_data(study)
         named, jobs = choice.jobs(study)
-        statuses = _statuses(study, jobs) | {job.name: Status("to do") for job in named if choice.overwrite}
+        statuses = _statuses(study, jobs) | {job.name: Status("damaged") for job in find_damaged(study, jobs)}
+        statuses |= {job.name: Status("to do") for job in named if choice.overwrite}
         return statuses, forecast(study, [job for job in jobs if statuses[job.name].state != "done"])
 
 
@@ -58,29 +70,39 @@ def conduct(
     study: Study, choice: Choice, *, gpus: str | None = None, slurm: bool = False
 ) -> tuple[dict[str, Status], list[Finding]]:
     """Runs or submits what is missing, and writes the report. Returns each job's state and the report's verdicts."""
-    if slurm and gpus is not None:
-        raise SegdepthError(
-            "--gpus is for this machine, and --slurm for a cluster. Set slurm.gpus in the plan instead."
-        )
-    if gpus is not None:
-        choose_seats(study, gpus)
-    elif not slurm:  # a login node need not have the device
-        choose_device(study.device)
+    _check_means(study, gpus, slurm)
     if study.generates_data:
         with claim_study(study, choice.overwrite):
             generate_data(study)
     check_data(study)
     named, jobs = choice.jobs(study)
+    if choice.overwrite or not all(map(Records(study).is_done, jobs)):
+        check_weights(study)
     with claim_study(study, choice.overwrite):
-        pictures = [job for job in list_jobs(study) if isinstance(job, Pictures) and not choice.images]
-        discard(study, [*pictures, *(named if choice.overwrite else ())])
+        discard(study, named if choice.overwrite else ())
+        if not choice.images:
+            remove_pictures(study)
+    clear_damaged(study, list_jobs(study))  # also where they are not chosen, since the report reads them all
     if slurm:
-        submit(study, jobs, partial(report_study, study, choice.images))
+        submit(study, jobs, partial(report_study, study, choice.images), pictures=choice.images)
     elif gpus is not None:
         run_on_gpus(study, jobs, gpus)
     else:
         run_here(study, jobs)
     return _statuses(study, jobs), report_study(study, choice.images)
+
+
+def _check_means(study: Study, gpus: str | None, slurm: bool) -> None:
+    if slurm and gpus is not None:
+        raise SegdepthError(
+            "--gpus is for this machine, and --slurm for a cluster. Set slurm.gpus in the plan instead."
+        )
+    if slurm:  # a login node need not have the device
+        check_submitting(study)
+    elif gpus is not None:
+        choose_seats(study, gpus)
+    else:
+        choose_device(study.device)
 
 
 def _statuses(study: Study, jobs: Sequence[Job]) -> dict[str, Status]:

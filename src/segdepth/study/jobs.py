@@ -30,8 +30,6 @@ from segdepth.training.train import train
 
 TIME_FORMAT = 1
 TIME_FILE = "time.json"
-# These say how the work is spread, and leave a model what it is.
-_SPREAD = {"format", "accumulate", "devices", "workers", "tensorboard"}
 
 
 class Job(Protocol):
@@ -70,7 +68,7 @@ class Train:
     result: ClassVar[str] = MODEL_FILE
 
     def essence(self, study: Study) -> dict[str, Any]:
-        recipe = self.recipe.model_dump(mode="json", exclude=_SPREAD, exclude_defaults=True)
+        recipe = self.recipe.model_dump(mode="json", include=set(self.recipe.essence()), exclude_defaults=True)
         return {"recipe": recipe, **study.sources.train.identity}
 
     def run(self, study: Study, out: Path) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from segdepth.core.digests import json_digest
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.study.plan import MAX_MEMBERS, Kind, Methods, Plan, Weather
@@ -88,21 +89,24 @@ class Matrix:
     """
     Attributes:
         kinds: The models. The last is the main one, which has the curve, the student, and fog and rain.
+        simulates: Whether the data has the depth from which fog and rain are simulated.
     """
 
     plan: Plan
     kinds: tuple[Kind, ...]
+    simulates: bool
 
     @classmethod
     def of(cls, plan: Plan, domain: Domain) -> "Matrix":
+        """What the data does not allow is left out."""
         has = {"segmentation": bool(domain.classes), "depth": domain.has_depth}
-        possible = tuple(kind for kind, tasks in TASKS_OF.items() if all(map(has.get, tasks)))
-        if not possible or set(plan.models) - set(possible):
+        wanted = [kind for kind in TASKS_OF if kind in (plan.models or TASKS_OF)]
+        if not (kinds := tuple(kind for kind in wanted if all(map(has.get, TASKS_OF[kind])))):
             raise SegdepthError(
-                f"The plan's models are {list(plan.models or TASKS_OF)}, but {domain.name} has "
-                f"{domain.tasks or 'no truth'}. With --set 'models=[]', a study takes the models that its data allows."
+                f"The plan's models are {wanted}, but {domain.name} has {domain.tasks or 'no truth'}. "
+                "With --set 'models=[]', a study takes the models that its data allows."
             )
-        return cls(plan, tuple(kind for kind in possible if kind in (plan.models or possible)))
+        return cls(plan, kinds, domain.has_depth)
 
     @property
     def main(self) -> Kind:
@@ -138,7 +142,8 @@ class Matrix:
         plan = self.plan
         if entry and (entry.kind != self.main or not (plan.shifted == "all" or entry.method.name in _ALWAYS_SHIFTED)):
             return [CLEAR]
-        return [CLEAR, *_conditions("fog", plan.fog), *_conditions("rain", plan.rain)]
+        asked = [CLEAR, *_conditions("fog", plan.fog), *_conditions("rain", plan.rain)]
+        return [each for each in asked if self.simulates or not each.shift]
 
     def is_pictured(self, entry: Entry, condition: Condition) -> bool:
         """The viewer has the main model alone and as an ensemble, and the latter in the heaviest fog and rain."""
@@ -154,7 +159,7 @@ def _single_task_members(methods: Methods) -> int:
 
 def _conditions(kind: str, weather: Weather) -> Iterator[Condition]:
     for split in dict.fromkeys(filter(None, (weather.clear, *weather.splits))):
-        name = _safe(split if kind in split else f"{kind}-{split}")
+        name = _safe(split if re.findall("fog|rain", split) == [kind] else f"{kind}-{split}")
         yield Condition(name, kind, weather.folder, split, every=weather.every, clear=split == weather.clear)
     strengths = (f"{each:g}" if isinstance(each, float) else each for each in weather.simulated)
     for strength in dict.fromkeys(each.removeprefix(f"{kind}:") for each in strengths):
@@ -162,4 +167,6 @@ def _conditions(kind: str, weather: Weather) -> Iterator[Condition]:
 
 
 def _safe(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9.-]", "_", name)[:100]
+    """Names that differ stay different, or two jobs would share a folder."""
+    safe = re.sub(r"[^A-Za-z0-9_.=-]", "_", name)[:100]
+    return name if safe == name else f"{safe}-{json_digest(name, 6)}"

@@ -1,17 +1,22 @@
-"""From a command's arguments to a study and its jobs, with every mistake found before any work."""
+"""From a command's arguments to a study, its folder and its jobs."""
 
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from segdepth.core.errors import SegdepthError
+from segdepth.core.files import read_json
 from segdepth.core.output import OutputFolder, claim, require_apart
 from segdepth.data.streets import write_streets
+from segdepth.report.exhibits import EXHIBITS_FILE
+from segdepth.report.page import REPORT_FILE
 from segdepth.study.jobs import Job
-from segdepth.study.lease import hold
+from segdepth.study.lease import hold, is_held
 from segdepth.study.plan_files import read_plan
 from segdepth.study.records import Records
+from segdepth.study.running import SUPERSEDED
 from segdepth.study.study import STREETS, Study
 
 _PATIENCE = 600  # seconds; another process holds the folder only to write the report
@@ -22,39 +27,43 @@ def open_study(plan_name: str, data: Path | None, out: Path, changes: Sequence[s
     plan, recipe = read_plan(plan_name, changes)
     if data is None and not plan.data.folder and not plan.data.generate:
         raise SegdepthError(f"The plan {plan_name} names no dataset. Pass --data, or set data.folder in the plan.")
-    require_apart(out, [recipe.init, recipe.encoder])
-    return Study(plan, recipe, Path(data or plan.data.folder or out / STREETS).resolve(), out.resolve(), device)
+    study = Study(plan, recipe, Path(data or plan.data.folder or out / STREETS).resolve(), out.resolve(), device)
+    datasets = map(Path, filter(None, ("" if study.generates_data else study.data, plan.fog.folder, plan.rain.folder)))
+    require_apart(out, [recipe.init, recipe.encoder, *(each.parent if each.is_file() else each for each in datasets)])
+    return study
 
 
 @contextmanager
 def claim_study(study: Study, overwrite: bool = False) -> Iterator[OutputFolder]:
     """Any plan may go on in the folder of another, since each job knows what its own work was for."""
     with claim(study.out, "study", {}, overwrite=overwrite, patience=_PATIENCE) as folder:
+        folder.file(REPORT_FILE)  # a user's own file of that name is refused now, and not after all the work
         yield folder
+
+
+def has_generated_data(study: Study) -> bool:
+    """Whether the streets that the plan asks for are all there."""
+    return (study.data / "dataset.toml").exists() and _generated(study) == study.plan.data.generate
 
 
 def generate_data(study: Study) -> None:
     assert study.plan.data.generate is not None
+    if _generated(study) not in (None, study.plan.data.generate):
+        (study.out / SUPERSEDED).mkdir(exist_ok=True)
+        study.data.rename(study.out / SUPERSEDED / f"{STREETS}-{uuid.uuid4().hex[:6]}")
     write_streets(study.data, train=study.plan.data.generate[0], test=study.plan.data.generate[1])
 
 
-def check_data(study: Study) -> None:
-    """Opens every split, so that a missing one does not show only after hours of training."""
-    trained = study.sources.train.split.domain
-    for condition in study.matrix.conditions():
-        split = study.sources.test(condition).split
-        if split.domain.classes not in (trained.classes, ()) and trained.classes:
-            raise SegdepthError(
-                f"The split {split.name!r} of {condition.folder} has other classes than {study.data}, on which the "
-                f"models are trained. Set {condition.weather}.folder to a dataset with the same."
-            )
+def _generated(study: Study) -> tuple[object, ...] | None:
+    file = study.data / "generated.json"
+    return tuple(map(read_json(file).get, ("train", "test"))) if file.exists() else None
 
 
 def select(jobs: Sequence[Job], patterns: Sequence[str]) -> list[Job]:
-    """The jobs whose name matches a pattern, whole or from some / on. All, without a pattern."""
+    """The jobs whose name matches a pattern, whole or between two /. All, without a pattern."""
     chosen: set[str] = set()
     for pattern in patterns:
-        forms = (pattern, f"*/{pattern}", f"{pattern.rstrip('/')}/*")
+        forms = [f"{before}{pattern.rstrip('/')}{after}" for before in ("", "*/") for after in ("", "/*")]
         found = {job.name for job in jobs if any(fnmatchcase(job.name, form) for form in forms)}
         if not found:
             raise SegdepthError(
@@ -77,7 +86,9 @@ def with_needs(jobs: Sequence[Job], chosen: Sequence[Job]) -> list[Job]:
 def discard(study: Study, jobs: Sequence[Job]) -> None:
     """Removes what segdepth wrote for these jobs, so that they start anew."""
     records = Records(study)
-    for job in (job for job in jobs if records.read(job) or (study.out / job.name).exists()):
+    begun = [job for job in jobs if records.file(job, "json").exists() or (study.out / job.name).exists()]
+    # Those that are running come first, so that a refusal has removed nothing.
+    for job in sorted(begun, key=lambda job: not is_held(records.file(job, "lock"))):
         with hold(records.file(job, "lock")) as ours:
             if not ours:
                 raise SegdepthError(f"{job.name} is running elsewhere, so --overwrite cannot replace it. Wait for it.")
@@ -85,3 +96,10 @@ def discard(study: Study, jobs: Sequence[Job]) -> None:
             if (study.out / job.name).is_dir():
                 with claim(study.out / job.name, "study", {}, overwrite=True):
                     pass
+
+
+def remove_pictures(study: Study) -> None:
+    """Also those that were made for earlier plans."""
+    for folder in (study.out, study.out / SUPERSEDED):
+        for file in list(folder.glob(f"pictures/*/*/{EXHIBITS_FILE}")):
+            file.unlink()

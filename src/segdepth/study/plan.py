@@ -15,7 +15,7 @@ Kind = Literal["segmentation", "depth", "joint"]
 Members = Annotated[int, Field(ge=2, le=MAX_MEMBERS)]
 # A study decides these keys, whatever the recipe says: some alike for all models, and the others for each.
 PLAIN_RECIPE = {"members": 1, "folds": 0, "samples": DEFAULT_SAMPLES, "calibrate": False}
-_PLANNED_KEYS = ("tasks", "heads", "mc_dropout", "seed", *PLAIN_RECIPE)
+PLANNED_KEYS = ("tasks", "heads", "mc_dropout", "seed", *PLAIN_RECIPE)
 
 
 class Data(Settings):
@@ -140,6 +140,6 @@ class Plan(Settings):
     @field_validator("training")
     @classmethod
     def _not_planned(cls, training: dict[str, Any]) -> dict[str, Any]:
-        if found := [key for key in _PLANNED_KEYS if key in training]:
+        if found := [key for key in PLANNED_KEYS if key in training]:
             raise ValueError(f"the plan decides {found[0]} for each model; use models, seeds and [methods] instead")
         return training

@@ -10,7 +10,7 @@ from segdepth.core.changes import apply_change, as_changes
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import check_format, read_toml
 from segdepth.core.settings import parse
-from segdepth.study.plan import FORMAT, PLAIN_RECIPE, Plan
+from segdepth.study.plan import FORMAT, PLAIN_RECIPE, PLANNED_KEYS, Plan
 from segdepth.study.shipped import shipped_plans
 from segdepth.training.distillation.recipe import student_recipe
 from segdepth.training.recipe import Recipe
@@ -35,6 +35,8 @@ def read_plan(name: str | Path, changes: Sequence[str] = ()) -> tuple[Plan, Reci
     if "recipe" not in content and {"encoder", "epochs"} & content.keys():
         raise SegdepthError(f'{name} is a recipe, not a plan. Write a plan with recipe = "{Path(name).name}" in it.')
     source = f"The plan {name}" + (" with --set" if changes else "")
+    if keys := sorted(content.keys() & Recipe.model_fields.keys() - {*Plan.model_fields, *PLANNED_KEYS}):
+        raise SegdepthError(f"{source}: {keys[0]} is a key of the recipe. Write training.{keys[0]} instead.")
     plan = parse(Plan, content, source)
     with _blamed_on(source, "training"):
         recipe = read_recipe(plan.recipe, list(as_changes(plan.training | PLAIN_RECIPE)))

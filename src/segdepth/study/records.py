@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from segdepth.core.digests import json_digest
+from segdepth.core.errors import SegdepthError
 from segdepth.core.files import check_format, read_json, write_json
 from segdepth.core.settings import Settings, parse
 from segdepth.study.jobs import Job
@@ -14,7 +15,7 @@ from segdepth.study.tickets import Tickets
 
 FORMAT = 1
 JOBS = "jobs"
-State = Literal["done", "running", "queued", "failed", "blocked", "waiting", "stopped", "changed", "to do"]
+State = Literal["done", "running", "queued", "failed", "blocked", "waiting", "stopped", "changed", "damaged", "to do"]
 
 
 class Record(Settings):
@@ -49,10 +50,24 @@ class Status:
     slurm_id: str = ""
     slurm_state: str = ""
 
-    @property
-    def is_ready(self) -> bool:
-        """Whether it could be started now."""
-        return self.state in ("to do", "changed", "stopped", "failed")
+
+def read_record(file: Path) -> Record | None:
+    """None also if it is damaged: the job then runs, and finds its own finished work."""
+    try:
+        content = read_json(file)
+        check_format(content.get("format"), FORMAT, file)
+        return parse(Record, content, file)
+    except SegdepthError as error:
+        if not is_damage(error):
+            raise
+        return None
+
+
+def is_damage(error: SegdepthError) -> bool:
+    """Whether a file that could not be read is missing or broken, and not just out of reach or of a later release."""
+    cause = error.__cause__
+    out_of_reach = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
+    return not out_of_reach and "Upgrade segdepth" not in str(error)
 
 
 class Records:
@@ -66,12 +81,7 @@ class Records:
         return self.study.out / JOBS / f"{job.name}.{ending}"
 
     def read(self, job: Job) -> Record | None:
-        file = self.file(job, "json")
-        if not file.exists():
-            return None
-        content = read_json(file)
-        check_format(content.get("format"), FORMAT, file)
-        return parse(Record, content, file)
+        return read_record(self.file(job, "json"))
 
     def write(self, job: Job, record: Record) -> None:
         write_json(self.file(job, "json"), record.model_dump())

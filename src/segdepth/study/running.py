@@ -10,11 +10,11 @@ from pathlib import Path
 
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import write_text
+from segdepth.core.files import write_json, write_text
 from segdepth.core.stopping import Stopped
 from segdepth.study.jobs import Job
 from segdepth.study.lease import Lease, hold
-from segdepth.study.records import Record, Records
+from segdepth.study.records import Record, Records, read_record
 from segdepth.study.study import Study
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def record_death(study: Study, job: Job, reason: str) -> None:
         if lease and not records.is_done(job) and (key := records.key(job)):
             earlier = records.read(job)
             if earlier and earlier.key != key:
-                _set_aside(study, job, earlier.key)
+                _supersede(study, job, earlier)
             seconds = earlier.seconds if earlier and earlier.key == key else 0
             records.write(
                 job, Record(key=key, state="failed", error=reason, seconds=seconds, host=socket.gethostname())
@@ -82,18 +82,22 @@ def _run(study: Study, job: Job, records: Records, lease: Lease) -> None:
     key, earlier, folder = records.key(job), records.read(job), study.out / job.name
     assert key is not None
     if earlier and earlier.key != key:
-        _set_aside(study, job, earlier.key)
+        _supersede(study, job, earlier)
     seconds = earlier.seconds if earlier and earlier.key == key and earlier.state != "done" else 0
+    shelf = _shelf(study, job, key)
+    if (returns := shelf.is_dir() and not folder.exists()) and (shelved := read_record(Path(f"{shelf}.json"))):
+        seconds = shelved.seconds
     record = Record(key=key, state="begun", seconds=seconds, host=socket.gethostname())
     records.write(job, record)
-    if not folder.exists() and (kept := _shelf(study, job, key)).is_dir():
-        kept.rename(folder)
+    if returns:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        shelf.rename(folder)
 
     log.info("Running %s", job.name)
     began, outcome = time.monotonic(), {}
     try:
         job.run(study, folder)
-        outcome = {"state": "done", "stamp": _stamp(folder, key)}
+        outcome = {"state": "done", "stamp": stamp_of(folder, key)}
     except Stopped:
         raise
     except Exception as error:  # whatever went wrong, the other jobs go on
@@ -104,28 +108,34 @@ def _run(study: Study, job: Job, records: Records, lease: Lease) -> None:
         records.write(job, record.model_copy(update=outcome | {"seconds": seconds + time.monotonic() - began}))
 
 
-def _shelf(study: Study, job: Job, key: str) -> Path:
-    return study.out / SUPERSEDED / f"{job.name}-{key}"
+def set_aside(study: Study, job: Job, label: str) -> Path:
+    """Moves the job's folder to superseded/, and returns where it is."""
+    shelf = _shelf(study, job, label)
+    shelf.parent.mkdir(parents=True, exist_ok=True)
+    while shelf.exists():
+        shelf = shelf.with_name(f"{shelf.name}+")
+    return (study.out / job.name).rename(shelf)
 
 
-def _set_aside(study: Study, job: Job, key: str) -> None:
-    """Work for other settings is never deleted, and comes back if the settings do."""
-    folder, shelf = study.out / job.name, _shelf(study, job, key)
-    if folder.exists():
-        shelf.parent.mkdir(parents=True, exist_ok=True)
-        while shelf.exists():
-            shelf = shelf.with_name(f"{shelf.name}+")
-        folder.rename(shelf)
-        log.info("The settings of %s have changed. Its earlier work is now in %s", job.name, shelf)
-
-
-def _stamp(folder: Path, key: str) -> str:
+def stamp_of(folder: Path, key: str) -> str:
     """Training on a GPU does not repeat bit for bit, so the key alone does not name the weights."""
     digests = [key]
-    for file in sorted(folder.rglob("*.safetensors")):
+    for file in sorted([*folder.glob("encoder-*/*.safetensors"), *folder.glob("member-[0-9].safetensors")]):
         with file.open("rb") as stream:
             digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
     return json_digest(digests)
+
+
+def _shelf(study: Study, job: Job, label: str) -> Path:
+    return study.out / SUPERSEDED / f"{job.name}-{label}"
+
+
+def _supersede(study: Study, job: Job, earlier: Record) -> None:
+    """Work for other settings is never deleted, and comes back if the settings do."""
+    if (study.out / job.name).exists():
+        shelf = set_aside(study, job, earlier.key)
+        write_json(Path(f"{shelf}.json"), earlier.model_dump())
+        log.info("The settings of %s have changed. Its earlier work is now in %s", job.name, shelf)
 
 
 def _explain(error: Exception, log_file: Path) -> str:

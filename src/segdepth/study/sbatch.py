@@ -13,12 +13,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.models.folder import MODEL_FILE
 from segdepth.study.slurm_task import Task
 from segdepth.study.study import Study
-from segdepth.study.tickets import Cluster, Ticket, call
+from segdepth.study.tickets import Cluster, Ticket, call, queue_name
 
 _WARNING_SECONDS = 180
 _LAST_MINUTES, _LAST_CPUS = 60, 2
@@ -30,11 +29,11 @@ _OWN_OPTIONS = (
 )
 
 
-def check_submitting(study: Study, cluster: Cluster) -> None:
+def check_submitting(study: Study) -> None:
     slurm, devices = study.plan.slurm, study.recipe.devices
     if importlib.util.find_spec("submitit") is None:
         raise SegdepthError("--slurm needs submitit. Install it with: pip install 'segdepth[slurm]'")
-    if cluster == "slurm" and not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
+    if not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
         raise SegdepthError("--slurm needs sbatch, squeue and srun. Run it on a login node, or leave out --slurm.")
     if slurm.gpus not in (0, devices):
         raise SegdepthError(
@@ -53,7 +52,7 @@ def send(task: Task, after: Sequence[Ticket], logs: Path, cluster: Cluster) -> T
     import submitit
     from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-    study, name = task.study, f"segdepth-{json_digest(str(task.study.out), 8)}"
+    study, name = task.study, queue_name(task.study.out)
     if study.plan.slurm.gpus and study.device == "auto" and not callable(task.work):
         # On a node whose GPU is broken, "auto" would train on the CPU for weeks.
         task = replace(task, study=replace(study, device="cuda"))

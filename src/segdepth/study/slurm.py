@@ -9,13 +9,11 @@ from segdepth.core.progress import track
 from segdepth.study.jobs import Job
 from segdepth.study.lease import hold, is_held
 from segdepth.study.listing import list_jobs
-from segdepth.study.opening import check_data
 from segdepth.study.records import JOBS, Records
-from segdepth.study.sbatch import cancel, check_submitting, send
+from segdepth.study.sbatch import cancel, send
 from segdepth.study.slurm_task import Task
 from segdepth.study.study import Study
 from segdepth.study.tickets import UNKNOWN, Cluster, Ticket
-from segdepth.training.start import Start
 
 log = logging.getLogger(__name__)
 
@@ -23,31 +21,33 @@ _LAST = "slurm/last"
 
 
 def submit(
-    study: Study, jobs: Sequence[Job], finally_: Callable[[], object] | None = None, *, cluster: Cluster = "slurm"
+    study: Study,
+    jobs: Sequence[Job],
+    finally_: Callable[[], object] | None = None,
+    *,
+    pictures: bool = True,
+    cluster: Cluster = "slurm",
 ) -> list[Job]:
     """Queues those of `jobs` that are neither done, queued nor running, and returns them without waiting.
 
     Args:
         jobs: Each after those that it needs.
         finally_: Picklable. It runs as a small job without a GPU, after all others have ended in any way.
+        pictures: Whether the study is to have frames.
         cluster: "local" starts submitit's stand-in, a process for each job on this machine.
     """
-    check_submitting(study, cluster)
     with hold(study.out / JOBS / "slurm" / "submitting.lock") as lease:
         if not lease:
             raise SegdepthError(f"Another segdepth is submitting the jobs of {study.out}. Wait for it.")
-        queue = _Queue(study, cluster)
+        queue = _Queue(study, cluster, pictures)
         outdated = queue.outdated(jobs)
         missing = queue.missing(jobs, outdated)
-        if missing:
-            check_data(study)
-            Start(study.recipe, study.sources.train.split.domain)  # fetches the weights, and proves that they load
         for job in missing:
             if (status := queue.records.status(job)).state == "failed":
                 log.warning("%s failed, and is submitted again: %s", job.name, status.reason)
         replaced = outdated | {job.name for job in missing}
         # The last job goes first, or it would start as soon as the others are cancelled.
-        queue.cancel([_LAST] if missing and finally_ else [])
+        queue.cancel([_LAST] if finally_ and (replaced or not queue.last_is_current()) else [])
         queue.cancel(sorted(replaced))
         for job in track(missing, "Submitting"):
             queue.add(job)
@@ -62,9 +62,10 @@ class _Queue:
         active: By job, the tickets of all that are queued or running.
     """
 
-    def __init__(self, study: Study, cluster: Cluster) -> None:
-        self.study, self.cluster, self.records = study, cluster, Records(study)
+    def __init__(self, study: Study, cluster: Cluster, pictures: bool) -> None:
+        self.study, self.cluster, self.pictures, self.records = study, cluster, pictures, Records(study)
         self.tickets = self.records.tickets
+        self.last_wish = json_digest([study.plan.model_dump_json(), pictures])
         self.means = json_digest([study.plan.slurm.model_dump(), str(study.data), study.device])
         known = {name: ticket for name in self.tickets.names() if (ticket := self.tickets.read(name))}
         self.fates = {name: self.tickets.fate(ticket) for name, ticket in known.items()}
@@ -74,7 +75,7 @@ class _Queue:
 
     def outdated(self, chosen: Sequence[Job]) -> set[str]:
         """The active jobs that the plan no longer has, or has with other settings."""
-        planned = {job.name: job for job in (*list_jobs(self.study), *chosen)}
+        planned = {job.name: job for job in (*list_jobs(self.study, self.pictures), *chosen)}
         outdated = set()
         for name, ticket in self.active.items():
             if name == _LAST:
@@ -84,6 +85,10 @@ class _Queue:
             if job is None or ticket.wish != self.records.wish(job) or (has_other_means and job in chosen):
                 outdated.add(name)
         return outdated
+
+    def last_is_current(self) -> bool:
+        """The last job carries the plan with it, and would write the report for that."""
+        return _LAST in self.active and self.active[_LAST].wish == self.last_wish
 
     def missing(self, jobs: Sequence[Job], outdated: set[str]) -> list[Job]:
         missing: dict[str, Job] = {}
@@ -119,7 +124,8 @@ class _Queue:
 
     def add_last(self, work: Callable[[], object]) -> None:
         try:
-            self._keep(_LAST, send(Task(self.study, work), [*self.active.values()], self.tickets.logs, self.cluster))
+            ticket = send(Task(self.study, work), [*self.active.values()], self.tickets.logs, self.cluster)
+            self._keep(_LAST, ticket.model_copy(update={"wish": self.last_wish}))
         except SegdepthError as error:  # some partitions take no job without a GPU
             log.warning("%s The other jobs are queued; the same command writes the report after them.", error)
 

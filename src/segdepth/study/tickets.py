@@ -13,6 +13,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import check_format, read_json, write_json
 from segdepth.core.settings import Settings, parse
@@ -78,6 +79,11 @@ class Fate:
         return self.state not in _ENDINGS
 
 
+def queue_name(out: Path) -> str:
+    """Of all jobs that write to the study's folder `out`."""
+    return f"segdepth-{json_digest(str(out), 8)}"
+
+
 class Tickets:
     """Asks Slurm about all jobs at once, and at most every few seconds."""
 
@@ -89,11 +95,13 @@ class Tickets:
         return sorted(file.relative_to(self.jobs).with_suffix("").as_posix() for file in self.jobs.rglob("*.ticket"))
 
     def read(self, name: str) -> Ticket | None:
+        """In a folder that was moved or copied, the tickets are for jobs that write to the old one."""
         if not (file := self._file(name)).exists():
             return None
         content = read_json(file)
         check_format(content.get("format"), FORMAT, file)
-        return parse(Ticket, content, file)
+        ticket = parse(Ticket, content, file)
+        return ticket if ticket.name == queue_name(self.jobs.parent) else None
 
     def write(self, name: str, ticket: Ticket) -> None:
         write_json(self._file(name), ticket.model_dump())
@@ -127,7 +135,7 @@ class Tickets:
         return self.jobs / f"{name}.ticket"
 
     def _in_queue(self, ticket: Ticket) -> Fate | None:
-        if not shutil.which("squeue"):  # a study may have been copied from the cluster
+        if not shutil.which("squeue"):  # on a host that shares only the cluster's file system
             return None
         fates = self._ask(ticket, "squeue", "--all", "--noheader", "--states=all", "--format=%i|%T|%r")
         return Fate(UNKNOWN) if fates is None else fates.get(ticket.id)

@@ -1,0 +1,140 @@
+"""A finished study after all that can happen to its folder and its data."""
+
+import json
+import shutil
+
+import pytest
+from study.stand_ins import ENSEMBLE, command, left, scores
+
+from segdepth.core.output import claim
+from segdepth.study import conduct
+from segdepth.study.conduct import Choice
+from segdepth.study.estimate import Cost, Forecast
+from segdepth.study.lease import hold
+from segdepth.study.listing import list_jobs
+from segdepth.study.opening import claim_study, open_study
+from segdepth.study.records import Records
+
+MEMBER = "models/seed-0/joint-member-0{}"
+
+
+@pytest.fixture
+def rerun(again, data, changes, cli):
+    return lambda *more: cli(*command(data, changes, again().out, *more))
+
+
+@pytest.fixture
+def unmeasured(monkeypatch):
+    monkeypatch.setattr(conduct, "forecast", lambda _, jobs: Forecast({job.name: Cost() for job in jobs}, Cost()))
+
+
+def ran(ended):
+    assert ended.code == 0, ended.err
+    return {line.removeprefix("Running ") for line in ended.err.splitlines() if line.startswith("Running ")}
+
+
+def files(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and ".lease" not in str(file)}
+
+
+def test_what_is_damaged_is_done_again_and_nothing_else(again, finished, rerun, tables, unmeasured):
+    out = again().out
+    cut = {
+        MEMBER.format(1): "member-0.safetensors",
+        "models/seed-0/segmentation-member-01": "model.json",
+        "scores/seed-0/joint-single": "scores.json",
+        "scores/seed-0/segmentation-single": "images.npz",
+        "pictures/seed-0/joint-single": "exhibits.npz",
+        "times/seed-0/joint-single": "time.json",
+    }
+    for name, file in cut.items():
+        (out / name / file).write_bytes((out / name / file).read_bytes()[:20])
+    weights = out / MEMBER.format(2) / "member-0.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    shutil.rmtree(out / ENSEMBLE / "members-02")
+    (out / "jobs" / f"{MEMBER.format(3)}.json").write_text("")
+    # Neither a missing log nor a user's own file is damage.
+    (out / "models/seed-0/segmentation-member-02/log.csv").unlink()
+    (out / "models/seed-0/segmentation-member-02/mine.safetensors").write_text("mine")
+
+    assert rerun("--dry-run").out.count("damaged") == len(cut) + 1 and not (out / "superseded").exists()
+    (out / "jobs" / f"{ENSEMBLE}.json").unlink()
+    assert ran(rerun()) == {*cut, MEMBER.format(2), MEMBER.format(3), ENSEMBLE}
+    for name in ("scores/seed-0/joint-single", f"{ENSEMBLE}/members-02"):
+        assert scores(out / name) == scores(finished.out / name)
+    assert (out / f"superseded/{MEMBER.format(1)}-damaged/log.csv").exists() and "methods" in tables
+    assert "All 18 jobs are done" in rerun("--dry-run").out
+
+
+def test_a_result_of_a_later_release_is_not_taken_for_damage(again, rerun):
+    (file := again().out / ENSEMBLE / "scores.json").write_text(json.dumps({"format": 2}))
+    assert "Upgrade segdepth" in rerun().err and file.exists()
+
+
+def test_a_dataset_that_is_named_after_its_folder_may_be_renamed(data, changes, cli, no_report, tmp_path):
+    described = shutil.copytree(data, tmp_path / "first") / "dataset.toml"
+    described.write_text(described.read_text().replace("\nname =", "\n# name ="))
+    first = ran(cli(*command(tmp_path / "first", changes, tmp_path / "out", "--only=scores/*joint-single")))
+    (tmp_path / "first").rename(tmp_path / "second")
+    second = ran(cli(*command(tmp_path / "second", changes, tmp_path / "out", "--only", ENSEMBLE)))
+    assert MEMBER.format(1) in first and second == {MEMBER.format(2), MEMBER.format(3), ENSEMBLE}
+
+
+def test_an_overwrite_that_is_refused_removes_no_result(again, rerun, monkeypatch, tmp_path):
+    study = again()
+    before = {kind: files(study.out / kind) for kind in ("models", "scores")}
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "login node" in rerun("--overwrite", "--slurm").err
+    assert "missing" in rerun("--overwrite", "--set=training.encoder=missing").err
+    assert "Hold out fewer" in rerun("--overwrite", "--set=training.holdout.validation=12").err
+    with hold(Records(study).file(list_jobs(study)[-1], "lock")):
+        assert "running elsewhere" in rerun("--overwrite").err
+    assert {kind: files(study.out / kind) for kind in before} == before and left(study) == {}
+
+
+def test_overwrite_starts_the_chosen_jobs_anew_and_keeps_a_users_files(again, rerun, no_report):
+    (mine := again().out / "scores/seed-0/joint-single/notes.txt").write_text("mine")
+    assert ran(rerun("--overwrite", "--only=scores/*joint-single")) == {"scores/seed-0/joint-single"}
+    assert mine.read_text() == "mine" and left(again()) == {}
+
+
+def test_a_dataset_in_out_is_refused(data, changes, cli, tmp_path):
+    with claim(shutil.copytree(data, tmp_path / "data"), "data fetch", {}, overwrite=True) as folder:
+        folder.adopt("dataset.toml")
+    for given in (folder.path, folder.path / "dataset.toml"):
+        assert "could be lost" in cli(*command(given, changes, folder.path, "--overwrite")).err
+    assert "could be lost" in cli(*command(data, [*changes, f"fog.folder={folder.path}"], tmp_path, "--overwrite")).err
+    assert (folder.path / "dataset.toml").exists()
+
+
+def test_a_users_own_report_is_refused_before_any_work(data, changes, cli, tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    assert "report.html was not written by segdepth" in cli(*command(data, changes, tmp_path, "--overwrite")).err
+    assert not (tmp_path / "models").exists()
+
+
+def test_a_second_command_spares_what_the_first_is_writing(again):
+    out = again().out
+    live, dead = out / "jobs/models/seed-0/.partial-1.json", out / "tables/.partial-2.csv"
+    live.touch(), dead.touch()
+    with claim_study(again()):
+        assert live.exists() and not dead.exists()
+
+
+def test_no_images_also_removes_the_frames_of_earlier_plans(again, rerun, no_report):
+    out = again().out
+    shutil.copytree(out / "pictures", out / "superseded/pictures")
+    assert ran(rerun("--no-images", "--set=fog.simulated=[]")) == set() and not list(out.rglob("exhibits.npz"))
+
+
+def test_generated_streets_follow_the_plan(changes, no_report, unmeasured, tmp_path):
+    def study(counts):
+        return open_study("demo", None, tmp_path, [*changes, f"data.generate={counts}"], "cpu")
+
+    choice = Choice([MEMBER.format(1)])
+    conduct.conduct(study([4, 1]), choice)
+    assert conduct.preview(study([5, 1]), choice)[0][MEMBER.format(1)].state == "changed"
+    conduct.conduct(changed := study([5, 1]), choice)
+    assert len(changed.sources.train.split) == 5
+    (tmp_path / "streets/dataset.toml").unlink()  # as after a kill
+    assert conduct.preview(study([5, 1]), choice)[0][MEMBER.format(1)].state == "done"

@@ -8,6 +8,7 @@ import pytest
 from segdepth.evaluation.sections.reading import better
 from segdepth.study.listing import list_jobs
 from segdepth.study.opening import open_study
+from segdepth.study.report.checks import Check, Part
 from segdepth.study.report.conclusions import conclusions
 from segdepth.study.report.outcomes import Outcomes
 from segdepth.study.report.readings import Reading
@@ -80,3 +81,19 @@ def test_noise_decides_nothing(streets):
 )
 def test_what_a_plan_leaves_out_is_not_tested(streets, change, index):
     assert [each.verdict == "not tested" for each in judged(streets, 1, change)] == [n == index for n in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("yes", "no", "noise", "verdict"),
+    [
+        (2, 0, 1, "held"),
+        (1, 0, 1, "partly held"),
+        (8, 1, 0, "partly held"),
+        (1, 2, 0, "did not hold"),
+        (0, 1, 5, "did not hold"),
+        (0, 0, 2, "within noise"),
+    ],
+)
+def test_a_claim_follows_most_of_its_checks(yes, no, noise, verdict):
+    verdicts = ["held"] * yes + ["did not hold"] * no + ["within noise"] * noise
+    assert Part("", [Check("", "", None, each) for each in verdicts]).verdict == verdict

@@ -3,14 +3,15 @@ import tiny
 import torch
 import torch.nn.functional as F
 
-from segdepth import SegdepthError
+from segdepth import SegdepthError, build
 from segdepth.core.sample import Sample
 from segdepth.core.scene import VOID
 from segdepth.models.intake import to_pixels
 from segdepth.training.batches import Batch
 from segdepth.training.losses import gaussian_nll
 from segdepth.training.objective import Objective, class_weights
-from segdepth.training.recipe import Loss
+from segdepth.training.optimizer import make_optimizer
+from segdepth.training.recipe import Loss, Optimizer
 
 WEIGHTS = torch.tensor([1.0, 2.0, 0.5, 0.0, 3.0])
 
@@ -80,3 +81,12 @@ def test_class_weights_are_given_or_follow_the_shares():
     assert class_weights(Loss(class_weights=(3, 1), class_balance=1), (80, 20)).tolist() == [3.75, 5]
     with pytest.raises(SegdepthError, match="has 1 values, and the dataset has 2 classes"):
         class_weights(Loss(class_weights=(1,)), (80, 20))
+
+
+@pytest.mark.parametrize(("catch_up", "expected"), [(False, 10), (True, 30)])
+def test_heads_that_take_turns_can_catch_up(mit, catch_up, expected):
+    network = build(mit, classes=3, heads=3, pretrained=False)
+    groups = make_optimizer(network, Optimizer(catch_up=catch_up)).param_groups
+    factors = {id(tensor): group["factor"] for group in groups for tensor in group["params"]}
+    found = {(name.partition(".")[0], factors[id(tensor)]) for name, tensor in network.named_parameters()}
+    assert found == {("encoder", 1), ("class_heads", expected), ("depth_heads", expected)}

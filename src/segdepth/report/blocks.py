@@ -10,11 +10,15 @@ from segdepth.report.table import Table
 
 @dataclass(frozen=True)
 class Finding:
-    """A claim in a few words, the figures behind it, and perhaps a `tag` such as "held" or "did not hold"."""
+    """A claim in a few words, the figures behind it, and perhaps a `tag` such as "held" or "did not hold".
+
+    Its `parts` are the smaller claims that it rests on.
+    """
 
     claim: str
     evidence: str = ""
     tag: str = ""
+    parts: Sequence["Finding"] = ()
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,9 @@ def list_jobs(study: Study, pictures: bool = True) -> list[Job]:
 
 
 def recipe_of(study: Study, entry: Entry, member: int = 0) -> Recipe:
-    return parse(Recipe, study.recipe.model_dump() | entry.recipe_keys(member), f"The recipe of {entry.model(member)}")
+    content = study.recipe.model_dump() | entry.recipe_keys(member)
+    content["optimizer"]["catch_up"] &= entry.method.heads > 1  # it does nothing to the others, so they stay done
+    return parse(Recipe, content, f"The recipe of {entry.model(member)}")
 
 
 def _models(study: Study, entry: Entry, members: int) -> tuple[Job, ...]:

@@ -16,8 +16,10 @@ def make_optimizer(network: Network, settings: Optimizer) -> MuonAdamW:
         part = name.partition(".")[0]
         hidden = parameter.ndim > 1 and min(parameter.shape[:2]) >= _LEAST_MUON_SIDE and ".output." not in name
         muon = settings.muon and hidden and part != "upsampler"
+        factor = 1.0 if part == "encoder" else settings.head_factor
+        turns = network.architecture.heads if settings.catch_up and part.endswith("_heads") else 1
         if parameter.requires_grad:
-            groups.setdefault((1.0 if part == "encoder" else settings.head_factor, muon), []).append(parameter)
+            groups.setdefault((factor * turns, muon), []).append(parameter)
     listed = [{"params": members, "factor": factor, "muon": muon} for (factor, muon), members in groups.items()]
     return MuonAdamW(listed, settings.learning_rate, weight_decay=settings.weight_decay)
 

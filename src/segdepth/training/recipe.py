@@ -40,6 +40,7 @@ class Optimizer(Settings):
         warmup: The share of the steps over which the rate rises from 0.
         clip: The largest norm of the gradient; 0 for no limit.
         muon: Whether the large hidden matrices are stepped by Muon instead.
+        catch_up: Whether the rate of a sub-ensemble's heads is multiplied by their number, since they take turns.
     """
 
     learning_rate: PositiveFloat = 6e-5
@@ -49,6 +50,7 @@ class Optimizer(Settings):
     warmup: float = Field(0, ge=0, lt=1)
     clip: NonNegativeFloat = 0
     muon: bool = False
+    catch_up: bool = False
 
 
 class Loss(Settings):
@@ -128,9 +130,10 @@ class Recipe(Settings):
 
     def essence(self) -> dict[str, Any]:
         """All but the keys that only say how the work is spread, which may change when a run is resumed."""
-        left_out = {"format", "accumulate", "devices", "workers", "tensorboard"}
-        if self.calibration == Targets():  # a recipe that lacks this optional table names the same work
-            left_out.add("calibration")
+        left_out: dict[str, Any] = dict.fromkeys(("format", "accumulate", "devices", "workers", "tensorboard"), True)
+        # At their defaults, these name the same work as a recipe that lacks them.
+        left_out |= {"calibration": True} if self.calibration == Targets() else {}
+        left_out |= {} if self.optimizer.catch_up else {"optimizer": {"catch_up"}}
         return self.model_dump(mode="json", exclude=left_out)
 
     @model_validator(mode="after")

@@ -18,15 +18,16 @@ _MAIN = {
     "depth/scores/auroc": ("depth AUROC", "finds its wrong depths best"),
 }
 _PAIRS_NAMED = 4
+IMAGE_NOISE = "The noise is that of the choice of images. Training again with another seed would add to it."
 Entry = Mapping[str, Any]
 
 
-def compared_findings(comparison: Mapping[str, Any], times: Times) -> list[Block]:
-    """From what `compare` returns. Only the ratios of the `times` matter."""
+def compared_findings(comparison: Mapping[str, Any], times: Times, noise: str = IMAGE_NOISE) -> list[Block]:
+    """From what `compare` returns. Only the ratios of the `times` matter. `noise` says what the intervals hold."""
     entries = {key: entry for key in _MAIN if (entry := find(comparison, key)) and len(entry["values"]) > 1}
     costs = {name: time.value for name, time in times.items() if name in comparison["results"] and time.value}
     items = [*_overall(entries, costs), *(_best(*_MAIN[key], entry, costs) for key, entry in entries.items())]
-    items += _alike(entries)
+    items += _alike(entries, noise)
     return [Findings(items)] if items else []
 
 
@@ -95,7 +96,7 @@ def _best(score: str, merit: str, entry: Entry, costs: Mapping[str, float]) -> F
     return Finding(f"{best} leads in {score}, but within the noise of {listing(rivals)}.", evidence + cheapest)
 
 
-def _alike(entries: Mapping[str, Entry]) -> Iterator[Finding]:
+def _alike(entries: Mapping[str, Entry], noise: str) -> Iterator[Finding]:
     noisy: dict[tuple[str, str], list[str]] = {}
     judged: Counter[tuple[str, str]] = Counter()
     for key, entry in entries.items():
@@ -109,5 +110,4 @@ def _alike(entries: Mapping[str, Entry]) -> Iterator[Finding]:
     closest = sorted(noisy, key=lambda names: -len(noisy[names]))[:_PAIRS_NAMED]
     named = [f"{second} against {first} in {listing(noisy[first, second])}" for first, second in closest]
     more = "Among them are " if len(noisy) > len(closest) else "They are "
-    caveat = "The noise is that of the choice of images. Training again with another seed would add to it."
-    yield Finding(claim, f"{more}{'; '.join(named)}. {caveat}" if named else caveat)
+    yield Finding(claim, f"{more}{'; '.join(named)}. {noise}" if named else noise)

@@ -1,6 +1,7 @@
 """How a claim is judged: by checks that each hold, fail, or lie within the noise."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -36,14 +37,20 @@ class Part:
 
     @property
     def verdict(self) -> Verdict:
-        return _together(check.verdict for check in self.checks)
+        counts = Counter(check.verdict for check in self.checks)
+        yes, no = counts["held"], counts["did not hold"]
+        if no and (not yes or 2 * no > counts.total()):
+            return "did not hold"
+        if yes:
+            return "held" if not no and 2 * yes > counts.total() else "partly held"
+        return "within noise" if counts else "not tested"
 
     @property
-    def sentence(self) -> str:
-        kinds = {"held": "yes", "did not hold": "no", "within noise": "within the noise"}
+    def finding(self) -> Finding:
+        kinds = {"held": "Yes", "did not hold": "No", "within noise": "Within the noise"}
         found = {word: [each.score for each in self.checks if each.verdict == kind] for kind, word in kinds.items()}
-        answers = [f"{word} for {listing(scores)}" for word, scores in found.items() if scores]
-        return f"{self.claim}: {'; '.join(answers) or 'not tested'}."
+        answers = [f"{word} for {listing(scores)}." for word, scores in found.items() if scores]
+        return Finding(f"{self.claim}.", " ".join(answers), self.verdict)
 
 
 @dataclass(frozen=True)
@@ -53,13 +60,15 @@ class Conclusion:
 
     @property
     def verdict(self) -> Verdict:
-        return _together(part.verdict for part in self.parts)
+        found = {part.verdict for part in self.parts} - {"not tested"}
+        if len(found) < 2:
+            return next((part.verdict for part in self.parts if part.checks), "not tested")
+        return "partly held" if found & {"held", "partly held"} else "did not hold"
 
     @property
     def finding(self) -> Finding:
-        untested = self.verdict != "not tested" and any(not part.checks for part in self.parts)
-        tag = self.verdict + " where tested" * (untested and self.verdict == "held")
-        return Finding(self.claim, " ".join(part.sentence for part in self.parts), tag)
+        limited = self.verdict == "held" and not all(part.checks for part in self.parts)
+        return Finding(self.claim, "", self.verdict + " where tested" * limited, [part.finding for part in self.parts])
 
 
 def score_name(key: str) -> str:
@@ -86,10 +95,3 @@ def expect(key: str, what: str, difference: Reading, change: Change, where: str 
 
 def judge(side: int) -> Verdict:
     return "held" if side > 0 else "did not hold" if side < 0 else "within noise"
-
-
-def _together(verdicts: Iterable[Verdict]) -> Verdict:
-    found = set(verdicts) - {"not tested"}
-    if len(found) < 2:
-        return found.pop() if found else "not tested"
-    return "partly held" if found & {"held", "partly held"} else "did not hold"

@@ -29,7 +29,7 @@ def _ensembles(outcomes: Outcomes) -> Conclusion:
         Part("The deep ensemble is the most accurate", _against_the_best_rival(outcomes, ACCURACY)),
         Part("It has the best uncertainty", _against_the_best_rival(outcomes, UNCERTAINTY)),
         Part("Its lead over one model grows out of domain", list(_out_of_domain(outcomes))),
-        Part("Nine tenths of its gain are there near ten members", list(_near_ten(outcomes))),
+        Part("It gains little after about ten members", list(_near_ten(outcomes))),
     ]
     return Conclusion("Ensembles are best, most of all out of domain, and the gains end near ten members.", parts)
 
@@ -115,7 +115,7 @@ def _out_of_domain(outcomes: Outcomes) -> Iterator[Check]:
 
 
 def _near_ten(outcomes: Outcomes) -> Iterator[Check]:
-    """Only scores that gain at all are judged."""
+    """Of the scores that gain at all, it holds for those whose further gain is small, or within the noise."""
     subjects = outcomes.by_size()
     candidates = [each for each in subjects[:-1] if each.size in _NEAR_TEN]
     if not candidates or subjects[0].size != 1:
@@ -127,7 +127,7 @@ def _near_ten(outcomes: Outcomes) -> Iterator[Check]:
             what = (
                 f"{score_name(key)}: the share of the gain from 1 to {subjects[-1].size} that comes after {near.size}"
             )
-            yield Check(score_name(key), what, left.cell, judge(-left.side(_LITTLE_LEFT)))
+            yield Check(score_name(key), what, left.cell, judge(-left.side(_LITTLE_LEFT) if left.side() > 0 else 1))
 
 
 def _faster(outcomes: Outcomes, subject: Subject) -> Iterator[Check]:

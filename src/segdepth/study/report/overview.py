@@ -1,17 +1,19 @@
 """What a study's report says first, and its list of jobs."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any
 
-from segdepth.evaluation.sections.findings import compared_findings, listing
+from segdepth.evaluation.sections.findings import IMAGE_NOISE, compared_findings, listing
 from segdepth.evaluation.sections.provenance import cautions
 from segdepth.evaluation.sections.reading import Times, better
 from segdepth.evaluation.sections.tables import Row
 from segdepth.metrics.settings import TASKS
-from segdepth.report.blocks import Block, Caution, Details
+from segdepth.report.blocks import Block, Caution, Details, Finding, Findings
 from segdepth.report.table import Column, Heading, Measured, Table
 from segdepth.study.jobs import Job
 from segdepth.study.records import Records
@@ -46,7 +48,9 @@ def best_methods(outcomes: Outcomes) -> list[Block]:
         task, _, score = key.partition("/")
         readings = {each.label: reading for each in subjects if (reading := outcomes.reading(each, key))}
         comparison.setdefault(task, {"scores": {}})["scores"][score] = _compared(key, readings)
-    return compared_findings(comparison, times_of(outcomes))
+    noise = IMAGE_NOISE if len(outcomes.study.plan.seeds) == 1 else "The noise is that of the images and of the seeds."
+    blocks = compared_findings(comparison, times_of(outcomes), noise)
+    return [Findings(list(map(_capitalised, block.items))) for block in blocks if isinstance(block, Findings)]
 
 
 def times_of(outcomes: Outcomes) -> Times:
@@ -83,9 +87,16 @@ def _compared(key: str, readings: Mapping[str, Reading]) -> dict[str, Any]:
         difference = readings[name] - readings[baseline]
         ends = difference.interval if difference else None
         verdict = ends and ("within noise", "better", "worse")[gain_of(key, difference)]
-        pairs.append({"result": name, "baseline": baseline, "interval": ends, "verdict": verdict})
+        pair = {"result": name, "baseline": baseline, "difference": readings[name].value - readings[baseline].value}
+        pairs.append(pair | {"interval": ends, "verdict": verdict})
     values = {name: {"value": reading.value} for name, reading in readings.items()}
     return {"better": better(key), "values": values, "differences": pairs}
+
+
+def _capitalised(finding: Finding) -> Finding:
+    """Here a sentence may begin with a method's name, which is ours and not a user's."""
+    capitalise = partial(re.sub, r"(^|\. )[a-z]", lambda start: start[0].upper())
+    return Finding(capitalise(finding.claim), capitalise(finding.evidence))
 
 
 def _limits(outcomes: Outcomes) -> Iterator[str]:

@@ -51,3 +51,11 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         temporary.write_text("half")
         raise OSError("full")
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("a.txt", "old")]
+
+
+def test_no_other_command_replaces_a_fetched_dataset(tmp_path):
+    with claim(tmp_path, "data fetch", {}) as folder:
+        folder.file("frames.mat").write_text("frames")
+    with pytest.raises(SegdepthError, match="holds a dataset"), claim(tmp_path, "train", {}, overwrite=True):
+        pass
+    assert (tmp_path / "frames.mat").read_text() == "frames"

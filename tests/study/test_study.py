@@ -174,3 +174,10 @@ def test_a_folder_with_other_files_is_refused(data, changes, cli, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     assert "already holds other files" in cli(*command(data, changes, tmp_path)).err
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_test_frames_that_were_trained_on_are_counted(again, finished):
+    study = again("data.test=train")
+    run_here(study, list_jobs(study)[:2])
+    for out, seen in ((study.out, {"training": 12}), (finished.out, {})):
+        assert json.loads((out / "scores/seed-0/joint-single/scores.json").read_text())["seen"] == seen

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import NewerFormatError, SegdepthError
 
 PARTIAL_PREFIX = ".partial-"
 
@@ -76,4 +76,6 @@ def check_format(found: object, newest: int, source: object) -> None:
     if not isinstance(found, int) or isinstance(found, bool) or found < 1:
         raise SegdepthError(f"{source} has the format {found!r}, which is no format number. Expected {newest}.")
     if found > newest:
-        raise SegdepthError(f"{source} has format {found}, and this segdepth reads up to {newest}. Upgrade segdepth.")
+        raise NewerFormatError(
+            f"{source} has format {found}, and this segdepth reads up to {newest}. Upgrade segdepth."
+        )

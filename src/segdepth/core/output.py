@@ -14,6 +14,7 @@ from segdepth.core.files import PARTIAL_PREFIX, check_format, read_text, write_t
 from segdepth.core.settings import differences
 
 FORMAT = 1
+FETCH = "data fetch"  # the one command whose folder is the input of others
 # JSON lines: a header with the command and its settings, then the name of each file, added before it is written.
 _LEDGER = ".segdepth"
 _LOCK = ".segdepth.lock"
@@ -76,6 +77,8 @@ def claim(
     path.mkdir(parents=True, exist_ok=True)
     with _locked(path, patience):
         earlier, files = _read_ledger(path)
+        if earlier and earlier.get("command") == FETCH != command:
+            raise SegdepthError(f"--out {path} holds a dataset, which no result may replace. Choose another --out.")
         if earlier:
             _remove_leftovers(path, files)
         overwrite = overwrite and not (adds and earlier == header)

@@ -62,7 +62,7 @@ def evaluate(
     with claim(out, "evaluate", settings, overwrite=overwrite) as folder:
         extra: dict[str, Any] = {"model": model, "shift": conditions, "recipes": _recipes(predictor)}
         if not folder.has(SCORES_FILE):
-            extra |= {"seen": _seen(predictor, split), "time": time_inference(predictor, split)}
+            extra |= {"seen": seen_frames(predictor, split), "time": time_inference(predictor, split)}
         scores = score_split(split, predict, scoring, folder, extra)
         report_result(model["name"], folder, partial(make_exhibits, split, predict, shift=shift) if images else None)
     if seen := scores["seen"]:
@@ -84,7 +84,7 @@ def _recipes(predictor: Predictor) -> dict[str, Any]:
     }
 
 
-def _seen(predictor: Predictor, split: Split) -> dict[str, int]:
+def seen_frames(predictor: Predictor, split: Split) -> dict[str, int]:
     """How many of the frames served each use, whatever they were called then."""
     uses = frame_uses([model.frames for model in models_of(predictor)])
     frames = track(split.frames() if uses else (), "Looking for frames that the model has seen", len(split))

@@ -14,6 +14,7 @@ from segdepth.core.output import claim
 from segdepth.core.prediction import Prediction
 from segdepth.core.scene import Scene
 from segdepth.evaluation.environment import describe_environment
+from segdepth.evaluation.evaluate import seen_frames
 from segdepth.evaluation.exhibiting import make_exhibits
 from segdepth.evaluation.loop import score_together
 from segdepth.evaluation.timing import time_in_turns
@@ -136,6 +137,7 @@ class Score:
         settings = self.essence(study) | {"model": described[self.sizes[-1]]["digest"]}
         with claim(out, "study", settings) as folder:
             about = {"shift": source.identity["shift"], "height": study.plan.data.height or None}
+            about["seen"] = seen_frames(predictor, source.split) if self.condition == CLEAR else None
             extras = {
                 folder.inside(self.part(size)) if self.part(size) else folder: about | {"model": model}
                 for size, model in described.items()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from segdepth.core.digests import json_digest
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import NewerFormatError, SegdepthError
 from segdepth.core.files import check_format, read_json, write_json
 from segdepth.core.settings import Settings, parse
 from segdepth.study.jobs import Job
@@ -67,7 +67,7 @@ def is_damage(error: SegdepthError) -> bool:
     """Whether a file that could not be read is missing or broken, and not just out of reach or of a later release."""
     cause = error.__cause__
     out_of_reach = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
-    return not out_of_reach and "Upgrade segdepth" not in str(error)
+    return not out_of_reach and not any(isinstance(each, NewerFormatError) for each in (error, cause))
 
 
 class Records:

@@ -96,7 +96,7 @@ def _against(
 
 def _against_the_best_rival(outcomes: Outcomes, keys: Sequence[str]) -> list[Check]:
     checks, ensemble = [], outcomes.subject(DEEP_ENSEMBLE)
-    others = [each for each in outcomes.subjects() if each.method.name not in (DEEP_ENSEMBLE, STUDENT)]
+    others = _trained_apart(outcomes)
     for key in keys:
         if values := {each: reading.value for each in others if (reading := outcomes.reading(each, key))}:
             rival = (max if better(key) == "higher" else min)(values, key=values.__getitem__)
@@ -177,4 +177,9 @@ def _at_equal_share(outcomes: Outcomes) -> Iterator[Check]:
 
 
 def _over_methods(outcomes: Outcomes, key: str) -> Reading:
-    return Reading.pooled(outcomes.reading(subject, key) for subject in outcomes.subjects())
+    """The deep ensemble and the student come from the single model, so they are no independent repeats."""
+    return Reading.pooled(outcomes.reading(subject, key) for subject in _trained_apart(outcomes))
+
+
+def _trained_apart(outcomes: Outcomes) -> list[Subject]:
+    return [each for each in outcomes.subjects() if each.method.name not in (DEEP_ENSEMBLE, STUDENT)]

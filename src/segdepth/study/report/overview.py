@@ -18,7 +18,7 @@ from segdepth.report.table import Column, Heading, Measured, Table
 from segdepth.study.jobs import Job
 from segdepth.study.records import Records
 from segdepth.study.report.checks import Conclusion, gain_of
-from segdepth.study.report.keys import ACCURACY, ECE
+from segdepth.study.report.keys import ACCURACY, ECE, KIND_LABELS
 from segdepth.study.report.outcomes import Outcomes
 from segdepth.study.report.readings import Reading
 
@@ -103,6 +103,10 @@ def _limits(outcomes: Outcomes) -> Iterator[str]:
     study = outcomes.study
     if len(study.plan.seeds) == 1:
         yield "Each model was trained once. Intervals show the noise of the choice of frames, and not that of training."
+    if absent := [KIND_LABELS[kind].lower() for kind in study.plan.models if kind not in outcomes.matrix.kinds]:
+        yield f"The data lacks a task, so the plan's models for {listing(absent)} are left out."
+    if not outcomes.matrix.simulates and (study.plan.fog.simulated or study.plan.rain.simulated):
+        yield "The data has no depth, so no fog or rain is simulated."
     if study.recipe.frozen:
         yield (
             "The encoder is frozen. All members share it, so they differ less and cost less than whole networks, and "

@@ -1,5 +1,6 @@
 import contextlib
 import csv
+import json
 import shutil
 
 import pytest

@@ -8,7 +8,7 @@ import pytest
 from segdepth.evaluation.sections.reading import better
 from segdepth.study.listing import list_jobs
 from segdepth.study.opening import open_study
-from segdepth.study.report.checks import Check, Part
+from segdepth.study.report.checks import Check, Conclusion, Part
 from segdepth.study.report.conclusions import conclusions
 from segdepth.study.report.outcomes import Outcomes
 from segdepth.study.report.readings import Reading
@@ -70,6 +70,11 @@ def test_gains_that_go_on_do_not_end_near_ten(streets, monkeypatch):
     ensembles = judged(streets, 1)[0]
     assert (ensembles.verdict, ensembles.parts[3].verdict) == ("partly held", "did not hold")
     assert ensembles.parts[3].checks[0].value.value == pytest.approx(10 / 19)
+
+
+def test_a_conclusion_fails_with_most_of_its_claims():
+    yes, no = (Part("", [Check("", "", None, verdict)]) for verdict in ("held", "did not hold"))
+    assert [Conclusion("", parts).verdict for parts in ([yes, no, no], [yes, no])] == ["did not hold", "partly held"]
 
 
 def test_noise_decides_nothing(streets):

@@ -60,10 +60,11 @@ class Conclusion:
 
     @property
     def verdict(self) -> Verdict:
-        found = {part.verdict for part in self.parts} - {"not tested"}
-        if len(found) < 2:
-            return next((part.verdict for part in self.parts if part.checks), "not tested")
-        return "partly held" if found & {"held", "partly held"} else "did not hold"
+        counts = Counter(part.verdict for part in self.parts if part.checks)
+        if len(counts) < 2:
+            return next(iter(counts), "not tested")
+        partly = (counts["held"] or counts["partly held"]) and 2 * counts["did not hold"] <= counts.total()
+        return "partly held" if partly else "did not hold"
 
     @property
     def finding(self) -> Finding:

@@ -50,7 +50,9 @@ def best_methods(outcomes: Outcomes) -> list[Block]:
         comparison.setdefault(task, {"scores": {}})["scores"][score] = _compared(key, readings)
     noise = IMAGE_NOISE if len(outcomes.study.plan.seeds) == 1 else "The noise is that of the images and of the seeds."
     blocks = compared_findings(comparison, times_of(outcomes), noise)
-    return [Findings(list(map(_capitalised, block.items))) for block in blocks if isinstance(block, Findings)]
+    items = [_capitalised(item) for block in blocks if isinstance(block, Findings) for item in block.items]
+    about = f"These findings compare the methods of the model for {KIND_LABELS[outcomes.matrix.main].lower()}."
+    return [about, Findings(items)] if items else []
 
 
 def times_of(outcomes: Outcomes) -> Times:

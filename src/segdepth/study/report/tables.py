@@ -23,7 +23,7 @@ _TRIPLE_MEANS = (
     "that are right, p(unc|inacc) the share of the wrong pixels that are uncertain, and PAvPU the share of all pixels "
     "that are right and certain, or wrong and uncertain."
 )
-_TIME_COLUMNS = (Column("ms", "Time", digits=1), Column("÷ single", "Time", "lower", 2))
+_TIME_COLUMNS = (Column("÷ single", "Time", digits=2), Column("ms", "Time", digits=1))
 
 
 class Quoting:
@@ -107,12 +107,12 @@ def _main_table(outcomes: Outcomes, quoting: Quoting) -> Table:
         if subjects := outcomes.subjects(kind):
             rows.append(Heading(KIND_LABELS[kind]))
             for each in subjects:
-                rows.append([each.label, *_cells(outcomes, each, AS_IN_THE_PAPER, quoting), *_time(outcomes, each)])
+                rows.append([each.label, *_time(outcomes, each), *_cells(outcomes, each, AS_IN_THE_PAPER, quoting)])
             for quote in quoting.beside(subjects[0], "methods"):
-                rows.append(Quoted([*quoted_row(quote.method, quote, AS_IN_THE_PAPER), None, None]))
+                rows.append(Quoted([quote.method, None, None, *map(quote.values.get, AS_IN_THE_PAPER)]))
     timing = "Each time is from image to fused prediction, taken in turns with the main model's single pass."
     caption = f"{_TRIPLE_MEANS} {intervals_note(outcomes)} {timing}{quoting.note}"
-    return Table([Column("method"), *map(column, AS_IN_THE_PAPER), *_TIME_COLUMNS], rows, caption, "methods")
+    return Table([Column("method"), *_TIME_COLUMNS, *map(column, AS_IN_THE_PAPER)], rows, caption, "methods")
 
 
 def _threshold_table(outcomes: Outcomes, quoting: Quoting) -> Table:
@@ -183,7 +183,7 @@ def _cells(outcomes: Outcomes, subject: Subject, keys: Sequence[str], quoting: Q
 def _time(outcomes: Outcomes, subject: Subject) -> list[Value]:
     if not (time := outcomes.time(subject)):
         return [None, None]
-    return [Measured(time["mean_ms"], time["std_ms"]), Measured(time["ratio"], time["ratio_std"] or None)]
+    return [Measured(time["ratio"], time["ratio_std"] or None), Measured(time["mean_ms"], time["std_ms"])]
 
 
 def _filled(table: Table) -> list[Block]:

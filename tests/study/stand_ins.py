@@ -49,7 +49,7 @@ def command(data, changes, out, *more):
 
 
 def until(condition):
-    deadline = time.monotonic() + 900
+    deadline = time.monotonic() + 180
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)

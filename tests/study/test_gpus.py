@@ -20,7 +20,8 @@ from segdepth.study.worker import Seat
 
 SEATS = [Seat("GPU 0", "cpu", "5"), Seat("GPU 1", "cpu", "7")]
 PARENT = """
-import pickle, sys
+import pickle, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # tests that run in the background pass on that it is ignored
 from segdepth.study.gpus import run_on_seats
 run_on_seats(*pickle.load(sys.stdin.buffer))
 """

@@ -23,6 +23,7 @@ LABELS = {
     "aurc": "AURC",
     "ause": "AUSE (m)",
 }
+TRIPLE = ("p_accurate_certain", "p_uncertain_inaccurate", "pavpu")  # the paper's three scores at a threshold
 THRESHOLD_LABELS = {
     "p_accurate_certain": "p(acc|cer)",
     "p_uncertain_inaccurate": "p(unc|inacc)",

@@ -15,10 +15,9 @@ from segdepth.metrics.settings import TASKS
 from segdepth.metrics.thresholds import PERCENTILES
 from segdepth.report.blocks import Block
 from segdepth.report.chart import Chart, Panel, Series
-from segdepth.report.labels import ARROWS, TASK_LABELS, THRESHOLD_LABELS
+from segdepth.report.labels import ARROWS, TASK_LABELS, THRESHOLD_LABELS, TRIPLE
 from segdepth.report.table import Column, Measured, Table
 
-_CURVES = ("p_accurate_certain", "p_uncertain_inaccurate", "pavpu")
 _QUALITIES = ("segmentation/miou", "segmentation/ece", "segmentation/auroc", "depth/rmse", "depth/auroc", "depth/ause")
 _RARE = 1e-3  # a bin with a smaller share of the pixels is mostly noise
 
@@ -29,7 +28,7 @@ def percentile_curves(results: Results, name: str = "percentiles") -> list[Block
     for task in TASKS:
         found = having(results, f"{task}/percentiles")
         drawn = {result: _percentile_draws(results[result], task) for result in found}
-        for score in _CURVES:
+        for score in TRIPLE:
             series = []
             for result, curves in found.items():
                 draws = drawn[result].get(score)
@@ -118,7 +117,7 @@ def _percentile_draws(result: Result, task: str) -> dict[str, Array]:
     rows, first = result.rows[task], len(result.scoring.rules(task))
     cuts = slice(first, first + PERCENTILES + 1)
     parts = [certainty_scores(rows, pool, result.scoring.protocol, 0, cuts) for pool in resamples(rows)]
-    return {score: np.concatenate([part[score] for part in parts]) for score in _CURVES}
+    return {score: np.concatenate([part[score] for part in parts]) for score in TRIPLE}
 
 
 def _bands(draws: Array | None) -> list[list[float] | None] | None:

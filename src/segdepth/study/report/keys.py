@@ -1,9 +1,9 @@
 """The scores that a study's tables and checks use, by their places in scores.json."""
 
 from segdepth.metrics.settings import TASKS
+from segdepth.report.labels import TRIPLE
 from segdepth.study.plan import Kind
 
-TRIPLE = ("p_accurate_certain", "p_uncertain_inaccurate", "pavpu")
 RULES = ("mean", "median", "robust1", "robust2")
 PAPER_MODELS: dict[Kind, str] = {"segmentation": "SegFormer", "depth": "DepthFormer", "joint": "SegDepthFormer"}
 KIND_LABELS: dict[Kind, str] = {"segmentation": "Classes alone", "depth": "Depth alone", "joint": "Both tasks"}

@@ -214,7 +214,7 @@ def test_a_killed_run_ends_with_the_same_weights(run, request, photos, monkeypat
         assert run("killed", **options).members[0].digest() == whole.members[0].digest()
     assert "after step 3" in caplog.text
     assert logged(tmp_path / "killed") == logged(tmp_path / "whole")
-    with pytest.raises(SegdepthError, match=r"distill\.kl was 10\.0 and is now 1\.0"):
+    with pytest.raises(SegdepthError, match=r"distill\.kl was the default and is now 1\.0"):
         run("killed", "distill.kl=1", **options)
     with pytest.raises(SegdepthError, match="the data's digest was"):
         run("killed", teachers=options["teachers"])

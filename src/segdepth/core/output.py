@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -66,6 +67,7 @@ def claim(
 ) -> Iterator[OutputFolder]:
     """Holds a folder that is new, empty, or has the work of the same command with the same (JSON) settings.
 
+    `settings` follow the rule in `core.essence`, and one that is None counts as left out.
     With `overwrite`, any folder will do, and the files that segdepth wrote there before are removed first,
     unless they are this command's and it `adds` to its folder. It waits `patience` seconds for another process.
     """
@@ -81,12 +83,16 @@ def claim(
             raise SegdepthError(f"--out {path} holds a dataset, which no result may replace. Choose another --out.")
         if earlier:
             _remove_leftovers(path, files)
-        overwrite = overwrite and not (adds and earlier == header)
+        same = earlier is not None and not _conflict(earlier, header)
+        overwrite = overwrite and not (adds and same)
         if overwrite:
             _remove(path, files)
-        elif earlier is not None and earlier != header and any((path / name).exists() for name in files):
-            raise SegdepthError(_conflict(path, earlier, header))
-        if overwrite or earlier != header:
+        elif earlier and not same and any((path / name).exists() for name in files):
+            raise SegdepthError(
+                f"--out {path} holds {_conflict(earlier, header)}. "
+                "Choose another --out, or pass --overwrite to replace it."
+            )
+        if overwrite or not same:
             files = set()
             write_text(path / _LEDGER, json.dumps(header))
         yield OutputFolder(path, files)
@@ -159,9 +165,9 @@ def _remove(path: Path, files: set[str]) -> None:
                 os.removedirs(file.parent)
 
 
-def _conflict(path: Path, earlier: Mapping[str, Any], header: Mapping[str, Any]) -> str:
-    remedy = "Choose another --out, or pass --overwrite to replace it."
+def _conflict(earlier: Mapping[str, Any], header: Mapping[str, Any]) -> str:
+    """What the folder holds, if that is not the work that `header` describes."""
     if earlier.get("command") != header["command"]:
-        return f"--out {path} holds the work of `segdepth {earlier.get('command')}`. {remedy}"
+        return f"the work of `segdepth {earlier.get('command')}`"
     changes = "; ".join(differences(earlier["settings"], header["settings"]))
-    return f"--out {path} holds work with other settings: {changes}. {remedy}"
+    return changes and "work with other settings: " + re.sub(r"( was| is now) None\b", r"\1 the default", changes)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 
 from segdepth.core.changes import as_changes
+from segdepth.core.essence import essence
 from segdepth.core.files import write_json
 from segdepth.core.fusion import fuse_growing
 from segdepth.core.output import claim
@@ -54,7 +55,7 @@ class Job(Protocol):
     def needs(self) -> tuple["Job", ...]: ...
 
     def essence(self, study: Study) -> dict[str, Any]:
-        """As JSON, all that shapes the result besides `needs`. Defaults are left out: a later release adds some."""
+        """As JSON, all that shapes the result besides `needs`. It follows the rule in `core.essence`."""
 
     def run(self, study: Study, out: Path) -> None:
         """Resumes what `out` holds."""
@@ -69,8 +70,7 @@ class Train:
     result: ClassVar[str] = MODEL_FILE
 
     def essence(self, study: Study) -> dict[str, Any]:
-        recipe = self.recipe.model_dump(mode="json", include=set(self.recipe.essence()), exclude_defaults=True)
-        return {"recipe": recipe, **study.sources.train.identity}
+        return {"recipe": self.recipe.essence(), **study.sources.train.identity}
 
     def run(self, study: Study, out: Path) -> None:
         train(self.recipe, study.sources.train.split, out, device=study.device)
@@ -114,7 +114,7 @@ class Score:
 
     def essence(self, study: Study) -> dict[str, Any]:
         # A result holds the counts of both protocols.
-        scoring = study.plan.scoring.model_dump(mode="json", exclude={"protocol"}, exclude_defaults=True)
+        scoring = essence(study.plan.scoring, without=["protocol"])
         sizes = {self.part(size): size for size in self.sizes}
         own = {"scoring": scoring, "sizes": sizes, "samples": self.entry.method.samples}
         return own | study.sources.test(self.condition).identity

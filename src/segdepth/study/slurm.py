@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
+from segdepth.core.essence import essence
 from segdepth.core.progress import track
 from segdepth.study.jobs import Job
 from segdepth.study.lease import hold, is_held
@@ -65,8 +66,8 @@ class _Queue:
     def __init__(self, study: Study, cluster: Cluster, pictures: bool) -> None:
         self.study, self.cluster, self.pictures, self.records = study, cluster, pictures, Records(study)
         self.tickets = self.records.tickets
-        self.last_wish = json_digest([study.plan.model_dump_json(), pictures])
-        self.means = json_digest([study.plan.slurm.model_dump(), str(study.data), study.device])
+        self.last_wish = json_digest([essence(study.plan), pictures])
+        self.means = json_digest([essence(study.plan.slurm), str(study.data), study.device])
         known = {name: ticket for name in self.tickets.names() if (ticket := self.tickets.read(name))}
         self.fates = {name: self.tickets.fate(ticket) for name, ticket in known.items()}
         if any(fate.state == UNKNOWN for fate in self.fates.values()):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from segdepth.core.calibration import Targets
+from segdepth.core.essence import essence
 from segdepth.core.settings import Settings
 from segdepth.models.intake import Intake, Side
 from segdepth.models.model import DEFAULT_SAMPLES
@@ -130,11 +131,7 @@ class Recipe(Settings):
 
     def essence(self) -> dict[str, Any]:
         """All but the keys that only say how the work is spread, which may change when a run is resumed."""
-        left_out: dict[str, Any] = dict.fromkeys(("format", "accumulate", "devices", "workers", "tensorboard"), True)
-        # At their defaults, these name the same work as a recipe that lacks them.
-        left_out |= {"calibration": True} if self.calibration == Targets() else {}
-        left_out |= {} if self.optimizer.catch_up else {"optimizer": {"catch_up"}}
-        return self.model_dump(mode="json", exclude=left_out)
+        return essence(self, without=("format", "accumulate", "devices", "workers", "tensorboard"))
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> "Recipe":

@@ -1,7 +1,6 @@
 """A teacher's answers for fixed views, kept on disk beside the features."""
 
 from collections.abc import Sequence
-from importlib.metadata import version
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from segdepth.inference.cache import Shelf
 from segdepth.models.encoder import Encoder
 from segdepth.training.distillation.teacher import Answers, Teacher
 
-FORMAT = 1
+FORMAT = 1  # raise it when the same teacher comes to answer differently
 
 
 class AnswerCache:
@@ -25,7 +24,7 @@ class AnswerCache:
     def __init__(self, teacher: Teacher, images: int, encoder: Encoder, precision: str) -> None:
         self.teacher, self.encoder = teacher, encoder
         about = teacher.description
-        key = [FORMAT, version("segdepth"), about["digest"], encoder.digest(), precision]
+        key = [FORMAT, about["digest"], encoder.digest(), precision]
         self.shelf = Shelf(key, f"the answers of the teacher {about['name']}", images, required=True)
 
     def answers(self, images: Tensor, size: tuple[int, int], features: Sequence[Tensor]) -> Answers:

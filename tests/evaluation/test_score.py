@@ -11,7 +11,7 @@ import torch
 from evaluation.scenes import IDS, NAMES, PREDICTED, frames, read, write_dataset, write_predictions
 from metrics.made_up import assert_same, only, scores
 
-from segdepth.core.arrays import write_prediction
+from segdepth.core.arrays import prediction_arrays, write_arrays
 from segdepth.core.fusion import fuse
 from segdepth.core.output import claim
 from segdepth.core.sample import Sample
@@ -89,7 +89,7 @@ def test_a_written_prediction_scores_as_its_samples_do(score, tmp_path):
     stream = (Sample(**{key: torch.from_numpy(each[:, draw]) for key, each in samples.items()}) for draw in (0, 1))
     fused = fuse(stream, (12, 16))
     for index, name in enumerate(IDS):
-        write_prediction(tmp_path / "saved" / f"{name}.npz", fused[index])
+        write_arrays(tmp_path / "saved" / f"{name}.npz", prediction_arrays(fused[index]))
     with np.load(tmp_path / "saved" / "a.npz") as file:
         assert (file["format"], file["probs"].shape, file["depth_var"].dtype) == (1, (5, 12, 16), np.float32)
     assert score(tmp_path / "saved", "--class-uncertainty", "epistemic", "--depth-uncertainty", "aleatoric").code == 0

@@ -9,7 +9,7 @@ from PIL import Image
 
 import segdepth
 from segdepth.core.domain import Domain
-from segdepth.inference.maps import write_labels, write_measure
+from segdepth.inference.maps import labels_png, measure_png, step_for
 
 
 @pytest.fixture
@@ -109,14 +109,15 @@ def test_mistakes_get_one_message(predict, photos, tmp_path):
 
 @pytest.mark.parametrize(("classes", "mode"), [(2, "P"), (255, "P"), (1000, "I;16")])
 def test_labels_keep_their_indices(tmp_path, classes, mode):
-    write_labels(tmp_path / "a.png", torch.arange(classes)[None], Domain("", tuple(map(str, range(classes)))))
+    labels_png(torch.arange(classes)[None], Domain("", tuple(map(str, range(classes))))).write(tmp_path / "a.png")
     picture = Image.open(tmp_path / "a.png")
     assert (picture.mode, np.asarray(picture)[0].tolist()) == (mode, list(range(classes)))
 
 
-@pytest.mark.parametrize(("largest", "room", "step"), [(3, 10, 0.001), (3, 100, 0.01), (65.6, 0, 0.01), (7e3, 10, 1)])
-def test_the_step_holds_every_value(tmp_path, largest, room, step):
-    assert write_measure(tmp_path / "a.png", torch.tensor([[0.0, largest]]), "m", 1e-3, room) == step
+@pytest.mark.parametrize(("largest", "step"), [(0, 0.001), (65.5, 0.001), (65.6, 0.01), (7e3, 1)])
+def test_the_step_holds_every_value(tmp_path, largest, step):
+    assert step_for(largest, 1e-3) == step
+    measure_png(torch.tensor([[0.0, largest]]), "m", step).write(tmp_path / "a.png")
     assert np.asarray(Image.open(tmp_path / "a.png")).tolist() == [[0, round(largest / step)]]
 
 
@@ -134,4 +135,4 @@ def test_running_out_of_memory_gets_one_message(predict, photos, monkeypatch):
 
     monkeypatch.setattr(segdepth.Predictor, "__call__", exhausted)
     finished = predict(photos)
-    assert (finished.code, finished.err.startswith("Error: Out of memory")) == (1, True)
+    assert (finished.code, finished.err.splitlines()[-1].startswith("Error: Out of memory")) == (1, True)

@@ -26,11 +26,11 @@ _WRITTEN = ("probs", "entropy_epistemic", "depth", "depth_var", "depth_var_epist
 _MAX_BYTES = 8 * MAX_PROBABILITIES
 
 
-def write_prediction(path: Path, prediction: Prediction) -> None:
-    """Saves the fused float32 maps of one image, which has no batch axis."""
+def prediction_arrays(prediction: Prediction) -> dict[str, NDArray[Any]]:
+    """For `write_arrays`: the fused float32 maps of one image, which has no batch axis."""
     maps = {key: getattr(prediction, key) for key in _WRITTEN}
     arrays = {key: value.detach().float().cpu().numpy() for key, value in maps.items() if value is not None}
-    write_arrays(path, {"format": np.array(FORMAT), **arrays})
+    return {"format": np.array(FORMAT), **arrays}
 
 
 def read_prediction(path: Path, keys: Collection[str]) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
 
 from segdepth.core.errors import SegdepthError
 
@@ -16,6 +16,7 @@ class Settings(BaseModel):
 
 
 S = TypeVar("S", bound=Settings)
+Record = dict[str, JsonValue]  # any content that can be written as JSON again: finite, and not nested without end
 
 
 def parse(kind: type[S], content: Mapping[str, Any], source: object) -> S:

@@ -31,8 +31,13 @@ def read_image(source: ImageSource) -> Tensor:
     if not isinstance(source, str | os.PathLike):
         raise SegdepthError(f"An image is a path, a PIL image or a uint8 array, not a {type(source).__name__}.")
     with open_picture(Path(source)) as picture:
-        ImageOps.exif_transpose(picture, in_place=True)
-        return _from_array(_rgb(picture, source))
+        return decode_picture(picture, source)
+
+
+def decode_picture(picture: Image.Image, source: object) -> Tensor:
+    """As `read_image`, inside the block of `open_picture`."""
+    ImageOps.exif_transpose(picture, in_place=True)
+    return _from_array(_rgb(picture, source))
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -58,10 +63,17 @@ def require_file(path: Path) -> None:
 
 
 @contextmanager
+def quiet_pillow() -> Iterator[None]:
+    """Pillow warns of odd metadata, and of sizes that are within our own limit."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="PIL")
+        yield
+
+
+@contextmanager
 def _decoding(source: object) -> Iterator[None]:
     try:
-        # Pillow warns of odd metadata, and of sizes that are within our own limit.
-        with warnings.catch_warnings(action="ignore"):
+        with quiet_pillow():
             yield
     except SegdepthError:
         raise

@@ -2,16 +2,17 @@
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from pydantic import ConfigDict, Field
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import check_format, read_json, write_json
 from segdepth.core.output import OutputFolder
-from segdepth.data.images import require_file
+from segdepth.core.progress import track
+from segdepth.core.settings import Record, Settings, parse
 from segdepth.inference.naming import ENDINGS
 from segdepth.inference.predictor import Predictor, calibration_of, describe
 
@@ -20,19 +21,21 @@ INDEX_FILE = "predictions.json"
 _SECONDS_BETWEEN_SAVES = 5
 
 
+class _Tables(Settings):
+    """What must hold for the file to be written again."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    models: dict[str, Record] = Field(default_factory=dict)
+    images: dict[str, Record] = Field(default_factory=dict)
+
+
 class Index:
     """predictions.json. An image is listed only while its files are whole."""
 
     def __init__(self, folder: OutputFolder, predictor: Predictor) -> None:
         self.folder, self.file = folder, folder.file(INDEX_FILE)
-        content: dict[str, Any] = read_json(self.file) if self.file.exists() else {"format": FORMAT}
-        check_format(content.get("format"), FORMAT, self.file)
-        self.models, self.images = content.get("models", {}), content.get("images", {})
-        tables = self.models, self.images
-        if not all(
-            isinstance(table, dict) and all(isinstance(row, dict) for row in table.values()) for table in tables
-        ):
-            raise SegdepthError(f"{self.file} is damaged. Delete it, and the images are predicted again.")
+        self.models, self.images = _read_tables(self.file) if self.file.exists() else ({}, {})
         about = describe(predictor)
         self.model = about.pop("digest")
         self.models[self.model] = about | {"classes": predictor.domain.classes}
@@ -40,51 +43,74 @@ class Index:
             self.models[self.model]["calibration"] = calibration.model_dump()
         self.saved = time.monotonic()
 
-    def is_done(self, id: str, file: Path, kinds: list[str], overwrite: bool) -> bool:
-        if id not in self.images or overwrite:
-            return False
-        if not self._is_current(id, file):
-            other = "another model" if self.images[id].get("model") != self.model else "another image"
-            raise SegdepthError(
-                f"{self.folder.path} holds a prediction with the id {id!r} from {other}. "
-                "Choose another --out, or pass --overwrite to replace it."
-            )
-        return all(self.folder.has(id + ENDINGS[kind]) for kind in kinds)
+    def review(
+        self, images: Mapping[str, Path], kinds: Collection[str], overwrite: bool
+    ) -> tuple[dict[str, Path], list[str]]:
+        """The images that are to be predicted, and the ids among them whose files, if any, are outdated."""
+        listed = [id for id in images if id in self.images]
+        current, done = set(), set()
+        for id in track(listed, "Comparing with earlier predictions") if listed else ():
+            digest = _file_digest(images[id])
+            if not (other := self._difference(id, digest)):
+                current.add(id)
+                if digest and not overwrite and self._has_files(id, kinds):
+                    done.add(id)
+            elif not overwrite:
+                raise SegdepthError(
+                    f"{self.folder.path} holds a prediction with the id {id!r} from another {other}. "
+                    "Choose another --out, or pass --overwrite to replace it."
+                )
+        return {id: file for id, file in images.items() if id not in done}, [id for id in images if id not in current]
 
-    def forget_outdated(self, images: Mapping[str, Path]) -> None:
-        """Or the arrays of an earlier model could stay beside the pictures of this one."""
-        outdated = [id for id, file in images.items() if id not in self.images or not self._is_current(id, file)]
-        for id in outdated:
+    def forget(self, ids: Collection[str]) -> None:
+        """Removes their files too, or the arrays of an earlier model could stay beside the pictures of this one."""
+        for id in ids:
             self.images.pop(id, None)
         self.save()
-        for name in (id + ending for id in outdated for ending in ENDINGS.values()):
-            if self.folder.has(name):
-                self.folder.file(name).unlink()
+        for name in filter(self.folder.has, (id + ending for id in ids for ending in ENDINGS.values())):
+            self.folder.file(name).unlink()
 
-    def add(self, id: str, file: Path, digest: str, image: Tensor, found: dict[str, Any]) -> None:
-        """`found` holds the image's `files`, and whatever else is to be listed for it."""
-        found = found | {"files": self.images.get(id, {}).get("files", {}) | found["files"]}
-        size = {"height": image.shape[0], "width": image.shape[1]}
-        self.images[id] = {"source": str(file), "sha256": digest, "model": self.model, **size, **found}
+    def add(self, id: str, entry: dict[str, Any]) -> None:
+        """The `files` of the entry join those that are listed for the image already."""
+        self.images[id] = entry | {"files": self.images.get(id, {}).get("files", {}) | entry["files"]}
         # The wait grows with the file, so that saving it stays a small share of the time.
         if time.monotonic() - self.saved > _SECONDS_BETWEEN_SAVES + len(self.images) / 1000:
             self.save()
 
     def save(self) -> None:
-        used = {entry.get("model") for entry in self.images.values()}
+        used = {entry["model"] for entry in self.images.values()}
         models = {digest: about for digest, about in self.models.items() if digest in used}
         write_json(self.file, {"format": FORMAT, "models": models, "images": self.images})
         self.saved = time.monotonic()
 
-    def _is_current(self, id: str, file: Path) -> bool:
-        entry = self.images[id]
-        return entry.get("model") == self.model and entry.get("sha256") == file_digest(file)
+    def _difference(self, id: str, digest: str | None) -> str | None:
+        if self.images[id]["model"] != self.model:
+            return "model"
+        return "image" if digest and digest != self.images[id].get("sha256") else None
+
+    def _has_files(self, id: str, kinds: Collection[str]) -> bool:
+        return all(kind in self.images[id]["files"] and self.folder.has(id + ENDINGS[kind]) for kind in kinds)
 
 
-def file_digest(file: Path) -> str:
-    require_file(file)
+def _read_tables(file: Path) -> tuple[dict[str, dict[str, Any]], dict[str, dict[str, Any]]]:
+    content = read_json(file)
+    check_format(content.get("format"), FORMAT, file)
+    damaged = SegdepthError(f"{file} is damaged. Delete it, and the images are predicted again.")
     try:
+        tables = parse(_Tables, content, file)
+    except SegdepthError as error:
+        raise damaged from error
+    if not all(isinstance(e.get("model"), str) and isinstance(e.get("files"), dict) for e in tables.images.values()):
+        raise damaged
+    return tables.models, tables.images
+
+
+def _file_digest(file: Path) -> str | None:
+    """None if it cannot be read. That is reported when its turn comes, and its earlier prediction stays."""
+    try:
+        if not file.is_file():  # a pipe would block
+            return None
         with file.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
-    except OSError as error:
-        raise SegdepthError(f"Cannot read {file}: {error.strerror}.") from error
+    except OSError:
+        return None

@@ -2,27 +2,25 @@
 
 import errno
 import logging
+import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from segdepth.core.arrays import write_prediction
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import atomic
 from segdepth.core.limits import check_probabilities
-from segdepth.core.output import OutputFolder, claim
+from segdepth.core.output import claim
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
-from segdepth.data.images import open_picture, read_image
-from segdepth.inference.index import Index, file_digest
-from segdepth.inference.maps import write_labels, write_mask, write_measure
+from segdepth.data.images import open_picture, quiet_pillow
+from segdepth.inference.index import Index
 from segdepth.inference.naming import ENDINGS
-from segdepth.inference.predictor import Predictor, calibration_of
-from segdepth.report.overview import draw_overview
+from segdepth.inference.outputs import kinds_of, make_outputs
+from segdepth.inference.overlap import Backlog, Photo, read_ahead
+from segdepth.inference.predictor import Predictor, calibration_of, models_of
 
 log = logging.getLogger(__name__)
 
@@ -47,80 +45,106 @@ def predict_files(
     overwrite: bool = False,
 ) -> Outcome:
     """Adds the images, by id, to `out`. One that cannot be read is logged as an error, and the others are done."""
-    domain = predictor.domain
-    kinds = ["labels", "entropy"] * bool(domain.classes) + ["depth", "depth_std"] * domain.has_depth
-    if fitted := calibration_of(predictor):
-        kinds += ["labels_trusted"] * bool(fitted.class_trust) + ["depth_trusted"] * bool(fitted.depth_trust)
-    kinds += ["overview"] * overview + ["arrays"] * arrays
+    kinds = kinds_of(predictor, overview=overview, arrays=arrays)
     with claim(out, "predict", {}, overwrite=overwrite, adds=True) as folder:
         index = Index(folder, predictor)
-        todo = {id: file for id, file in images.items() if not index.is_done(id, file, kinds, overwrite)}
+        todo, outdated = index.review(images, kinds, overwrite)
         if arrays and todo:
             _require_room(predictor, todo, out)
-        index.forget_outdated(todo)
-        failed = 0
+        index.forget(outdated)
+        _warn_if_no_alarm(predictor)
         try:
-            for id, file in track(todo.items(), "Predicting"):
-                try:
-                    digest, image = file_digest(file), read_image(file)
-                    index.add(id, file, digest, image, _write(predictor, image, folder, id, kinds))
-                except SegdepthError as error:
-                    log.error("%s", error)
-                    failed += 1
-                except OSError as error:
-                    if error.errno != errno.ENAMETOOLONG:  # any other, such as a full disk, would hit every image
-                        raise
-                    log.error("The results of %s would have too long a name. Rename it.", file)
-                    failed += 1
+            # Python's warning filters are shared by all threads, so each must find Pillow silenced already.
+            with quiet_pillow(), ThreadPoolExecutor(thread_name_prefix="segdepth") as pool:
+                failed = _Run(predictor, index, kinds, pool).predict_all(todo)
         finally:
             index.save()
     unfamiliar = sum(index.images.get(id, {}).get("unfamiliar") is True for id in images)
     return Outcome(len(todo) - failed, len(images) - len(todo), failed, unfamiliar)
 
 
-def _write(predictor: Predictor, image: Tensor, folder: OutputFolder, id: str, kinds: list[str]) -> dict[str, Any]:
-    domain = predictor.domain
-    if "arrays" in kinds:
-        check_probabilities(len(domain.classes), image.shape[0], image.shape[1], f"the image {id}")
-    paths = {kind: folder.file(id + ENDINGS[kind]) for kind in kinds}
-    prediction = predictor(image)
-    files: dict[str, Any] = {kind: {"file": id + ENDINGS[kind]} for kind in kinds}
-    if prediction.labels is not None:
-        write_labels(paths["labels"], prediction.labels, domain)
-    for kind, (values, unit, finest, room) in _measures(prediction, domain.depth_range).items():
-        if not values.isfinite().all():
-            raise SegdepthError(f"The {kind} of the image {id} is not finite: the model's weights may be damaged.")
-        files[kind] |= {"unit": unit, "step": write_measure(paths[kind], values, unit, finest, room)}
-    for kind in ("labels_trusted", "depth_trusted"):
-        if kind in kinds:
-            write_mask(paths[kind], getattr(prediction, kind))
-    if "overview" in kinds:
-        with atomic(paths["overview"]) as temporary:
-            draw_overview(image, prediction, domain).save(temporary, compress_level=1)
-    if "arrays" in kinds:
-        write_prediction(paths["arrays"], prediction)
-    return _alarm(prediction, id) | {"files": files}
+@dataclass(frozen=True)
+class _Answer:
+    """An image's entry for predictions.json, or why it has none."""
+
+    id: str
+    file: Path
+    entry: dict[str, Any] | SegdepthError | OSError
 
 
-def _alarm(prediction: Prediction, id: str) -> dict[str, Any]:
+class _Run:
+    """The network and all messages stay in the caller's thread. The pool decodes, compresses and writes."""
+
+    def __init__(self, predictor: Predictor, index: Index, kinds: list[str], pool: Executor) -> None:
+        self.predictor, self.index, self.kinds, self.pool = predictor, index, kinds, pool
+        self.backlog, self.failed = Backlog(self._finish), 0
+
+    def predict_all(self, images: Mapping[str, Path]) -> int:
+        """Returns how many failed."""
+        try:
+            readers = read_ahead(images.values(), self.pool)
+            for id, file in track(images.items(), "Predicting"):
+                self.backlog.add(*self._start(id, file, next(readers)))
+        finally:  # also after Ctrl-C: what has been predicted is written and listed
+            self.backlog.drain()
+        return self.failed
+
+    def _start(self, id: str, file: Path, read: Callable[[], Photo]) -> tuple[_Answer, list[Future[None]], int]:
+        domain = self.predictor.domain
+        try:
+            photo = read()
+            height, width, _ = photo.image.shape
+            if "arrays" in self.kinds:
+                check_probabilities(len(domain.classes), height, width, f"the image {id}")
+            paths = {kind: self.index.folder.file(id + ENDINGS[kind]) for kind in self.kinds}
+            prediction = self.predictor(photo.image)
+            outputs = make_outputs(id, photo.image, prediction, domain, self.kinds)
+        except (SegdepthError, OSError) as error:
+            return _Answer(id, file, error), [], 0
+        writes = [self.pool.submit(output.write, paths[kind]) for kind, output in outputs.items()]
+        files = {kind: {"file": id + ENDINGS[kind], **output.about} for kind, output in outputs.items()}
+        entry = {"source": str(file), "sha256": photo.sha256, "model": self.index.model, "height": height}
+        entry |= {"width": width, **_alarm(prediction), "files": files}
+        return _Answer(id, file, entry), writes, sum(output.size for output in outputs.values())
+
+    def _finish(self, answer: _Answer, writes: Sequence[Future[None]]) -> None:
+        errors = [answer.entry, *(write.exception() for write in writes)]
+        error = next((error for error in errors if isinstance(error, BaseException)), None)
+        if error is not None:
+            self._report(error, answer.file)
+        elif isinstance(answer.entry, dict):
+            if answer.entry.get("unfamiliar"):
+                log.warning(
+                    "The image %s is unlike the model's training data, so its uncertainties may be too low.", answer.id
+                )
+            self.index.add(answer.id, answer.entry)
+
+    def _report(self, error: BaseException, file: Path) -> None:
+        if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
+            log.error("The results of %s would have too long a name. Rename it.", file)
+        elif isinstance(error, SegdepthError):
+            log.error("%s", error)
+        else:  # such as a full disk, which would hit every image
+            raise error
+        self.failed += 1
+
+
+def _alarm(prediction: Prediction) -> dict[str, Any]:
     if prediction.unfamiliar is None or prediction.unfamiliarity is None:
         # With too few frames for an alarm, only never raising one keeps the rate of false alarms.
         return {"unfamiliar": False, "unfamiliarity": None} if prediction.calibration else {}
-    if unfamiliar := bool(prediction.unfamiliar):
-        log.warning("The image %s is unlike the model's training data, so its uncertainties may be too low.", id)
-    return {"unfamiliar": unfamiliar, "unfamiliarity": round(float(prediction.unfamiliarity), 4)}
+    unfamiliarity = float(prediction.unfamiliarity)
+    listed = round(unfamiliarity, 4) if math.isfinite(unfamiliarity) else None
+    return {"unfamiliar": bool(prediction.unfamiliar), "unfamiliarity": listed}
 
 
-def _measures(
-    prediction: Prediction, depths: tuple[float, float] | None
-) -> dict[str, tuple[Tensor, str, float, float]]:
-    measures = {}
-    if prediction.entropy is not None:
-        measures["entropy"] = prediction.entropy, "nat", 1e-4, 0.0
-    if depths and prediction.depth is not None and prediction.depth_var is not None:
-        measures["depth"] = prediction.depth, "m", 1e-3, depths[1]
-        measures["depth_std"] = prediction.depth_var.sqrt(), "m", 1e-3, depths[1]
-    return measures
+def _warn_if_no_alarm(predictor: Predictor) -> None:
+    if (calibration := calibration_of(predictor)) and not calibration.familiarity:
+        log.warning(
+            "%s was calibrated on too few frames to tell unfamiliar images, so predictions.json says "
+            "unfamiliar: false for every image. Calibrate it on more frames.",
+            models_of(predictor)[0].name,
+        )
 
 
 def _require_room(predictor: Predictor, images: Mapping[str, Path], out: Path) -> None:

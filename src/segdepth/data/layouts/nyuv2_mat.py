@@ -96,7 +96,7 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         import h5py
     except ImportError:
-        raise SegdepthError(f"Reading {path} needs h5py. Install it: pip install 'segdepth[mat]'.") from None
+        raise SegdepthError(f"Reading {path} needs h5py. Install it with: pip install h5py") from None
     require_file(path)
     try:
         # Cluster file systems often refuse HDF5's lock, and a reader needs none.

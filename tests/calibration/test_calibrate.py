@@ -111,8 +111,8 @@ def test_the_counts_survive_a_kill_and_are_absent_without_a_calibration(model, d
         whole.add(scene.id, Estimate.of_prediction(answer, ""), *truths)
         plain.add(scene.id, Estimate.of_prediction(replace(answer, calibration=None), ""), *truths)
         if index == 1:
-            write_state(tmp_path / "state.npz", whole.snapshot())
-            resumed.absorb(read_state(tmp_path / "state.npz"), "")
+            write_state(tmp_path / "state.npz", whole.snapshot(), {})
+            resumed.absorb(read_state(tmp_path / "state.npz")[0], "")
     resumed.add(scene.id, Estimate.of_prediction(answer, ""), *truths)
     scores = summarise(whole, scoring).scores
     assert summarise(resumed, scoring).scores == scores

@@ -118,7 +118,7 @@ def test_what_is_no_pair_of_results_is_refused(cli, base, tmp_path):
 
 def test_a_comparison_never_replaces_one_of_its_results(cli, base, tmp_path):
     copy = shutil.copytree(base, tmp_path / "copy")
-    assert "is one of the results" in cli("compare", base, copy, "--out", copy, "--overwrite").err
+    assert "where it could be lost" in cli("compare", base, copy, "--out", copy, "--overwrite").err
     assert read(copy) == read(base)
 
 

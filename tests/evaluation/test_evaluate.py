@@ -81,7 +81,7 @@ def test_a_model_is_never_replaced_by_its_own_results(cli, trained, streets, tmp
 def test_a_shift_is_labelled_as_simulated_and_is_other_work(evaluate):
     _, clear = evaluate()
     assert evaluate()[1] == clear
-    assert "shift.kind was None and is now 'fog'" in evaluate("--shift", "fog:1.5")[0].err
+    assert "shift.kind was the default and is now 'fog'" in evaluate("--shift", "fog:1.5")[0].err
     finished, foggy = evaluate("--shift", "fog:1.5", "--overwrite")
     assert "simulated fog" in finished.out
     assert foggy["shift"]["simulated"] is True

@@ -15,6 +15,7 @@ from segdepth.core.sample import Sample
 from segdepth.data.dataset import Split
 from segdepth.data.layouts import open_dataset
 from segdepth.evaluation import loop
+from segdepth.evaluation.identity import claim_settings
 from segdepth.metrics.settings import Scoring
 
 BATCH = frames()
@@ -40,7 +41,7 @@ class Model:
 
 def run(split, model, folder, **settings):
     scoring = Scoring(**settings)
-    with claim(folder, "evaluate", loop.claim_settings(split, scoring)) as out:
+    with claim(folder, "evaluate", claim_settings(split, scoring)) as out:
         return loop.score_split(split, model, scoring, out, {"timing": {"mean": 1.5}})
 
 
@@ -60,6 +61,23 @@ def test_a_stopped_run_resumes_to_the_scores_of_a_scorer(split, tmp_path, monkey
     )
     assert {path.name for path in tmp_path.glob("[!.]*")} == {"scores.json", "images.npz", "images.csv"}
     assert run(split, Model(dies_after=0), tmp_path) == found == read(tmp_path)
+
+
+def test_seen_frames_are_counted_once_over_stops_and_no_scene_is_read_again(split, tmp_path, monkeypatch):
+    uses = {split[0].digest(): "training"}  # all four have this image
+    reads, read_scene = [], Split.__getitem__
+
+    def counting(self, index):
+        reads.extend(self.ids[index : index + 1])
+        return read_scene(self, index)
+
+    monkeypatch.setattr(Split, "__getitem__", counting)
+    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_SAVES", -1)
+    with claim(tmp_path, "evaluate", {}) as out:
+        with pytest.raises(KeyboardInterrupt):
+            loop.score_split(split, Model(dies_after=2), Scoring(), out, {}, uses)
+        assert loop.score_split(split, Model(), Scoring(), out, {}, uses)["seen"] == {"training": 4}
+    assert reads == [*split.ids[:3], *split.ids[2:]]
 
 
 def test_other_frames_are_not_resumed(split, tmp_path):

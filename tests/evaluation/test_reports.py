@@ -17,13 +17,12 @@ from segdepth import SegdepthError
 from segdepth.core.domain import Domain
 from segdepth.core.scene import Scene
 from segdepth.data.layouts import open_dataset
-from segdepth.evaluation.exhibiting import stored_exhibits
 from segdepth.evaluation.sections.frames import viewer
 from segdepth.evaluation.views import depth_view
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.results import read_result
 from segdepth.metrics.settings import SCORES, Scoring
-from segdepth.report.exhibits import Exhibit
+from segdepth.report.exhibits import Exhibit, stored_exhibits
 
 IDS = [f"frame-{index}" for index in range(7)]
 BATCH = predictions(images=len(IDS), size=(12, 16))

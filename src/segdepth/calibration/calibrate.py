@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from segdepth.calibration.familiarity import REFERENCE_FRAMES, fit_familiarity
-from segdepth.calibration.fit import fit_scales
 from segdepth.calibration.frames import find_recorded, held_out, own_frames
 from segdepth.calibration.pixels import fit_pixels
+from segdepth.calibration.scales import fit_scales
 from segdepth.core.calibration import Calibration, Targets
 from segdepth.core.devices import choose_device
 from segdepth.core.digests import json_digest
 from segdepth.core.domain import Domain, check_classes
 from segdepth.core.errors import SegdepthError
+from segdepth.core.essence import essence
 from segdepth.core.output import claim, require_apart
 from segdepth.data.check import quick_check
 from segdepth.data.dataset import Split
@@ -80,7 +81,7 @@ def calibrate(
     _warn_of_unknown_frames(opened)
     training = find_recorded(dataset, model.frames.train)
 
-    settings = {"model": describe(plain)["digest"], "frames": held.content, **targets.model_dump()}
+    settings = {"model": describe(plain)["digest"], "frames": held.content, **essence(targets)}
     settings["training frames"] = json_digest(training and training.ids)
     with claim(out, "calibrate", settings, overwrite=overwrite) as folder:
         if folder.has(MODEL_FILE):

@@ -11,16 +11,16 @@ import numpy as np
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import write_json
-from segdepth.core.output import claim
+from segdepth.core.output import claim, require_apart
 from segdepth.core.settings import differences
 from segdepth.core.spreadsheet import write_csv
-from segdepth.evaluation.exhibiting import stored_exhibits
 from segdepth.evaluation.report import report_comparison
 from segdepth.metrics.headline import direction, headline_scores, interval, replicates
 from segdepth.metrics.results import SCORES_FILE, Result, read_result
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import TASKS
 from segdepth.metrics.summary import to_json
+from segdepth.report.exhibits import stored_exhibits
 
 FORMAT = 1
 _POOLED_ONLY = ("ace", "smece", "calibration_error", "auroc", "aupr", "aurc")  # not to be had from the rows
@@ -32,8 +32,7 @@ def compare_folders(
 ) -> dict[str, Any]:
     """Compares result folders, writes the comparison and its report to `out`, and returns comparison.json's content."""
     folders = [path.parent if path.name == SCORES_FILE else path for path in paths]
-    if out.resolve() in [folder.resolve() for folder in folders]:
-        raise SegdepthError(f"--out {out} is one of the results, which the comparison would replace. Choose another.")
+    require_apart(out, folders)
     named = dict(zip(_names(folders), folders, strict=True))
     results = {name: read_result(folder) for name, folder in named.items()}
     exhibits = {name: stored_exhibits(folder) for name, folder in named.items() if images}

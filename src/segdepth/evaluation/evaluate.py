@@ -16,7 +16,8 @@ from segdepth.core.scene import Scene, image_digest
 from segdepth.data.dataset import Split
 from segdepth.data.shifts import Shift
 from segdepth.evaluation.exhibiting import make_exhibits
-from segdepth.evaluation.loop import claim_settings, score_split
+from segdepth.evaluation.identity import claim_settings
+from segdepth.evaluation.loop import score_split
 from segdepth.evaluation.report import report_result
 from segdepth.evaluation.timing import time_inference
 from segdepth.inference.cache import FeatureCache
@@ -62,8 +63,9 @@ def evaluate(
     with claim(out, "evaluate", settings, overwrite=overwrite) as folder:
         extra: dict[str, Any] = {"model": model, "shift": conditions, "recipes": _recipes(predictor)}
         if not folder.has(SCORES_FILE):
-            extra |= {"seen": seen_frames(predictor, split), "time": time_inference(predictor, split)}
-        scores = score_split(split, predict, scoring, folder, extra)
+            extra["time"] = time_inference(predictor, split)
+        uses = frame_uses([each.frames for each in models_of(predictor)])
+        scores = score_split(split, predict, scoring, folder, extra, uses)
         report_result(model["name"], folder, partial(make_exhibits, split, predict, shift=shift) if images else None)
     if seen := scores["seen"]:
         log.warning(

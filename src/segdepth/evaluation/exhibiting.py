@@ -2,30 +2,28 @@
 
 import io
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 
 from segdepth.core.output import OutputFolder
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
-from segdepth.core.scene import Scene
 from segdepth.data.dataset import Split
+from segdepth.data.shifts import Shift
 from segdepth.evaluation.loop import Predict
 from segdepth.evaluation.views import class_view, depth_view
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.headline import plain_scores
 from segdepth.metrics.results import Result
 from segdepth.metrics.rows import Pool
-from segdepth.report.exhibits import EXHIBITS_FILE, Exhibit, read_exhibits, write_exhibits
+from segdepth.report.exhibits import EXHIBITS_FILE, Exhibit, stored_exhibits, write_exhibits
 from segdepth.report.thumbnails import fit, photo
 
-Change = Callable[[Scene], Scene]
 _BOX = (320, 480)
 _RANKED_BY = {"segmentation": ("classes", "pixel_accuracy", 1), "depth": ("depth", "rmse", -1)}
 
 
-def make_exhibits(split: Split, predict: Predict, result: Result, shift: Change | None = None) -> list[Exhibit]:
+def make_exhibits(split: Split, predict: Predict, result: Result, shift: Shift | None = None) -> list[Exhibit]:
     """For each task a typical frame and the two worst, the most telling first.
 
     `predict` is the one that made the result. If it changes a scene first, `shift` does so for the picture.
@@ -58,10 +56,6 @@ def keep_exhibits(out: OutputFolder, make: Callable[[], list[Exhibit]] | None) -
     if not out.has(EXHIBITS_FILE):
         write_exhibits(out.file(EXHIBITS_FILE), make())
     return stored_exhibits(out.path)
-
-
-def stored_exhibits(folder: Path) -> list[Exhibit]:
-    return read_exhibits(folder / EXHIBITS_FILE) if (folder / EXHIBITS_FILE).is_file() else []
 
 
 def _chosen(result: Result) -> dict[str, list[str]]:

@@ -3,13 +3,13 @@
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from segdepth.core.digests import json_digest, tensors_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.output import OutputFolder
 from segdepth.core.prediction import Prediction
@@ -18,6 +18,7 @@ from segdepth.core.scene import Scene
 from segdepth.core.stopping import Stopped, stop_requested
 from segdepth.data.dataset import Split
 from segdepth.evaluation.environment import describe_environment
+from segdepth.evaluation.identity import claim_settings as claim_settings
 from segdepth.evaluation.state import read_state, write_state
 from segdepth.metrics.checks import check_values
 from segdepth.metrics.estimate import Estimate
@@ -32,32 +33,26 @@ log = logging.getLogger(__name__)
 Predict = Callable[[Scene], Prediction | Estimate]
 _STATE_FILE = "state.npz"
 _SECONDS_BETWEEN_SAVES = 20
-_DIGESTED_SCENES = 8
-
-
-def claim_settings(split: Split, scoring: Scoring) -> dict[str, Any]:
-    """What a result depends on besides the predictions, for `claim`: a change in it must not be resumed."""
-    data = _data(split) | {
-        "frames": json_digest(split.ids),
-        "content": _content(split),
-        "classes": json_digest(split.domain.classes),
-        "depth_range": split.domain.depth_range,
-    }
-    return to_json({"data": data, **scoring.model_dump()})
 
 
 def score_split(
-    split: Split, predict: Predict, scoring: Scoring, out: OutputFolder, extra: Mapping[str, Any] | None = None
+    split: Split,
+    predict: Predict,
+    scoring: Scoring,
+    out: OutputFolder,
+    extra: Mapping[str, Any],
+    uses: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """Scores each scene, writes the result, and returns the content of scores.json with `extra` at its top level.
 
     Work that `out` already holds is resumed, or returned if it is finished. `predict` answers without a batch axis and
     at the scene's size. A task is scored on the scenes that have its truth, if the predictions have it too.
+    `uses` has what the model did with each frame that it has seen, by digest; scores.json counts them under "seen".
     """
     if out.has(SCORES_FILE):
         log.info("%s is finished already. Pass --overwrite to score again.", out.path)
     else:
-        score_together(split, lambda scene: [predict(scene)], scoring, {out: extra or {}})
+        score_together(split, lambda scene: [predict(scene)], scoring, {out: extra}, uses)
     return read_result(out.path).scores
 
 
@@ -66,9 +61,10 @@ def score_together(
     predict: Callable[[Scene], Iterable[Prediction | Estimate]],
     scoring: Scoring,
     extras: Mapping[OutputFolder, Mapping[str, Any]],
+    uses: Mapping[str, str] | None = None,
 ) -> None:
     """As `score_split`, for several results from one pass: `predict` answers once for each folder, in their order."""
-    boards = {out: _resume(split, scoring, out) for out in extras if not out.has(SCORES_FILE)}
+    boards, seen = _resume(split, scoring, [out for out in extras if not out.has(SCORES_FILE)])
     done = set.intersection(*(board.images() for board in boards.values())) if boards else set(split.ids)
     if done and boards:
         log.info("Resuming after %d of %d frames.", len(done), len(split))
@@ -79,47 +75,42 @@ def score_together(
                 for out, estimate in zip(extras, predict(scene), strict=True):
                     if out in boards:
                         _add(boards[out], scene, estimate)
+            if uses and (use := uses.get(scene.digest())):
+                seen[scene.id] = use
             advance()
             # A frame without truth is no progress: it would come again after every stop.
             stops = stop_requested() and any(scene.id in board.images() for board in boards.values())
             if stops or time.monotonic() - saved > _SECONDS_BETWEEN_SAVES * math.sqrt(len(boards)):
                 for out, board in boards.items():
-                    write_state(out.file(_STATE_FILE), board.snapshot())
+                    write_state(out.file(_STATE_FILE), board.snapshot(), seen)
                 saved = time.monotonic()
             if stops:
                 raise Stopped("Scoring was saved and stopped.")
+    counted = {} if uses is None else {"seen": dict(Counter(seen.values()).most_common())}
     for out, board in boards.items():
-        _finish(board, split, out, extras[out])
+        _finish(board, split, out, {**counted, **extras[out]})
 
 
-def _resume(split: Split, scoring: Scoring, out: OutputFolder) -> Scoreboard:
-    board = Scoreboard(split.domain, scoring)
-    if out.has(_STATE_FILE):
-        board.absorb(read_state(out.file(_STATE_FILE)), out.file(_STATE_FILE))
-    return board
+def _resume(
+    split: Split, scoring: Scoring, outs: Iterable[OutputFolder]
+) -> tuple[dict[OutputFolder, Scoreboard], dict[str, str]]:
+    """The counts so far for each folder, and the use of each seen frame among them by its id."""
+    boards, seen = {out: Scoreboard(split.domain, scoring) for out in outs}, dict[str, str]()
+    for out, board in boards.items():
+        if out.has(_STATE_FILE):
+            snapshots, found = read_state(out.file(_STATE_FILE))
+            board.absorb(snapshots, out.file(_STATE_FILE))
+            seen |= found
+    return boards, seen
 
 
 def _finish(board: Scoreboard, split: Split, out: OutputFolder, extra: Mapping[str, Any]) -> None:
     _report_gaps(board, split)
     result = summarise(board, board.scoring, {frame.id: frame.original or frame.id for frame in split.frames()})
-    about = {"data": _data(split), "environment": describe_environment(), **extra}
+    about = {"data": {"name": split.domain.name, "split": split.name}, "environment": describe_environment(), **extra}
     replace(result, scores=result.scores | to_json(about)).write(out)
     if out.has(_STATE_FILE):
         out.file(_STATE_FILE).unlink()
-
-
-def _data(split: Split) -> dict[str, Any]:
-    return {"name": split.domain.name, "split": split.name}
-
-
-def _content(split: Split) -> str:
-    """Changes with the files and with how they are read, such as their unit, but not when they are moved or copied."""
-    parts = (part for frame in split.frames() for part in (frame.image, frame.labels, frame.depth) if part)
-    scenes = [
-        tensors_digest({role: value for role, value in vars(scene).items() if isinstance(value, torch.Tensor)})
-        for scene in split[:: 1 + (len(split) - 1) // _DIGESTED_SCENES]
-    ]
-    return json_digest([scenes, [part.path.stat().st_size for part in parts]])
 
 
 def _add(board: Scoreboard, scene: Scene, estimate: Prediction | Estimate) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from segdepth.core.arrays import write_arrays
+from segdepth.core.errors import SegdepthError
 from segdepth.metrics.results import flatten_rows, gather_rows, read_versioned
 from segdepth.metrics.rows import Array, Rows
 from segdepth.metrics.tally import Basis, Snapshot
@@ -15,7 +16,8 @@ from segdepth.metrics.tally import Basis, Snapshot
 FORMAT = 1
 
 
-def write_state(path: Path, snapshots: Mapping[str, Snapshot]) -> None:
+def write_state(path: Path, snapshots: Mapping[str, Snapshot], seen: Mapping[str, str]) -> None:
+    """`seen` has the use that the model made of each frame so far that it has seen, by id."""
     arrays: dict[str, Any] = {"format": np.array(FORMAT)}
     layout = {}
     for part, snapshot in snapshots.items():
@@ -26,12 +28,16 @@ def write_state(path: Path, snapshots: Mapping[str, Snapshot]) -> None:
         if snapshot.histogram is not None:
             arrays |= dict(zip(_histogram_keys(part), snapshot.histogram, strict=True))
         layout[part] = {"basis": snapshot.basis, "shapes": {name: each[0] for name, each in snapshot.totals.items()}}
-    write_arrays(path, arrays | {"layout": np.array(json.dumps(layout))})
+    write_arrays(path, arrays | {"layout": np.array(json.dumps(layout)), "seen": np.array(json.dumps(seen))})
 
 
-def read_state(path: Path) -> dict[str, Snapshot]:
+def read_state(path: Path) -> tuple[dict[str, Snapshot], dict[str, str]]:
     arrays = read_versioned(path, FORMAT)
-    return {part: _snapshot(arrays, part, **layout) for part, layout in json.loads(arrays["layout"].item()).items()}
+    try:
+        layout, seen = (json.loads(arrays[name].item()) for name in ("layout", "seen"))
+        return {part: _snapshot(arrays, part, **each) for part, each in layout.items()}, seen
+    except (KeyError, TypeError, ValueError) as error:
+        raise SegdepthError(f"{path} is damaged ({error!r}). Delete it, and scoring starts anew.") from error
 
 
 def _snapshot(arrays: dict[str, Array], part: str, basis: list[Any] | None, shapes: dict[str, list[int]]) -> Snapshot:

@@ -106,3 +106,8 @@ def read_exhibits(path: Path) -> list[Exhibit]:
         ]
     except (KeyError, TypeError, ValueError) as error:
         raise SegdepthError(f"{path} is damaged ({error!r}). Delete it, and run the command that wrote it.") from error
+
+
+def stored_exhibits(folder: Path) -> list[Exhibit]:
+    """Those of a result's folder, if it has any."""
+    return read_exhibits(folder / EXHIBITS_FILE) if (folder / EXHIBITS_FILE).is_file() else []

@@ -7,8 +7,8 @@ from segdepth.metrics.results import Result
 from segdepth.report.paper import Quote, Topic, quotes
 from segdepth.report.table import Quoted
 
-_CLASSES = {"NYUv2": 40, "Cityscapes": 19}
-_FRAMES = {"NYUv2": 654, "Cityscapes": 500}
+# The paper's datasets by name: their classes, and the frames of the split that it scores.
+QUOTED_SPLITS = {"NYUv2": (40, 654), "Cityscapes": (19, 500)}
 
 
 def quotes_beside(results: Results, topic: Topic) -> list[Quote]:
@@ -38,7 +38,7 @@ def quotation_note(results: Results, shown: Sequence[Quote]) -> str:
     sources = " and ".join(dict.fromkeys(quote.source for quote in shown))
     note = f" What is marked “paper” is quoted from its {sources}: other models, with the encoder MiT-B2."
     scores = next(iter(results.values())).scores
-    whole = _FRAMES[scores["data"]["name"]]
+    _, whole = QUOTED_SPLITS[scores["data"]["name"]]
     if scores["images"] != whole and "rain" not in scores["data"]["split"]:
         note += f" Ours are scored on {scores['images']} frames, and the split has {whole}."
     return note + " Ours are scored at a lower resolution." * bool(having(results, "height"))
@@ -46,9 +46,9 @@ def quotation_note(results: Results, shown: Sequence[Quote]) -> str:
 
 def _place(result: Result) -> tuple[str, str] | None:
     dataset, classes = find(result.scores, "data/name"), find(result.scores, "segmentation/per_class/name")
-    if dataset not in _CLASSES or result.scores.get("shift") or (classes and len(classes) != _CLASSES[dataset]):
+    if dataset not in QUOTED_SPLITS or result.scores.get("shift"):
         return None
-    return dataset, result.scores["data"]["split"]
+    return None if classes and len(classes) != QUOTED_SPLITS[dataset][0] else (dataset, result.scores["data"]["split"])
 
 
 def _needs_protocol(key: str) -> bool:

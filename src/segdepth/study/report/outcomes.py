@@ -6,10 +6,9 @@ from functools import cache
 from typing import Any
 
 from segdepth.core.files import check_format, read_json
-from segdepth.evaluation.exhibiting import stored_exhibits
 from segdepth.metrics.results import Result, read_result
 from segdepth.metrics.rows import Array
-from segdepth.report.exhibits import Exhibit
+from segdepth.report.exhibits import Exhibit, stored_exhibits
 from segdepth.study.jobs import TIME_FILE, TIME_FORMAT, Job, Pictures, Score, Time
 from segdepth.study.matrix import CLEAR, DEEP_ENSEMBLE, SINGLE, Condition, Method
 from segdepth.study.plan import Kind

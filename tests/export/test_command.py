@@ -68,4 +68,4 @@ def test_a_bad_size_is_named(cli, model, tmp_path, size):
 def test_without_the_extra_it_says_what_to_install(cli, model, tmp_path, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     done = cli("export", model, "--out", tmp_path / "model.onnx")
-    assert done.code == 1 and "pip install 'segdepth[onnx]'" in done.err
+    assert done.code == 1 and "pip install onnx onnxruntime" in done.err

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from segdepth.core.calibration import Calibration, Cover, Trust
 from segdepth.core.digests import json_digest
+from segdepth.core.files import check_format
 from segdepth.export.graph import UNITS, Graph
 from segdepth.inference.predictor import Predictor, describe
 
@@ -48,7 +49,11 @@ def stored_digest(path: Path) -> str | None:
     except DecodeError:
         return None
     entries = {entry.key: entry.value for entry in model.metadata_props}
-    return entries.get("digest", "").strip('"') if model.producer_name == _PRODUCER else None
+    if model.producer_name != _PRODUCER:
+        return None
+    if (found := entries.get("format", "")).isdecimal():
+        check_format(int(found), FORMAT, path)
+    return entries.get("digest", "").strip('"')
 
 
 def _domain(predictor: Predictor) -> dict[str, Any]:

@@ -17,7 +17,7 @@ def require_onnx() -> None:
         try:
             import_module(package)
         except ImportError as error:
-            raise SegdepthError(f"Export needs {package} ({error}). Run: pip install 'segdepth[onnx]'") from error
+            raise SegdepthError(f"Export needs {package} ({error}). Run: pip install onnx onnxruntime") from error
 
 
 def parse_size(text: str) -> tuple[int, int]:

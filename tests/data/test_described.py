@@ -249,3 +249,11 @@ def test_a_near_miss_points_to_the_dataset(tmp_path):
     for wrong, message in [("lab", "one ending too many"), ("no", "does not exist"), ("lab/rgb/test/f1.png", "a file")]:
         with pytest.raises(SegdepthError, match=message):
             open_dataset(tmp_path / wrong)
+
+
+@pytest.mark.parametrize("keys", [{"images": "{id}.png"}, {"layout": "nyuv2"}])
+def test_a_newer_format_is_refused_before_its_keys_are_judged(tmp_path, keys):
+    own(tmp_path, format=1)
+    assert len(open_dataset(tmp_path).split()) == 3
+    with pytest.raises(SegdepthError, match=r"dataset\.toml has format 2.*Upgrade"):
+        open_dataset(describe(tmp_path, format=2, later=True, **keys))

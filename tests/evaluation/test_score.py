@@ -190,14 +190,15 @@ def test_a_result_never_replaces_its_predictions(score, tmp_path, inside):
         files = [out.file(f"{inside}{name}.npz") for name in IDS]
         write_predictions(out.path / inside, BATCH)
         out.file("predictions.json").write_text("{}")
-    assert "holds the predictions" in score(tmp_path / "out" / inside, "--overwrite").err
+    assert "is read from --out" in score(tmp_path / "out" / inside, "--overwrite").err
     assert all(file.exists() for file in files)
 
 
-def test_a_result_holds_for_a_copy_of_the_data_but_not_for_other_truth(score, saved, data, tmp_path):
+def test_a_result_holds_for_copies_of_its_inputs_but_not_for_other_truth(score, saved, data, tmp_path):
     first = score(saved, "--scores", "rmse")
     copy = shutil.copytree(data, tmp_path / "copy", copy_function=shutil.copy)
-    assert score(saved, "--scores", "rmse", data=copy).out == first.out
+    moved = shutil.copytree(saved, tmp_path / "moved", copy_function=shutil.copy)
+    assert score(moved, "--scores", "rmse", data=copy).out == first.out
     with (copy / "dataset.toml").open("a") as file:
         file.write("depth_unit = 0.5")
     finished = score(saved, "--scores", "rmse", data=copy)
@@ -214,9 +215,9 @@ def test_a_result_stays_until_it_is_overwritten(score, saved, tmp_path):
     result = tmp_path / "out" / "scores.json"
     first, written = score(saved, "--scores", "rmse"), result.stat().st_mtime_ns
     assert score(saved, "--scores", "rmse").out == first.out
-    assert "protocol was 'masked' and is now 'paper'" in score(saved, "--scores", "rmse", "--protocol", "paper").err
+    assert "protocol was the default and is now 'paper'" in score(saved, "--scores", "rmse", "--protocol", "paper").err
     rewrite(depth=FIRST["depth"] + 9)(saved / "a.npz")
-    assert "predictions.files was" in score(saved, "--scores", "rmse").err
+    assert "predictions was" in score(saved, "--scores", "rmse").err
     assert result.stat().st_mtime_ns == written
     again = score(saved, "--scores", "rmse", "--overwrite")
     assert (again.code, again.out != first.out) == (0, True)

@@ -36,8 +36,7 @@ def prediction_arrays(prediction: Prediction) -> dict[str, NDArray[Any]]:
 def read_prediction(path: Path, keys: Collection[str]) -> dict[str, Tensor]:
     """Those of `keys` that the file has, with the shapes and values that it has."""
     arrays = read_arrays(path, ["format", *keys])
-    found = arrays.pop("format", np.array(FORMAT))
-    check_format(found.item() if found.size == 1 else f"{found.size} values", FORMAT, path)
+    check_format(_format(arrays.pop("format", np.array(FORMAT))), FORMAT, path)
     return {key: to_tensor(array, f"{path}: {key}") for key, array in arrays.items()}
 
 
@@ -56,10 +55,17 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
         np.savez(file, allow_pickle=False, **arrays)
 
 
-def list_arrays(path: Path) -> list[str]:
-    """The keys of an .npz file. This reads little, yet finds a file that was cut short."""
+def list_arrays(path: Path) -> dict[str, tuple[int, int]]:
+    """The bytes and the checksum of each array in an .npz file. This reads little, yet finds a file cut short."""
     with _opened(path) as archive:
-        return [name.removesuffix(".npy") for name in archive.namelist()]
+        return {entry.filename.removesuffix(".npy"): (entry.file_size, entry.CRC) for entry in archive.infolist()}
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, NDArray[Any]]:
+    """The arrays of one of our own .npz files, which must have a format number."""
+    arrays = read_arrays(path)
+    check_format(_format(arrays.get("format")), newest, path)
+    return arrays
 
 
 def read_arrays(path: Path, keys: Collection[str] | None = None) -> dict[str, NDArray[Any]]:
@@ -71,6 +77,10 @@ def read_arrays(path: Path, keys: Collection[str] | None = None) -> dict[str, ND
             for key, entry in entries.items()
             if keys is None or key in keys
         }
+
+
+def _format(stored: NDArray[Any] | None) -> object:
+    return stored if stored is None else stored.item() if stored.size == 1 else f"{stored.size} values"
 
 
 @contextmanager

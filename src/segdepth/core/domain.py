@@ -1,12 +1,12 @@
 """What a dataset or a model speaks of: its classes and its range of depths."""
 
-import colorsys
 import logging
 import math
 import re
 from dataclasses import dataclass
 
 from segdepth.core.errors import SegdepthError
+from segdepth.core.palette import palette
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ class Domain:
     depth_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        if not self.colours:
-            object.__setattr__(self, "colours", tuple(_colour(index) for index in range(len(self.classes))))
+        if self.classes and not self.colours:
+            object.__setattr__(self, "colours", palette(len(self.classes)))
 
     @property
     def has_depth(self) -> bool:
@@ -69,10 +69,3 @@ def check_classes(model: Domain, name: str, data: Domain, remedy: str, *, same_n
 
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
-
-
-def _colour(index: int) -> Colour:
-    # Golden-ratio steps keep neighbouring hues apart; the two cycles separate hues that come close again.
-    hue = (0.58 + index * 0.618033988749895) % 1
-    red, green, blue = colorsys.hsv_to_rgb(hue, (0.75, 0.45, 0.95)[index % 3], (0.9, 0.62, 1.0, 0.76)[index % 4])
-    return round(255 * red), round(255 * green), round(255 * blue)

@@ -15,9 +15,12 @@ def check_pixels(height: int, width: int, source: object) -> None:
         )
 
 
-def check_classes(classes: int, source: object) -> None:
+def check_class_limit(classes: int, source: object) -> None:
     if classes > MAX_CLASSES:
         raise SegdepthError(f"{source} has {classes} classes, and the limit is {MAX_CLASSES}. Merge some of them.")
+
+
+check_classes = check_class_limit
 
 
 def check_probabilities(classes: int, height: int, width: int, source: object) -> None:

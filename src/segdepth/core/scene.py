@@ -37,6 +37,11 @@ def valid_depth(depth: Tensor, depth_range: tuple[float, float]) -> Tensor:
     return torch.isfinite(depth) & (depth > 0) & (depth >= depth_range[0]) & (depth <= depth_range[1])
 
 
+def nearest(old: int, new: int, device: torch.device | None = None) -> Tensor:
+    """int64 (new,): for each pixel along a side that is resized from `old` to `new`, the one under its centre."""
+    return (2 * torch.arange(new, device=device) + 1) * old // (2 * new)
+
+
 def image_digest(image: Tensor) -> str:
     """Names a uint8 (H, W, 3) image by its pixels, whatever its file is called."""
     digest = hashlib.sha256(str(tuple(image.shape)).encode())

@@ -9,13 +9,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt, model_validator
 
 from segdepth.core.domain import ANY_DEPTH, Colour, Domain
-from segdepth.core.limits import check_classes
+from segdepth.core.limits import check_class_limit
 from segdepth.core.scene import VOID
 from segdepth.core.settings import Settings
 from segdepth.data.labels import HIGHEST_VALUE, LOWEST_VALUE, LabelCode
 from segdepth.data.patterns import check_path, check_pattern
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
+
+FORMAT = 1  # of dataset.toml, in which it is optional
 
 
 def _colour(value: Any) -> Colour:
@@ -111,7 +113,7 @@ class Description(Settings):
     def _without_idle_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
         for truth, own in _KEYS_OF.items():
             if truth not in keys and (idle := [key for key in own if key in keys]):
-                logger.warning(f"The dataset has no pattern for {truth}, so this has no effect: {', '.join(idle)}.")
+                log.warning(f"The dataset has no pattern for {truth}, so this has no effect: {', '.join(idle)}.")
                 keys = {key: value for key, value in keys.items() if key not in idle}
         return keys
 
@@ -137,7 +139,7 @@ class Description(Settings):
 
     @model_validator(mode="after")
     def _check_classes(self) -> Self:
-        check_classes(len(self.classes), "classes")
+        check_class_limit(len(self.classes), "classes")
         if repeated := [name for name, count in Counter(self.classes).items() if count > 1]:
             raise ValueError(f"classes names {repeated[0]!r} twice. Rename one, or join them under [mapping]")
         if self.colours and len(self.colours) != len(self.classes):

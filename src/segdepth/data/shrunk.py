@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Scene, nearest
 from segdepth.data.dataset import Split
 
 _KEPT_PIXELS = 2**27  # in all splits together: 1.2 GB with both truths
@@ -59,7 +59,7 @@ def shrink(scene: Scene, height: int) -> Scene:
     if before[0] <= height:
         return scene
     after = height, max(1, round(before[1] * height / before[0]))
-    rows, columns = ((2 * torch.arange(new) + 1) * old // (2 * new) for old, new in zip(before, after, strict=True))
+    rows, columns = map(nearest, before, after)
     image = Image.fromarray(scene.image.numpy()).resize(after[::-1], Image.Resampling.BILINEAR)
     labels, depth = (None if truth is None else truth[rows[:, None], columns] for truth in (scene.labels, scene.depth))
     return Scene(scene.id, torch.from_numpy(np.array(image)), labels, depth, original=scene.digest())

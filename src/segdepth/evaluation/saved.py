@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,13 @@ from typing import Any
 from segdepth.core.arrays import CLASS_KEYS, DEPTH_KEYS, list_arrays, read_prediction
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import claim
+from segdepth.core.output import claim, require_apart
+from segdepth.core.progress import track
 from segdepth.core.scene import Scene
 from segdepth.data.dataset import Split
 from segdepth.evaluation.exhibiting import make_exhibits
-from segdepth.evaluation.loop import claim_settings, score_split
+from segdepth.evaluation.identity import claim_settings
+from segdepth.evaluation.loop import score_split
 from segdepth.evaluation.report import report_result
 from segdepth.metrics.checks import check_keys, check_shapes, check_values
 from segdepth.metrics.estimate import Estimate
@@ -28,12 +30,9 @@ def score_saved(
 ) -> dict[str, Any]:
     """Scores one .npz file per scene into the folder `out`, with a report. Returns the content of scores.json."""
     files = _find_files(folder, split)
-    # `predict` wrote these predictions, so --overwrite would take them for earlier work and remove them.
-    if folder.resolve().is_relative_to(out.resolve()) and (out / "predictions.json").exists():
-        raise SegdepthError(f"--out {out} holds the predictions, which the result would replace. Choose another.")
-    _check_contents(files.values(), split)
-    stamps = [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files.values())]
-    predictions = {"folder": str(folder.resolve()), "files": json_digest(stamps)}
+    require_apart(out, [folder])
+    settings = {"predictions": _survey(files.values(), split), **claim_settings(split, scoring)}
+    name = folder.resolve().name
 
     def read(scene: Scene) -> Estimate:
         path, size = files[scene.id], (scene.image.shape[0], scene.image.shape[1])
@@ -43,11 +42,9 @@ def score_saved(
         check_values(maps, size, str(path))
         return Estimate.of_maps(maps, size, str(path))
 
-    with claim(
-        out, "score", {"predictions": predictions, **claim_settings(split, scoring)}, overwrite=overwrite
-    ) as ours:
-        scores = score_split(split, read, scoring, ours, {"predictions": str(folder)})
-        report_result(folder.resolve().name, ours, partial(make_exhibits, split, read) if images else None)
+    with claim(out, "score", settings, overwrite=overwrite) as ours:
+        scores = score_split(split, read, scoring, ours, {"predictions": name})
+        report_result(name, ours, partial(make_exhibits, split, read) if images else None)
     return scores
 
 
@@ -99,13 +96,15 @@ def _index(folder: Path) -> dict[str, list[Path]]:
     return index
 
 
-def _check_contents(files: Collection[Path], split: Split) -> None:
-    """Looks into every file before the first is scored."""
+def _survey(files: Collection[Path], split: Split) -> str:
+    """Checks every file's keys before the first is scored. Returns a name for their content, wherever they lie."""
     usable = _keys(bool(split.domain.classes), split.domain.has_depth)
     first: tuple[Path, set[str]] | None = None
     unused: dict[str, Path] = {}
-    for path in files:
+    digests = []
+    for path in track(files, "Checking the predictions"):
         keys = list_arrays(path)
+        digests.append(json_digest(keys))
         check_keys(keys, path)
         unused = dict.fromkeys(set(keys) - {"format", *usable}, path) | unused
         used = {"probs" if key == "logits" else key for key in keys if key in usable}
@@ -120,6 +119,11 @@ def _check_contents(files: Collection[Path], split: Split) -> None:
             key = min(used ^ first[1])
             has, lacks = (path, first[0]) if key in used else (first[0], path)
             raise SegdepthError(f"{lacks} has no {key}, but {has} does. Save the same arrays for every frame.")
+    _warn_of_unused(unused, split)
+    return json_digest(digests)
+
+
+def _warn_of_unused(unused: Mapping[str, Path], split: Split) -> None:
     for key, path in sorted(unused.items()):
         if key in ("probs", "logits", "depth"):
             log.warning("%s has %s, which is not scored: %s has no such truth.", path, key, split.domain.name)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal
+
 from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import check_probabilities
 from segdepth.core.output import claim
@@ -157,11 +159,7 @@ def _require_room(predictor: Predictor, images: Mapping[str, Path], out: Path) -
             continue  # it is reported when its turn comes
     needed = 4 * pixels * (classes + bool(classes) + 3 * predictor.domain.has_depth)
     free = shutil.disk_usage(out).free
-    amounts = f"The arrays need {_size(needed)}, and {_size(free)} are free in {out}."
+    amounts = f"The arrays need {decimal(needed)}, and {decimal(free)} are free in {out}."
     if needed > free:
         raise SegdepthError(f"{amounts} Choose another --out, or leave out --arrays.")
     log.info("%s", amounts)
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import read_toml
+from segdepth.core.files import check_format, read_toml
 from segdepth.core.settings import Settings, parse
 from segdepth.data.dataset import Dataset
-from segdepth.data.description import Description, PathText
+from segdepth.data.description import FORMAT, Description, PathText
 from segdepth.data.images import require_file
 from segdepth.data.layouts import cityscapes, nyuv2_mat, nyuv2_mtan, nyuv2_vainf
 from segdepth.data.layouts.described import open_described
@@ -45,6 +45,7 @@ def open_dataset(root: Path) -> Dataset:
 def _open_toml(path: Path) -> Dataset:
     require_file(path)
     content = read_toml(path)
+    check_format(content.pop("format", FORMAT), FORMAT, path)
     if "layout" not in content:
         return open_described(path.parent, parse(Description, content, path))
 

@@ -19,7 +19,7 @@ from segdepth.data.layouts.cityscapes_truth import CLASSES, COLOURS, LABEL_IDS, 
 from segdepth.data.layouts.layout import Layout
 from segdepth.data.listing import subfolders, walk
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _CLEAR, _FOG, _RAIN = "leftImg8bit", "leftImg8bit_foggy", "leftImg8bit_rain"
 _ZIPS = {
@@ -87,7 +87,7 @@ def _require_packages(packages: Mapping[str, Path], root: Path) -> None:
         )
     if "disparity" not in packages:
         archives = " and ".join(_ZIPS[name] for name in ("disparity", "camera") if name not in packages)
-        logger.warning(f"{root} has labels but no depth. For depth, unzip {archives} there.")
+        log.warning(f"{root} has labels but no depth. For depth, unzip {archives} there.")
 
 
 def _list_images(packages: Mapping[str, Path]) -> dict[str, tuple[str, str, dict[str, str]]]:
@@ -113,9 +113,7 @@ def _matches(package: Path) -> Iterator[re.Match[str]]:
         else:
             strays.append(name)
     if strays:
-        logger.warning(
-            f"{len(strays)} file(s) have no Cityscapes name and are left out, such as {package / strays[0]}."
-        )
+        log.warning(f"{len(strays)} file(s) have no Cityscapes name and are left out, such as {package / strays[0]}.")
 
 
 def _variant(image: re.Match[str]) -> str:

@@ -20,7 +20,7 @@ from segdepth.data.listing import natural_key, walk
 from segdepth.data.patterns import Matches, Pattern, find_files
 from segdepth.data.splits import divide, read_list
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 _Readers = Mapping[str, Callable[[Path], Tensor]]  # by role: images, labels or depth
 _DEFAULT_SHARES = {"train": 0.8, "test": 0.2}
 
@@ -77,7 +77,7 @@ class _Files:
         for role, matches in self.found.items():
             strays = [name for id, name in matches.get(split, {}).items() if id not in self.found["images"][split]]
             if strays:
-                logger.warning(
+                log.warning(
                     f"{len(strays)} file(s) of {role} have no image that matches {images.text!r} and are left out, "
                     f"such as {self.patterns[role].folder / strays[0]}."
                 )
@@ -105,9 +105,9 @@ def _indexes(root: Path, description: Description, files: _Files) -> dict[str, C
     files.warn_of_strays("")
     parts = divide(images[""], {name: float(share) for name, share in description.splits.items()} or _DEFAULT_SHARES)
     if not description.splits:
-        logger.info(
+        log.info(
             f"{root} names no splits, so {len(parts['train'])} frames are train and {len(parts['test'])} are test. "
-            "To test on all of them, add splits = { test = 1 } to its dataset.toml."
+            "Set splits in its dataset.toml to choose: { train = 0.8, test = 0.2 } is this; { test = 1 } scores all."
         )
     return {name: partial(files.index, ids) for name, ids in parts.items() if ids}
 

@@ -23,7 +23,7 @@ from segdepth.data.labels import LabelCode
 from segdepth.data.layouts import nyuv2
 from segdepth.data.layouts.layout import Layout
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 _REMEDY = "Get the official file with `segdepth data fetch nyuv2 --out DIR`."
 
 
@@ -43,7 +43,7 @@ def _open(places: Sequence[Path], options: nyuv2.Options) -> Dataset:
     frames = _Frames(path, code, "rawDepths" if options.depth == "raw" else "depths")
     count = frames.count()
     if count != nyuv2.FRAMES:
-        logger.warning(f"{path} has {count} frames, not {nyuv2.FRAMES}. They are split as the official file's first.")
+        log.warning(f"{path} has {count} frames, not {nyuv2.FRAMES}. They are split as the official file's first.")
     splits = nyuv2.official_splits()[:count]
     indexes = {name: partial(frames.index, name, splits) for name in sorted(set(splits), reverse=True)}
     return Dataset(places[0], nyuv2.domain(classes, options), indexes)

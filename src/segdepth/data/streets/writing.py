@@ -7,14 +7,16 @@ import numpy as np
 from PIL import Image
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import PARTIAL_PREFIX, atomic, read_json, write_json, write_text
+from segdepth.core.files import PARTIAL_PREFIX, atomic, check_format, read_json, write_json, write_text
 from segdepth.core.progress import track
 from segdepth.core.scene import VOID, Scene
 from segdepth.core.seeding import derive_seed
 from segdepth.core.settings import differences
+from segdepth.data import description
 from segdepth.data.streets.classes import DOMAIN
 from segdepth.data.streets.frame import check_size, street_scene
 
+FORMAT = 1  # of generated.json
 _PARTS = ("image", "labels", "depth")
 _DEPTH_UNIT = 0.002
 _STORED_VOID = 255
@@ -41,12 +43,14 @@ def write_streets(folder: Path, *, train: int, test: int, size: tuple[int, int] 
 def _claim(folder: Path, settings: dict[str, object]) -> None:
     record = folder / "generated.json"
     if record.exists():
-        if changes := differences(read_json(record), settings):
+        earlier = read_json(record)
+        check_format(earlier.pop("format", FORMAT), FORMAT, record)
+        if changes := differences(earlier, settings):
             raise SegdepthError(f"{folder} holds other streets: {'; '.join(changes)}. Delete it or choose another.")
     elif folder.is_file() or any(not entry.name.startswith(PARTIAL_PREFIX) for entry in folder.glob("*")):
         raise SegdepthError(f"{folder} is not an empty folder. Choose a new one for the generated streets.")
     else:
-        write_json(record, settings)
+        write_json(record, {"format": FORMAT, **settings})
 
 
 def _write_scene(scene: Scene, paths: list[Path]) -> None:
@@ -60,6 +64,7 @@ def _write_scene(scene: Scene, paths: list[Path]) -> None:
 
 def _description() -> str:
     keys = {
+        "format": description.FORMAT,
         "name": DOMAIN.name,
         "images": "image/{split}/{id}.png",
         "labels": "labels/{split}/{id}.png",

@@ -1,32 +1,32 @@
 """A class, a depth and their uncertainties for every pixel of an image."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from segdepth.core.errors import SegdepthError
 
-if TYPE_CHECKING:
+__version__ = "0.1.0"
+__all__ = ["Prediction", "Predictor", "Scorer", "SegdepthError", "build", "load"]
+
+if TYPE_CHECKING:  # a type checker must not see __getattr__, or it would accept any name
     from segdepth.core.prediction import Prediction
     from segdepth.inference.predictor import Predictor, load
     from segdepth.metrics.scorer import Scorer
     from segdepth.models.network import build
+else:
+    # Resolved on first use, so that the command line starts without torch and Scorer works without transformers.
+    _HOMES = {
+        "Prediction": "segdepth.core.prediction",
+        "Predictor": "segdepth.inference.predictor",
+        "Scorer": "segdepth.metrics.scorer",
+        "build": "segdepth.models.network",
+        "load": "segdepth.inference.predictor",
+    }
 
-__all__ = ["Prediction", "Predictor", "Scorer", "SegdepthError", "build", "load"]
-
-# Resolved on first use, so that the command line starts without torch and Scorer works without transformers.
-_HOMES = {
-    "Prediction": "segdepth.core.prediction",
-    "Predictor": "segdepth.inference.predictor",
-    "Scorer": "segdepth.metrics.scorer",
-    "build": "segdepth.models.network",
-    "load": "segdepth.inference.predictor",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'segdepth' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'segdepth' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

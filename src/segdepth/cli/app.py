@@ -1,11 +1,15 @@
 """The `segdepth` program: its commands, and how it ends."""
 
+import atexit
+import gc
 import logging
 import re
 import sys
+from typing import Annotated
 
 import typer
 
+from segdepth import __version__
 from segdepth.cli import (
     cache,
     calibrate,
@@ -26,7 +30,12 @@ from segdepth.cli.memory import reuse_freed_memory
 from segdepth.core.errors import SegdepthError
 from segdepth.core.progress import watching
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
 app.command()(demo.demo)
 app.command()(predict.predict)
 app.command()(train.train)
@@ -42,14 +51,26 @@ app.add_typer(data.app, name="data")
 app.add_typer(cache.app, name="cache")
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"segdepth {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
-    """A class, a depth and their uncertainties for every pixel of an image."""
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """A class, a depth and their uncertainties for every pixel of an image.
+
+    Try it with: segdepth predict photo.jpg --out out
+    """
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Runs one command. It always ends in SystemExit."""
     reuse_freed_memory()
+    atexit.register(gc.freeze)  # or the exit spends most of a second collecting torch and transformers
     logger, handler = logging.getLogger("segdepth"), console.LogHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
@@ -57,12 +78,12 @@ def main(arguments: list[str] | None = None) -> None:
         with watching(console.show_progress):
             app(arguments, prog_name="segdepth")
     except (SegdepthError, OSError) as error:
-        console.err.print(f"Error: {error}", style="red")
+        console.remark(f"Error: {error}", "red")
         sys.exit(1)
     except (MemoryError, RuntimeError) as error:
         if not re.search("out of memory|can't allocate memory", str(error)) and not isinstance(error, MemoryError):
             raise
-        console.err.print("Error: Out of memory. Use smaller images or, in training, --set accumulate=2.", style="red")
+        console.remark("Error: Out of memory. Use smaller images or, in training, --set accumulate=2.", "red")
         sys.exit(1)
     finally:
         logger.removeHandler(handler)

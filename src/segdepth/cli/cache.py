@@ -17,12 +17,14 @@ def list_() -> None:
     rows = [[stock.key, stock.about, str(stock.images), f"{stock.size / 1e6:,.1f}"] for stock in list_cache()]
     if rows:
         console.print_table(["key", "encoder", "images", "MB"], rows)
-    console.out.print(f"The cache is in {cache_root()}" + ("" if rows else ", and is empty."))
+    console.say(f"The cache is in {cache_root()}" + ("" if rows else ", and is empty."))
 
 
 @app.command()
-def clear(keys: Annotated[list[str] | None, Argument(metavar="[KEY]...", help="Default: all.")] = None) -> None:
+def clear(
+    keys: Annotated[list[str] | None, Argument(metavar="KEY", help="From `segdepth cache list`. Default: all.")] = None,
+) -> None:
     """Delete cached features. They are computed again when they are needed."""
     from segdepth.inference.cache import clear_cache
 
-    console.out.print(f"Freed {sum(stock.size for stock in clear_cache(keys or [])) / 1e6:,.1f} MB.")
+    console.say(f"Freed {sum(stock.size for stock in clear_cache(keys or [])) / 1e6:,.1f} MB.")

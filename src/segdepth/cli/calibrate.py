@@ -2,23 +2,22 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Context, Option
+from typer import Context, Option
 
 from segdepth.cli import console, options
 
 if TYPE_CHECKING:
     from segdepth.core.calibration import Calibration
 
-_MODELS_HELP = "A model folder, a bundled model's name, or a SegFormer checkpoint. Several are joined as an ensemble."
-_SPLIT_HELP = "Frames that were not trained on. Default: the model's own calibration part."
+_SPLIT_HELP = "A split that was not trained on. Default: the model's own calibration part."
 _LEVEL_HELP = "The share of an image's pixels that class sets and depth intervals cover, on average. Default: 0.9."
 
 
 def calibrate(
     context: Context,
-    models: Annotated[list[str], Argument(metavar="MODEL...", help=_MODELS_HELP)],
+    models: options.Models,
     data: options.Data,
-    out: options.Out,
+    out: options.OutModel,
     split: Annotated[str | None, Option(metavar="NAME", help=_SPLIT_HELP)] = None,
     level: Annotated[float | None, Option(metavar="SHARE", help=_LEVEL_HELP)] = None,
     risk: Annotated[
@@ -29,13 +28,17 @@ def calibrate(
     false_alarms: Annotated[
         float | None, Option(metavar="SHARE", help="The share of ordinary frames called unfamiliar. Default: 0.05.")
     ] = None,
-    no_cache: Annotated[bool, Option("--no-cache", help="Keep no features of a frozen encoder on disk.")] = False,
+    no_cache: options.NoCache = False,
     device: options.Device = "auto",
     samples: options.Samples = None,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Fit class sets, depth intervals, trusted-pixel masks and an alarm for unfamiliar images."""
+    """Teach a model which of its answers to trust.
+
+    Fits a temperature, class sets, depth intervals, masks of trusted pixels and an alarm for unfamiliar images, and
+    writes them with the unchanged weights to a new model.
+    """
     from segdepth.core.calibration import Targets
     from segdepth.core.errors import SegdepthError
 
@@ -57,8 +60,8 @@ def calibrate(
         overwrite=overwrite,
     )
     for line in _promises(calibration) if calibration else ():
-        console.out.print(line)
-    console.out.print(f"This holds for images like the calibration frames. The model is in {out}")
+        console.say(line)
+    console.say(f"This holds for images like the calibration frames. The model is in {out}")
 
 
 def _promises(fitted: "Calibration") -> list[str]:

@@ -7,36 +7,38 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from segdepth.cli import console, options, reports
-from segdepth.cli.scores import number, span
+from segdepth.cli.scores import PROTOCOLS, TASKS, number, span
 from segdepth.report.labels import ARROWS, LABELS, THRESHOLD_LABELS
 
 _SHOWN_RULES = ("mean", "median")
+_PROTOCOL_HELP = "For the threshold scores. Default: the results' own, which must then agree."
 
 
 def compare(
-    results: Annotated[list[Path], Argument(metavar="RESULTS...", help="Folders written by evaluate or score.")],
+    results: Annotated[list[Path], Argument(metavar="RESULTS", help="Two or more folders from evaluate or score.")],
     out: options.Out,
     protocol: Annotated[
-        str | None, Option(metavar="masked|paper", help="Default: the results' own, which must agree.")
+        str | None, Option(metavar="masked|paper", help=_PROTOCOL_HELP, autocompletion=PROTOCOLS)
     ] = None,
     no_images: reports.NoImages = False,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Compare results on the same frames, with paired 95 % intervals.
+    """Compare results on the same frames.
 
-    The terminal shows each result against the first; the files hold every pair and every threshold.
+    Each difference gets a paired 95 % interval. The terminal shows each result against the first; the files hold
+    every pair and every threshold.
     """
     from segdepth.evaluation.comparison import compare_folders
 
     comparison = compare_folders(results, out, protocol, images=not no_images, overwrite=overwrite)
-    for task in ("segmentation", "depth"):
+    for task in TASKS:
         if comparison[task] is not None:
-            _print_task(task, comparison[task], comparison["protocol"])
-    console.out.print(f"All pairs are in {out / 'comparison.json'} and comparison.csv")
+            _print_differences(task, comparison[task], comparison["protocol"])
+    console.say(f"All pairs are in {out / 'comparison.json'} and comparison.csv")
     reports.announce(out)
 
 
-def _print_task(task: str, comparison: Mapping[str, Any], protocol: str) -> None:
+def _print_differences(task: str, comparison: Mapping[str, Any], protocol: str) -> None:
     labels = LABELS | {
         f"thresholds/{rule}/{name}": f"{label}, {rule}"
         for rule in _SHOWN_RULES
@@ -57,7 +59,5 @@ def _print_task(task: str, comparison: Mapping[str, Any], protocol: str) -> None
             for pair in entry["differences"]
             if entry["better"] and (pair["baseline"], pair["result"]) == (baseline, name)
         ]
-        console.out.print(
-            f"{task.title()}: {name} against {baseline}, {comparison['images']} images, protocol: {protocol}"
-        )
+        console.say(f"{task.title()}: {name} against {baseline}, {comparison['images']} images, protocol: {protocol}")
         console.print_table(["score", baseline, name, "difference", "95 % interval", ""], rows)

@@ -1,46 +1,63 @@
-"""What the terminal shows: messages, progress and tables."""
+"""What the terminal shows: messages, progress and tables. Help and completion need none of it, so rich loads late."""
 
 import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-from rich.table import Table
-from rich.text import Text
+from functools import cache
+from typing import TYPE_CHECKING
 
 from segdepth.core.progress import Advance
 
-# Markup is off because file and class names are the user's text.
-out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+if TYPE_CHECKING:
+    from rich.console import Console
+
 _SECONDS_BETWEEN_LINES = 20
+
+
+def say(text: str) -> None:
+    """A result, on standard output."""
+    _console(stderr=False).print(text)
+
+
+def remark(text: str, colour: str | None = None) -> None:
+    """Anything else, on standard error."""
+    _console(stderr=True).print(text, style=colour)
 
 
 class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            err.print(f"{record.levelname.capitalize()}: {record.getMessage()}", style="yellow")
+            remark(f"{record.levelname.capitalize()}: {record.getMessage()}", "yellow")
         else:
-            err.print(record.getMessage())
+            remark(record.getMessage())
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], title: str = "") -> None:
     """The first column names the row, and the others hold numbers."""
-    table = Table(title=Text(title) if title else None, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, name in enumerate(header):
         table.add_column(Text(name), justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
+    if title:
+        say(title)
+    out = _console(stderr=False)
     (out if out.is_terminal else Console(width=200)).print(table, soft_wrap=False)
 
 
 @contextmanager
 def show_progress(description: str, total: int | None, done: int) -> Iterator[Advance]:
     """A bar in a terminal, and a line now and then in a log file."""
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    err = _console(stderr=True)
     label, note_column = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[note]}", markup=False)
     columns = (label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), note_column)
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
@@ -53,6 +70,14 @@ def show_progress(description: str, total: int | None, done: int) -> Iterator[Ad
             if not err.is_terminal and time.monotonic() - printed > _SECONDS_BETWEEN_LINES:
                 printed = time.monotonic()
                 left = "" if state.time_remaining is None else f", {timedelta(seconds=state.time_remaining)} left"
-                err.print(f"{description}: {state.completed:.0f} of {total or '?'}{left} {note}".rstrip())
+                remark(f"{description}: {state.completed:.0f} of {total or '?'}{left} {note}".rstrip())
 
         yield advance
+
+
+@cache
+def _console(*, stderr: bool) -> "Console":
+    from rich.console import Console
+
+    # Markup is off because file and class names are the user's text.
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=stderr)

@@ -1,6 +1,7 @@
 """`segdepth data`: check a dataset, or download one."""
 
 import logging
+import math
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from segdepth.cli import console, options
+from segdepth.cli import completion, console, options
 
 if TYPE_CHECKING:
     from segdepth.core.domain import Domain
@@ -17,21 +18,23 @@ if TYPE_CHECKING:
     from segdepth.data.summary import Summary
 
 app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Check a dataset, or download one.")
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 _SHEET, _PROBLEMS = "contact-sheet.png", "problems.txt"
 _COLUMNS = 4
+_FETCH_HELP = "nyuv2: the official labelled file, 3 GB."
 
 
 @app.command()
 def check(
-    data: Annotated[Path, Argument(metavar="DIR", help="A recognised layout, or a folder with a dataset.toml.")],
-    split: Annotated[str | None, Option(metavar="NAME", help="Default: every split.")] = None,
+    data: Annotated[Path, Argument(metavar="DIR", help=options.DATA_HELP)],
+    split: Annotated[str | None, Option(metavar="NAME", help="Check only this split. Default: all.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="For the contact sheet. Default: a temporary one.")] = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Read every file and report all that is wrong.
 
-    Also prints the counts, the class shares and the range of depths, and draws a contact sheet.
+    Also prints the counts, the class shares and the range of depths, and draws a contact sheet. For a folder
+    without a dataset.toml, it prints one to start from.
     """
     from segdepth.core.output import claim
     from segdepth.data.check import full_check, refusal
@@ -44,22 +47,22 @@ def check(
         _print_summaries(dataset.domain, {name: s for name, s in findings.summaries.items() if s.frames})
         _write(findings, dataset.domain, folder)
     for warning in findings.warnings:
-        logger.warning(warning)
+        log.warning(warning)
     if findings.problems:
         raise refusal(dataset, findings.problems)
-    console.out.print("No problems found.")
+    console.say("No problems found.")
 
 
 @app.command()
 def fetch(
-    name: Annotated[str, Argument(metavar="NAME", help="nyuv2: the official labelled file, 3 GB.")],
+    name: Annotated[str, Argument(metavar="NAME", help=_FETCH_HELP, autocompletion=completion.among("nyuv2"))],
     out: options.Out,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Download a dataset. The same command resumes a download that was cut off."""
     from segdepth.data.fetch import fetch as fetch_file
 
-    console.out.print(f"{fetch_file(name, out, overwrite=overwrite)} is complete. Use it with --data {out}")
+    console.say(f"{fetch_file(name, out, overwrite=overwrite)} is complete. Use it with --data {out}")
 
 
 def _write(findings: "Findings", domain: "Domain", folder: "OutputFolder") -> None:
@@ -71,17 +74,18 @@ def _write(findings: "Findings", domain: "Domain", folder: "OutputFolder") -> No
     if findings.examples:
         with atomic(folder.file(_SHEET)) as temporary:
             draw_contact_sheet(findings.examples, domain).save(temporary)
-        console.out.print(f"Contact sheet: {folder.path / _SHEET}")
+        console.say(f"Contact sheet: {folder.path / _SHEET}")
     if findings.problems:
         write_text(folder.file(_PROBLEMS), "\n".join(findings.problems) + "\n")
-        console.out.print(f"Every problem: {folder.path / _PROBLEMS}")
+        console.say(f"Every problem: {folder.path / _PROBLEMS}")
 
 
 def _print_summaries(domain: "Domain", summaries: Mapping[str, "Summary"]) -> None:
     rows = [[name, *map(str, (s.frames, s.with_labels, s.with_depth)), _sizes(s)] for name, s in summaries.items()]
-    console.print_table(["split", "frames read", "with labels", "with depth", "size"], rows, domain.name)
+    console.print_table(["split", "frames read", "with labels", "with depth", "width×height"], rows, domain.name)
     if rows := [[name, *_depths(summary)] for name, summary in summaries.items() if summary.known_depths]:
-        title = "Depth in metres (valid: {:g} to {:g})".format(*domain.depth_range or ())
+        near, far = domain.depth_range or (0, math.inf)
+        title = f"Depth in metres (valid: {near:g} to {far:g})" if far < math.inf else "Depth in metres"
         console.print_table(["split", "nearest", "median", "farthest", "valid pixels"], rows, title)
     shares = {name: (s.label_counts / s.label_counts.sum()).tolist() for name, s in summaries.items() if s.with_labels}
     # Cityscapes with fog and rain has 16 labelled splits, more than fit side by side.

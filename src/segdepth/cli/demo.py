@@ -9,5 +9,8 @@ from segdepth.cli.study import study
 def demo(
     out: options.Out = Path("runs/demo"), device: options.Device = "auto", overwrite: options.Overwrite = False
 ) -> None:
-    """Run the whole study in miniature on generated street scenes, and write its report."""
+    """Run a small study on generated street scenes.
+
+    It takes a few minutes of a CPU, downloads nothing, and writes report.html to --out.
+    """
     study("demo", out, device=device, overwrite=overwrite)

@@ -3,30 +3,34 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from segdepth.cli import console, options
+from segdepth.cli import completion, console, options
 
-_TEACHER = "The teacher: a model folder, a bundled model's name, or a SegFormer checkpoint. Several make an ensemble."
-_RECIPE = "The student's: a TOML file, or a name from `segdepth show`. Default: the teacher's."
+_UNLABELLED_HELP = "Further images to learn from, without truth. Repeatable."
+_SEED_HELP = "Seeds every random draw. Default: the recipe's."
+_RECIPE_HELP = "The student's: a TOML file, or a name from `segdepth show`. Default: the teacher's."
 
 
 def distill(
-    models: Annotated[list[str], Argument(metavar="MODEL...", help=_TEACHER)],
+    models: options.Models,
     data: options.Data,
-    out: Annotated[Path, Option(metavar="MODEL", help="A new folder, or the one of a run to resume.")],
-    split: Annotated[str, Option(metavar="NAME", help="The split to train on and to hold frames out of.")] = "train",
-    unlabelled: Annotated[list[Path] | None, Option(metavar="FOLDER", help="Further images, without truth.")] = None,
-    recipe: Annotated[str | None, Option("--recipe", metavar="RECIPE", help=_RECIPE)] = None,
-    changes: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe's key, such as distill.kl.")
+    out: options.OutModel,
+    split: options.TrainingSplit = "train",
+    unlabelled: Annotated[list[Path] | None, Option(metavar="DIR", help=_UNLABELLED_HELP)] = None,
+    recipe: Annotated[
+        str | None, Option("--recipe", metavar="RECIPE", help=_RECIPE_HELP, autocompletion=completion.recipes)
     ] = None,
+    changes: options.RecipeChanges = None,
     device: options.Device = "auto",
     samples: options.Samples = None,
-    seed: Annotated[int | None, Option(min=0, help="Seeds every random draw. Default: the recipe's.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", min=0, help=_SEED_HELP)] = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Train one single-pass student to answer as an ensemble does. The same command resumes it."""
+    """Compress an ensemble into a single pass.
+
+    Trains one student to answer as MODEL, its teacher, does. The same command resumes it.
+    """
     from segdepth.training.distillation.distill import distill as train_student
 
     train_student(
@@ -41,4 +45,4 @@ def distill(
         device=device,
         overwrite=overwrite,
     )
-    console.out.print(f"The student is in {out}")
+    console.say(f"The student is in {out}")

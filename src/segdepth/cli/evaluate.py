@@ -2,19 +2,22 @@
 
 from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Context, Option
 
 from segdepth.cli import console, options, reports
 from segdepth.cli import scores as shared
 
-_SHIFT_HELP = "Simulate a condition: fog:GRADE, fog:beta=B, rain:1 to 3, or noise, blur, dark or jpeg with :1 to :5."
+_SHIFT_HELP = (
+    "Simulate a condition: fog:0.5 (1.5 is dense), fog:beta=0.01 (in 1/m), rain:1 to rain:3, "
+    "or noise, blur, dark or jpeg with :1 to :5."
+)
 
 
 def evaluate(
     context: Context,
     data: options.Data,
     out: options.Out,
-    models: Annotated[list[str] | None, Argument(metavar="[MODEL]...", help=options.MODELS_HELP)] = None,
+    models: options.OptionalModels = None,
     split: options.Split = None,
     protocol: shared.Protocol = "masked",
     shift: Annotated[str | None, Option(metavar="KIND:STRENGTH", help=_SHIFT_HELP)] = None,
@@ -25,14 +28,17 @@ def evaluate(
     class_threshold: shared.ClassThreshold = None,
     depth_threshold: shared.DepthThreshold = None,
     eigen_crop: shared.EigenCrop = False,
-    no_cache: Annotated[bool, Option("--no-cache", help="Keep no features of a frozen encoder on disk.")] = False,
+    no_cache: options.NoCache = False,
     device: options.Device = "auto",
     samples: options.Samples = None,
     seed: options.Seed = 0,
     no_images: reports.NoImages = False,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Score a model or an ensemble on a dataset, and time it."""
+    """Score a model or an ensemble on a dataset, and time it.
+
+    Writes scores.json and report.html to --out. The same command resumes it.
+    """
     scoring = shared.scoring(context.params)
     from segdepth.core.output import require_apart
     from segdepth.data.check import open_split
@@ -49,12 +55,10 @@ def evaluate(
     )
 
     conditions = f", with {simulated.label}" if simulated else ""
-    console.out.print(
+    console.say(
         "{name} ({method})".format_map(result["model"]) + f" on {frames.domain.name}, {frames.name}{conditions}"
     )
     shared.print_scores(result)
-    console.out.print(
-        "Inference time: {mean_ms:.1f} ± {std_ms:.1f} ms on {device} ({runs} runs)".format_map(result["time"])
-    )
-    console.out.print(f"All scores are in {out / 'scores.json'}")
+    console.say("Inference time: {mean_ms:.1f} ± {std_ms:.1f} ms on {device} ({runs} runs)".format_map(result["time"]))
+    console.say(f"All scores are in {out / 'scores.json'}")
     reports.announce(out)

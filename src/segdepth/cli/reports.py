@@ -13,4 +13,4 @@ NoImages = Annotated[
 
 
 def announce(out: Path) -> None:
-    console.out.print(f"The report is {out / 'report.html'}")
+    console.say(f"The report is {out / 'report.html'}")

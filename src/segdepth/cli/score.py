@@ -11,7 +11,7 @@ from segdepth.cli import scores as shared
 
 def score(
     context: Context,
-    predictions: Annotated[Path, Argument(metavar="PREDICTIONS", help="A folder with one <id>.npz for each frame.")],
+    predictions: Annotated[Path, Argument(metavar="PREDICTIONS", help="A folder with one <id>.npz per frame.")],
     data: options.Data,
     out: options.Out,
     split: options.Split = None,
@@ -29,7 +29,7 @@ def score(
     """Score the saved predictions of any model.
 
     Each file holds probs or logits (C, H, W), depth in metres (H, W) with or without depth_var, or both tasks.
-    A leading axis holds samples.
+    A further axis in front holds samples. Writes scores.json and report.html to --out.
     """
     scoring = shared.scoring(context.params)
     from segdepth.data.check import open_split
@@ -38,5 +38,5 @@ def score(
     shared.print_scores(
         score_saved(predictions, open_split(data, split), scoring, out, images=not no_images, overwrite=overwrite)
     )
-    console.out.print(f"All scores are in {out / 'scores.json'}")
+    console.say(f"All scores are in {out / 'scores.json'}")
     reports.announce(out)

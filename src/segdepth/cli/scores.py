@@ -5,14 +5,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from segdepth.cli import console
+from segdepth.cli import completion, console
 from segdepth.report.labels import ARROWS, LABELS, PROMISES, THRESHOLD_LABELS
 
 if TYPE_CHECKING:
     from segdepth.metrics.settings import Scoring
 
+# metrics.settings has these too, but is too slow to import for --help.
+TASKS = ("segmentation", "depth")
+PROTOCOLS = completion.among("masked", "paper")
+_MEASURES = ("auto", "total", "aleatoric", "epistemic", "own")
+
 Protocol = Annotated[
-    str, Option(metavar="masked|paper", help="paper: in the threshold scores, pixels without truth are inaccurate.")
+    str,
+    Option(
+        metavar="masked|paper",
+        help="In the threshold scores, pixels without truth count nowhere (masked) or as inaccurate (paper).",
+        autocompletion=PROTOCOLS,
+    ),
 ]
 Scores = Annotated[
     str | None, Option(metavar="NAME,...", help="Compute only these, as in miou,ece,rmse. Default: all.")
@@ -21,21 +31,32 @@ ClassUncertainty = Annotated[
     str,
     Option(
         metavar="KIND",
-        help="total, aleatoric or epistemic entropy; confidence (1 − top probability); own. auto: own, else total.",
+        help="What ranks the labels: the total, aleatoric or epistemic entropy, confidence (1 − top probability), "
+        "or own (a saved map). auto is own if there is one, else total.",
+        autocompletion=completion.among(*_MEASURES, "confidence"),
     ),
 ]
 DepthUncertainty = Annotated[
     str,
     Option(
         metavar="KIND",
-        help="total, aleatoric or epistemic variance; relative (deviation ÷ depth); own. auto: own, else total.",
+        help="What ranks the depths: the total, aleatoric or epistemic variance, relative (deviation ÷ depth), "
+        "or own (a saved map). auto is own if there is one, else total.",
+        autocompletion=completion.among(*_MEASURES, "relative"),
     ),
 ]
 RobustFactors = Annotated[
-    list[float] | None, Option("--robust-factor", metavar="F", help="A robust threshold besides 1 and 2. Repeatable.")
+    list[float] | None,
+    Option(
+        "--robust-factor",
+        metavar="F",
+        help="Also score the threshold median + F deviations, besides F = 1 and 2. Repeatable.",
+    ),
 ]
-ClassThreshold = Annotated[float | None, Option(metavar="U", help="Also score this one class threshold on all images.")]
-DepthThreshold = Annotated[float | None, Option(metavar="U", help="Also score this one depth threshold on all images.")]
+ClassThreshold = Annotated[
+    float | None, Option(metavar="U", help="Also score with labels above this uncertainty as uncertain.")
+]
+DepthThreshold = Annotated[float | None, Option(metavar="U", help="The same for depths.")]
 EigenCrop = Annotated[bool, Option("--eigen-crop", help="Score depth only inside Eigen's window of an NYUv2 frame.")]
 
 
@@ -52,7 +73,7 @@ def scoring(parameters: Mapping[str, Any]) -> "Scoring":
 
 def print_scores(scores: Mapping[str, Any]) -> None:
     """Shows the content of a scores.json."""
-    for task in ("segmentation", "depth"):
+    for task in TASKS:
         if scores[task] is not None:
             _print_task(task, scores[task])
     _print_thresholds(scores)
@@ -78,7 +99,7 @@ def _print_task(task: str, scores: Mapping[str, Any]) -> None:
     ]
     if rows:
         uncertainty = scores["uncertainty"] or "none"
-        console.out.print(
+        console.say(
             f"{task.title()}: {scores['images']} images, {scores['pixels']:,} pixels, uncertainty: {uncertainty}"
         )
         console.print_table(["score", "value", "95 % interval"], rows)
@@ -86,7 +107,7 @@ def _print_task(task: str, scores: Mapping[str, Any]) -> None:
 
 def _print_promises(scores: Mapping[str, Any]) -> None:
     rows = []
-    for task in ("segmentation", "depth"):
+    for task in TASKS:
         block = (scores[task] or {}).get("calibrated", {})
         for name, (label, relation, key) in PROMISES.items():
             promise = f"{relation} {block[key]:g}" if block.get(key) else ""
@@ -97,17 +118,17 @@ def _print_promises(scores: Mapping[str, Any]) -> None:
         promise = f"≤ {alarm['false_alarms']:.3g}"
         rows.append(["share of unfamiliar frames", promise, number(alarm["share"]), span(alarm["interval"])])
     if rows:
-        console.out.print("Calibration: its promises are for images like the calibration frames")
+        console.say("Calibration: its promises are for images like the calibration frames")
         console.print_table(["score", "promised", "reached", "95 % interval"], rows)
 
 
 def _print_thresholds(scores: Mapping[str, Any]) -> None:
     rows = [
         [f"{part}, {rule}", *(number(values[name]) for name in THRESHOLD_LABELS)]
-        for part in ("segmentation", "depth", "joint")
+        for part in (*TASKS, "joint")
         for rule, values in (scores[part] or {}).get("thresholds", {}).items()
         if values["pavpu"] is not None
     ]
     if rows:
-        console.out.print(f"Thresholds, protocol: {scores['protocol']}")
+        console.say(f"Thresholds, protocol: {scores['protocol']}")
         console.print_table(["task, threshold", *THRESHOLD_LABELS.values()], rows)

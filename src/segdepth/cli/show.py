@@ -13,30 +13,34 @@ from segdepth.models.bundle import CARD_FILE, bundled_models
 from segdepth.study.shipped import shipped_plans
 from segdepth.training.shipped import shipped_recipes
 
-_NAME_HELP = "Default: list the names. Where a recipe and a plan share one, plan/NAME is the plan."
+_NAME_HELP = "What to print. Default: list the names. Where a recipe and a plan share one, plan/NAME is the plan."
 
 
-def show(name: Annotated[str | None, Argument(metavar="[NAME]", help=_NAME_HELP)] = None) -> None:
-    """List the recipes, plans and models that come with segdepth, or print one of them."""
-    groups = {
-        "recipe": shipped_recipes(),
-        "plan": shipped_plans(),
-        "model": {model: folder / CARD_FILE for model, folder in bundled_models().items()},
-    }
+def _groups() -> dict[str, dict[str, Path]]:
+    cards = {model: folder / CARD_FILE for model, folder in bundled_models().items()}
+    return {"recipe": shipped_recipes(), "plan": shipped_plans(), "model": cards}
+
+
+def _names() -> list[str]:
+    return list(dict.fromkeys(name for group in _groups().values() for name in group))
+
+
+def show(name: Annotated[str | None, Argument(metavar="NAME", help=_NAME_HELP, autocompletion=_names)] = None) -> None:
+    """List or print the recipes, plans and bundled models."""
+    groups, names = _groups(), _names()
     files = {f"{kind}/{entry}": file for kind, group in groups.items() for entry, file in group.items()}
-    names = list(dict.fromkeys(entry for group in groups.values() for entry in group))
     if name is None:
         for kind, group in groups.items():
-            console.out.print(f"{kind.title()}s:")
+            console.say(f"{kind.title()}s:")
             for entry, file in group.items():
-                console.out.print(f"  {entry:{max(map(len, names))}}  {_first_line(file)}")
+                console.say(f"  {entry:{max(map(len, names))}}  {_first_line(file)}")
         return
     found = [key for key in files if name in (key, key.partition("/")[2])]
     if not found:
         raise SegdepthError(f"Nothing named {name!r} comes with segdepth. Choose one of: {', '.join(names)}.")
     sys.stdout.write(read_text(files[found[0]]))
     for other in found[1:]:
-        console.err.print(f"That is {found[0]}. There is also `segdepth show {other}`.")
+        console.remark(f"That is {found[0]}. There is also `segdepth show {other}`.")
 
 
 def _first_line(file: Path) -> str:

@@ -5,26 +5,28 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from rich.filesize import decimal
 from typer import Argument, Option
 
-from segdepth.cli import console, options, reports
+from segdepth.cli import completion, console, options, reports
 from segdepth.core.errors import SegdepthError
 
 if TYPE_CHECKING:
     from segdepth.study.estimate import Cost, Forecast
     from segdepth.study.records import Status
 
+_PLAN_HELP = "A TOML file, or a name from `segdepth show`."
+_SET_HELP = "Change a key of the plan, as in training.epochs=20. Repeatable."
+_ONLY_HELP = "Run only these jobs and what they need, as in 'scores/*joint*'. --dry-run lists them. Repeatable."
 _GPUS_HELP = "Run one job on each of this machine's GPUs: how many, all, or a list such as 0,2."
 _ANEW_HELP = "Start the chosen jobs anew, also in a folder with other files."
 
 
 def study(
-    plan: Annotated[str, Argument(metavar="PLAN", help="A TOML file, or a name from `segdepth show`.")],
+    plan: Annotated[str, Argument(metavar="PLAN", help=_PLAN_HELP, autocompletion=completion.plans)],
     out: options.Out,
     data: Annotated[Path | None, Option(metavar="DIR", help="The dataset. Default: the plan's.")] = None,
-    changes: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a plan's key.")] = None,
-    only: Annotated[list[str] | None, Option(metavar="GLOB", help="Only these jobs, and what they need.")] = None,
+    changes: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help=_SET_HELP)] = None,
+    only: Annotated[list[str] | None, Option(metavar="GLOB", help=_ONLY_HELP)] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the jobs, and estimate their time and disk.")] = False,
     gpus: Annotated[str | None, Option(metavar="N|all|LIST", help=_GPUS_HELP)] = None,
     slurm: Annotated[bool, Option("--slurm", help="Submit the jobs to Slurm, or show their state.")] = False,
@@ -32,7 +34,11 @@ def study(
     device: options.Device = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help=_ANEW_HELP)] = False,
 ) -> None:
-    """Train, score and report all that a plan asks for. The same command does what is missing or changed."""
+    """Run the paper's study, or a plan of your own.
+
+    Trains and scores every method in the plan, and writes report.html to --out. The same command does what is missing
+    or changed.
+    """
     from segdepth.study.conduct import Choice, conduct, preview
     from segdepth.study.opening import open_study
 
@@ -44,9 +50,9 @@ def study(
     if open_jobs := {name: status for name, status in statuses.items() if status.state != "done"}:
         console.print_table(["job", "state"], [[name, _state(status)] for name, status in open_jobs.items()])
     for verdict in () if open_jobs or only else verdicts:
-        console.out.print(f"{verdict.tag.capitalize()}: {verdict.claim}")
+        console.say(f"{verdict.tag.capitalize()}: {verdict.claim}")
     states = Counter(status.state for status in statuses.values())
-    console.out.print("Jobs: " + ", ".join(f"{count} {state}" for state, count in states.items()))
+    console.say("Jobs: " + ", ".join(f"{count} {state}" for state, count in states.items()))
     reports.announce(out)
     if failed := [name for name, status in statuses.items() if status.state == "failed"]:
         others = f" So did {len(failed) - 1} more." * (len(failed) > 1)
@@ -59,6 +65,8 @@ def _state(status: "Status") -> str:
 
 
 def _print_forecast(statuses: Mapping[str, "Status"], forecast: "Forecast") -> None:
+    from rich.filesize import decimal
+
     def cells(cost: "Cost | None") -> list[str]:
         return [_duration(cost.seconds), decimal(round(cost.size)) if cost.size else ""] if cost else ["", ""]
 
@@ -67,10 +75,10 @@ def _print_forecast(statuses: Mapping[str, "Status"], forecast: "Forecast") -> N
         rows.append(["the feature cache, if it is empty", "", *cells(forecast.features)])
     console.print_table(["job", "state", "time", "disk"], rows)
     if not forecast.jobs:
-        console.out.print(f"All {len(statuses)} jobs are done.")
+        console.say(f"All {len(statuses)} jobs are done.")
         return
     total = sum(forecast.jobs.values(), forecast.features)
-    console.out.print(
+    console.say(
         f"{len(forecast.jobs)} of {len(statuses)} jobs are left. One after the other on this machine, they take about "
         f"{_duration(total.seconds)} and {decimal(round(total.size))}."
     )

@@ -1,19 +1,20 @@
 """`segdepth train`."""
 
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
-from segdepth.cli import console, options
+from segdepth.cli import completion, console, options
+
+_RECIPE_HELP = "A TOML file, or a name from `segdepth show`. For your own dataset, start with own-data."
 
 
 def train(
-    recipe: Annotated[str, Argument(metavar="RECIPE", help="A TOML file, or a name from `segdepth show`.")],
+    recipe: Annotated[str, Argument(metavar="RECIPE", help=_RECIPE_HELP, autocompletion=completion.recipes)],
     data: options.Data,
-    out: Annotated[Path, Option(metavar="MODEL", help="A new folder, or the one of a run to resume.")],
-    changes: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe's key.")] = None,
-    split: Annotated[str, Option(metavar="NAME", help="The split to train on and to hold frames out of.")] = "train",
+    out: options.OutModel,
+    changes: options.RecipeChanges = None,
+    split: options.TrainingSplit = "train",
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -22,4 +23,4 @@ def train(
     from segdepth.training.train import train as train_model
 
     train_model(read_recipe(recipe, changes or ()), data, out, split=split, device=device, overwrite=overwrite)
-    console.out.print(f"The model is in {out}")
+    console.say(f"The model is in {out}")

@@ -1,34 +1,74 @@
 """Writing files whole or not at all, and reading the text formats."""
 
+import errno
+import hashlib
 import json
 import os
 import tomllib
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from segdepth.core.errors import NewerFormatError, SegdepthError
 
 PARTIAL_PREFIX = ".partial-"
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_REMEDIES = {
+    **dict.fromkeys(DISK_FULL, "Make room on that disk and run the same command again, or choose another place."),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Get permission for that place, or choose another."),
+}
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a temporary path with the same ending, and moves it to `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}{path.suffix}")
+    temporary = path.with_name(f"{_partial_stem(path)}{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        with writing(path, temporary):
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            temporary.replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):  # it would hide the first error
+            temporary.unlink()
+
+
+@contextmanager
+def writing(path: Path, temporary: Path | None = None) -> Iterator[None]:
+    """Puts `path` into an OSError that names no file, as that of a full disk, or only its temporary one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or (error.filename and str(error.filename) != str(temporary)):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def explain(error: OSError) -> str:
+    """For a person: the file, what went wrong, and the remedy where there is one."""
+    if error.errno is None:
+        return str(error)
+    place = f"{error.filename}: " if error.filename else ""
+    return f"{place}{error.strerror}. {_REMEDIES.get(error.errno, '')}".rstrip()
+
+
+def remove_partial(path: Path) -> None:
+    """Removes what killed writers left of the file `path`. It reads the whole folder, so it is not for every write."""
+    for leftover in path.parent.glob(f"{_partial_stem(path)}*"):
+        leftover.unlink(missing_ok=True)
+
+
+def _partial_stem(path: Path) -> str:
+    # The name itself may be as long as a name can be.
+    return f"{PARTIAL_PREFIX}{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:8]}-"
 
 
 def write_text(path: Path, text: str) -> None:
+    remove_partial(path)
     with atomic(path) as temporary:
         # The text may quote a file name that is not UTF-8.
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
@@ -68,6 +108,13 @@ def read_json(path: Path) -> dict[str, Any]:
         raise SegdepthError(f"{path} is not valid JSON: {error}. Restore it or write it again.") from error
     if not isinstance(content, dict):
         raise SegdepthError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
+    """A file of our own, whose key `format` this release must be able to read."""
+    content = read_json(path)
+    check_format(content.get("format"), newest, path)
     return content
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import PARTIAL_PREFIX, check_format, read_text, write_text
+from segdepth.core.files import PARTIAL_PREFIX, check_format, read_text, write_text, writing
 from segdepth.core.settings import differences
 
 FORMAT = 1
@@ -46,7 +46,7 @@ class OutputFolder:
 
     def adopt(self, name: str) -> None:
         """Records a file as ours that a library has just made under a name of its own choosing."""
-        with (self._root / _LEDGER).open("a", encoding="utf-8") as ledger:
+        with writing(self._root / _LEDGER), (self._root / _LEDGER).open("a", encoding="utf-8") as ledger:
             ledger.write("\n" + json.dumps(self._prefix + name))
         self._files.add(self._prefix + name)
 
@@ -71,31 +71,25 @@ def claim(
     With `overwrite`, any folder will do, and the files that segdepth wrote there before are removed first,
     unless they are this command's and it `adds` to its folder. It waits `patience` seconds for another process.
     """
-    header = json.loads(json.dumps({"format": FORMAT, "command": command, "settings": settings}))
-    if path.exists() and not path.is_dir():
-        raise SegdepthError(f"--out {path} is a file. Name a folder.")
-    if path.is_dir() and not overwrite and not (path / _LEDGER).exists():
-        _require_empty(path)
+    header = _header(command, settings)
+    _require_usable(path, overwrite)
     path.mkdir(parents=True, exist_ok=True)
     with _locked(path, patience):
         earlier, files = _read_ledger(path)
-        if earlier and earlier.get("command") == FETCH != command:
-            raise SegdepthError(f"--out {path} holds a dataset, which no result may replace. Choose another --out.")
+        _require_replaceable(path, earlier, files, header, overwrite)
         if earlier:
             _remove_leftovers(path, files)
-        same = earlier is not None and not _conflict(earlier, header)
-        overwrite = overwrite and not (adds and same)
-        if overwrite:
+        if earlier is None or _conflict(earlier, header) or (overwrite and not adds):
             _remove(path, files)
-        elif earlier and not same and any((path / name).exists() for name in files):
-            raise SegdepthError(
-                f"--out {path} holds {_conflict(earlier, header)}. "
-                "Choose another --out, or pass --overwrite to replace it."
-            )
-        if overwrite or not same:
-            files = set()
+            files = []
             write_text(path / _LEDGER, json.dumps(header))
-        yield OutputFolder(path, files)
+        yield OutputFolder(path, set(files))
+
+
+def check_claim(path: Path, command: str, settings: Mapping[str, Any], *, overwrite: bool = False) -> None:
+    """Refuses the folders that `claim` would, and writes nothing."""
+    _require_usable(path, overwrite)
+    _require_replaceable(path, *_read_ledger(path), _header(command, settings), overwrite)
 
 
 def require_apart(out: Path, inputs: Iterable[str | Path]) -> None:
@@ -119,8 +113,15 @@ def _locked(path: Path, patience: float) -> Iterator[None]:
         lock.release()
 
 
-def _require_empty(path: Path) -> None:
-    for entry in path.iterdir():
+def _header(command: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As it will be read back: with lists for tuples."""
+    return json.loads(json.dumps({"format": FORMAT, "command": command, "settings": settings}))
+
+
+def _require_usable(path: Path, overwrite: bool) -> None:
+    if path.exists() and not path.is_dir():
+        raise SegdepthError(f"--out {path} is a file. Name a folder.")
+    for entry in path.iterdir() if path.is_dir() and not overwrite and not (path / _LEDGER).exists() else ():
         if entry.name not in _IGNORED and not entry.name.startswith(PARTIAL_PREFIX):
             raise SegdepthError(
                 f"--out {path} already holds other files, such as {entry.name}. "
@@ -128,9 +129,20 @@ def _require_empty(path: Path) -> None:
             )
 
 
-def _read_ledger(path: Path) -> tuple[dict[str, Any] | None, set[str]]:
+def _require_replaceable(
+    path: Path, earlier: Mapping[str, Any] | None, files: list[str], header: Mapping[str, Any], overwrite: bool
+) -> None:
+    if earlier is None or not (conflict := _conflict(earlier, header)):
+        return
+    if earlier.get("command") == FETCH != header["command"]:
+        raise SegdepthError(f"--out {path} holds a dataset, which no result may replace. Choose another --out.")
+    if not overwrite and any(os.path.lexists(path / name) for name in files):
+        raise SegdepthError(f"--out {path} holds {conflict}. Choose another --out, or pass --overwrite to replace it.")
+
+
+def _read_ledger(path: Path) -> tuple[dict[str, Any] | None, list[str]]:
     if not (path / _LEDGER).exists():
-        return None, set()
+        return None, []
     entries = []
     for line in read_text(path / _LEDGER).splitlines():
         with suppress(ValueError):  # a kill can tear a line, but then its file was never begun
@@ -138,10 +150,10 @@ def _read_ledger(path: Path) -> tuple[dict[str, Any] | None, set[str]]:
     if not entries or not isinstance(entries[0], dict) or not isinstance(entries[0].get("settings"), dict):
         raise SegdepthError(f"{path / _LEDGER} is damaged. Choose another --out, or delete that folder.")
     check_format(entries[0].get("format"), FORMAT, path / _LEDGER)
-    return entries[0], {name for name in entries[1:] if isinstance(name, str)}
+    return entries[0], [name for name in entries[1:] if isinstance(name, str)]
 
 
-def _remove_leftovers(path: Path, files: set[str]) -> None:
+def _remove_leftovers(path: Path, files: list[str]) -> None:
     """Only beside our own files: in another subfolder, such as a study's jobs/, another process may be writing."""
     root = path.resolve()
     for folder in {path, *((path / name).parent for name in files)}:
@@ -155,9 +167,10 @@ def _nearest_claim(file: Path) -> Path | None:
     return next((folder for folder in file.parents if (folder / _LEDGER).exists()), None)
 
 
-def _remove(path: Path, files: set[str]) -> None:
+def _remove(path: Path, files: list[str]) -> None:
+    """The newest first: after a kill, no model.json or scores.json stands for files that are gone."""
     root = path.resolve()
-    for name in files:
+    for name in reversed(files):
         file = (path / name).parent.resolve() / Path(name).name
         if file.is_relative_to(root) and os.path.isfile(file):  # noqa: PTH113 (any length)
             file.unlink()

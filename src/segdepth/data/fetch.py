@@ -12,6 +12,7 @@ from pathlib import Path
 from ssl import SSLError
 
 from segdepth.core.errors import SegdepthError
+from segdepth.core.files import writing
 from segdepth.core.output import FETCH, claim
 from segdepth.core.progress import task
 
@@ -100,7 +101,7 @@ def _request_rest(download: Download, partial: Path, start: int) -> None:
         position = start if response.status == 206 else 0  # a server may ignore the range and send everything
         _require_expected(download, response, position)
         progress = task(f"{download.name} (MB)", download.size // _MEGABYTE, position // _MEGABYTE)
-        with partial.open("r+b") as file, progress as advance:
+        with writing(partial), partial.open("r+b") as file, progress as advance:
             file.seek(position)
             while block := response.read(min(_MEGABYTE, download.size - position)):
                 file.write(block)

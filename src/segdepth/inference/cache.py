@@ -16,7 +16,8 @@ from torch import Tensor
 
 from segdepth.core.digests import json_digest, tensors_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import atomic, read_json, write_json
+from segdepth.core.files import PARTIAL_PREFIX, atomic, read_json, write_json
+from segdepth.core.stopping import Stopped, stop_requested
 from segdepth.models.encoder import Encoder
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,10 @@ class FeatureCache:
     def __init__(self, images: int, dtype: torch.dtype = torch.float32, required: bool = False) -> None:
         self.images, self.dtype, self.required = images, dtype, required
         self._shelves: dict[tuple[Encoder, str], Shelf] = {}
+
+    @property
+    def has_grown(self) -> bool:
+        return any(shelf.has_grown for shelf in self._shelves.values())
 
     def features(self, encoder: Encoder, pixels: Tensor) -> list[Tensor]:
         """What `encoder` gives for float (B, 3, h, w): float32 maps (B, C, h', w'), rounded to `dtype`."""
@@ -80,12 +85,15 @@ class Shelf:
         key: JSON with all else that the tensors depend on.
         about: For `segdepth cache list`.
         images, required: As for `FeatureCache`.
+
+    Attributes:
+        has_grown: Whether this process has stored anything.
     """
 
     def __init__(self, key: Sequence[object], about: str, images: int, required: bool) -> None:
         self._path, self._about = cache_root() / json_digest(key, 16), about
         self._left, self._required = images, required
-        self._opened, self._writable = False, True
+        self.has_grown, self._writable = False, True
 
     def load(self, digest: str) -> dict[str, Tensor]:
         """On the host; empty if the file is absent or damaged."""
@@ -100,10 +108,12 @@ class Shelf:
             return
         content = save(tensors)
         try:
-            if not self._opened:
+            if not self.has_grown:
                 self._open(len(content) * max(1, self._left + 1))
-            with atomic(self._file(digest)) as temporary:
+            # Another process may take the temporary file for a leftover. The entry is then computed once more.
+            with suppress(FileNotFoundError), atomic(self._file(digest)) as temporary:
                 temporary.write_bytes(content)
+            self.has_grown = True
         except OSError as error:
             problem = (
                 f"The feature cache in {cache_root()} cannot be written: {error.strerror or error}. "
@@ -124,8 +134,17 @@ class Shelf:
             raise OSError(f"it needs {(needed + _SPARE_BYTES) / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
         if needed > 1e9:
             log.info("Caching up to %.1f GB of features in %s", needed / 1e9, self._path)
-        write_json(self._path / _ABOUT, {"format": FORMAT, "about": self._about})
-        self._opened = True
+        for leftover in self._path.glob(f"{PARTIAL_PREFIX}*"):
+            with suppress(OSError):
+                leftover.unlink()
+        with suppress(FileNotFoundError):
+            write_json(self._path / _ABOUT, {"format": FORMAT, "about": self._about})
+
+
+def stop_filling(has_grown: bool) -> None:
+    """Heeds a request to stop, but only in a run that got further: one that is requeued must come to an end."""
+    if has_grown and stop_requested():
+        raise Stopped("Caching was stopped, and what is cached stays.")
 
 
 @dataclass(frozen=True)

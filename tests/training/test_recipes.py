@@ -20,7 +20,7 @@ def test_a_shipped_recipe_is_complete_and_show_prints_it(cli, tmp_path, name):
     assert recipe == read_recipe(name)
     assert written.keys() == recipe.model_dump(exclude_none=True).keys()
     for table in ("augment", "optimizer", "loss", "holdout"):
-        assert written[table].keys() == getattr(recipe, table).model_dump().keys()
+        assert written[table].keys() == getattr(recipe, table).model_dump(exclude_none=True).keys()
     assert name in cli("show").out
 
 

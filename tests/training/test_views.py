@@ -9,7 +9,7 @@ from segdepth import SegdepthError
 from segdepth.core.scene import VOID, Scene
 from segdepth.data.dataset import Split
 from segdepth.data.layouts import open_dataset
-from segdepth.training.batches import Views, schedule
+from segdepth.training.batches import Views
 from segdepth.training.holdout import divide
 from segdepth.training.recipe import Holdout
 from segdepth.training.recipe_files import read_recipe
@@ -53,13 +53,13 @@ def test_depth_is_divided_by_the_scale_only_on_request():
 def test_each_epoch_has_every_frame_in_an_order_of_the_members_own(streets):
     dataset = open_dataset(streets)
     views = Views(dataset.split("train"), dataset.domain, read_recipe("tiny", ["batch_size=5", "epochs=3"]), 1)
-    steps = list(schedule(views, 1, 0))
+    steps = list(views.schedule(1, 0))
     epochs = [[frame for picks in steps[start : start + 3] for frame, _ in picks] for start in (0, 3, 6)]
     assert all(sorted(epoch[:12]) == list(range(12)) for epoch in epochs)
     assert epochs[0] != epochs[1]
     assert len({view for picks in steps for _, view in picks}) == 45
-    assert list(schedule(views, 1, 4)) == steps[4:]
-    assert list(islice(schedule(views, 2, 0), 3)) != steps[:3]
+    assert list(views.schedule(1, 4)) == steps[4:]
+    assert list(islice(views.schedule(2, 0), 3)) != steps[:3]
 
 
 def numbered(count):

@@ -65,8 +65,14 @@ class Views(Dataset[Scene]):
         return steps_per_epoch(len(self.split), self.recipe.batch_size)
 
     def schedule(self, seed: int, first_step: int) -> Iterator[list[Pick]]:
-        """The global batch of each step from `first_step` on."""
-        return schedule(self, seed, first_step)
+        """The global batch of each step from `first_step` on. An epoch's last batch is filled up from its first."""
+        frames, steps, size = len(self.split), self.epoch_steps, self.recipe.batch_size
+        for epoch in range(first_step // steps, self.recipe.epochs):
+            order = random.Random(derive_seed(seed, "order", epoch)).sample(range(frames), frames)
+            order = list(islice(cycle(order), steps * size))
+            for step in range(max(0, first_step - epoch * steps), steps):
+                slots = range(step * size, (step + 1) * size)
+                yield [self._pick(order[slot], derive_seed(seed, "view", epoch, slot)) for slot in slots]
 
     def fixed(self, frame: int, number: int) -> Pick:
         """A view that all members and seeds share, so that its features are cached once. The first two are unscaled."""
@@ -86,6 +92,12 @@ class Views(Dataset[Scene]):
         )
         return (batch.to(device) for batch in loader)
 
+    def _pick(self, frame: int, seed: int) -> Pick:
+        augment = self.recipe.augment
+        if augment.views:
+            return self.fixed(frame, seed % augment.views)
+        return frame, View.draw(seed, augment.scale, augment.flip)
+
     def _render(self, scene: Scene, view: View, size: tuple[int, int], crop: tuple[int, int]) -> Scene:
         return render(scene, view, size, crop, self.recipe.augment.scale_depth)
 
@@ -96,25 +108,6 @@ class Views(Dataset[Scene]):
 
 def steps_per_epoch(frames: int, batch_size: int) -> int:
     return math.ceil(frames / batch_size)
-
-
-def schedule(views: Views, seed: int, first_step: int) -> Iterator[list[Pick]]:
-    """The global batch of each step from `first_step` on. An epoch's last batch is filled up from its first."""
-    recipe, frames = views.recipe, len(views.split)
-    steps, size = steps_per_epoch(frames, recipe.batch_size), recipe.batch_size
-    for epoch in range(first_step // steps, recipe.epochs):
-        order = random.Random(derive_seed(seed, "order", epoch)).sample(range(frames), frames)
-        order = list(islice(cycle(order), steps * size))
-        for step in range(max(0, first_step - epoch * steps), steps):
-            slots = range(step * size, (step + 1) * size)
-            yield [_pick(views, order[slot], derive_seed(seed, "view", epoch, slot)) for slot in slots]
-
-
-def _pick(views: Views, frame: int, seed: int) -> Pick:
-    augment = views.recipe.augment
-    if augment.views:
-        return views.fixed(frame, seed % augment.views)
-    return frame, View.draw(seed, augment.scale, augment.flip)
 
 
 def stacked(scenes: Sequence[Scene], *names: str) -> list[Tensor]:

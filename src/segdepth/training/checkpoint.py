@@ -4,7 +4,7 @@ import math
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from lightning_fabric.plugins import Precision
@@ -24,6 +24,10 @@ class DivergedError(SegdepthError):
     """A loss, a weight or an answer is no longer a number."""
 
 
+def checkpoint_name(member: int) -> str:
+    return f"checkpoint-{member}.pt"
+
+
 @dataclass
 class State:
     """The random state, the data order, the schedule and the active head all follow from `step`.
@@ -31,6 +35,7 @@ class State:
     Attributes:
         step: How many are done.
         best: The weights that had `best_score` on the validation frames.
+        kept: The epoch and the validation scores of the weights that the member would keep now.
     """
 
     network: Network
@@ -39,6 +44,7 @@ class State:
     step: int = 0
     best_score: float = -math.inf
     best: dict[str, Tensor] = field(default_factory=dict)
+    kept: dict[str, float] = field(default_factory=dict)
     _due: float = field(default_factory=lambda: time.monotonic() + MIN_SECONDS)
 
     def weights(self) -> dict[str, Tensor]:
@@ -67,10 +73,10 @@ class State:
             "scaler": self.precision.state_dict(),
             "best_score": self.best_score,
             "best": self.best,
+            "kept": self.kept,
         }
-        # Through a Python file, a full disk is an OSError like any other.
         with atomic(file) as temporary, temporary.open("wb") as stream:
-            torch.save(content, stream)
+            _save(content, stream)
         self._due = time.monotonic() + max(MIN_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
 
     def restore(self, file: Path) -> None:
@@ -95,3 +101,14 @@ class State:
         if content["scaler"]:
             self.precision.load_state_dict(content["scaler"])
         self.step, self.best_score, self.best = int(content["step"]), float(content["best_score"]), content["best"]
+        self.kept = dict(content["kept"])
+
+
+def _save(content: dict[str, Any], stream: BinaryIO) -> None:
+    try:
+        torch.save(content, stream)
+    except RuntimeError as error:
+        # After a failed write or Ctrl-C, torch still tries to end its archive, and that error hides the first.
+        if isinstance(first := error.__context__, OSError | KeyboardInterrupt):
+            raise first from None
+        raise

@@ -1,12 +1,16 @@
 """Which frames of the train split are trained on, and which are held out."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from segdepth.calibration.conformal import frames_needed
 from segdepth.core.errors import SegdepthError
 from segdepth.data.dataset import Split
-from segdepth.training.recipe import Holdout
+from segdepth.training.recipe import Holdout, Recipe
+
+log = logging.getLogger(__name__)
 
 # Neighbouring frames often show the same place, so frames are held out in runs of about this length.
 RUN = 10
@@ -52,6 +56,18 @@ def divide_as_before(split: Split, holdout: Holdout, uses: Sequence[str | None],
             "Lower holdout.validation and holdout.calibration, or use more frames."
         )
     return Parts(split.subset(rest), **held)
+
+
+def warn_of_few_frames(recipe: Recipe, parts: Parts) -> None:
+    """Calibration would say so only after the training, when no more frames can be held out."""
+    targets = recipe.calibration
+    needed = max(map(frames_needed, (1 - targets.level, targets.class_risk, targets.depth_risk, targets.false_alarms)))
+    if recipe.calibrate and len(parts.calibration) < needed:
+        log.warning(
+            "%d frames are held out for calibration, and its targets need %d, so the model will lack some promises. "
+            "For all of them, start again with --set holdout.calibration=%d.",
+            *(len(parts.calibration), needed, needed),
+        )
 
 
 def without_fold(split: Split, folds: int, member: int) -> Split:

@@ -7,9 +7,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import write_text
+from segdepth.core.files import write_text, writing
 from segdepth.core.output import OutputFolder
 
+FORMAT = 1
 LOG_FILE = "log.csv"
 Record = Callable[[int, Mapping[str, float | None]], None]
 
@@ -23,12 +24,10 @@ def require_tensorboard() -> None:
 def open_log(folder: OutputFolder, member: int, done: int, terms: Iterable[str], tensorboard: bool) -> Iterator[Record]:
     """Gives `record(step, values)`. Rows that a killed run wrote after its step `done` are dropped first."""
     file = folder.file(LOG_FILE)
-    columns = ("member", "step", "epoch", "head", "learning_rate", "loss", *terms, "miou", "rmse", "delta1")
+    columns = ("member", "step", "epoch", "head", "learning_rate", "loss", *terms, "miou", "rmse", "delta1", "format")
     rows = ",".join(columns), *_rows_through(file, len(columns), member, done)
     write_text(file, "".join(f"{line}\n" for line in rows))
     with ExitStack() as stack:
-        stream = stack.enter_context(file.open("a", encoding="utf-8", newline="", buffering=1))
-        table = csv.DictWriter(stream, columns, lineterminator="\n")
         board = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -41,7 +40,10 @@ def open_log(folder: OutputFolder, member: int, done: int, terms: Iterable[str],
 
         def record(step: int, values: Mapping[str, float | None]) -> None:
             numbers = {name: value for name, value in values.items() if value is not None}
-            table.writerow({"member": member, "step": step} | {name: f"{value:.6g}" for name, value in numbers.items()})
+            row = {"member": member, "step": step, "format": FORMAT}
+            with writing(file), file.open("a", encoding="utf-8", newline="") as stream:
+                cells = row | {name: f"{value:.6g}" for name, value in numbers.items()}
+                csv.DictWriter(stream, columns, lineterminator="\n").writerow(cells)
             for name, value in numbers.items():
                 if board:
                     board.add_scalar(name, value, step)

@@ -18,13 +18,15 @@ from segdepth.core.stopping import Stopped, stop_requested
 from segdepth.data.dataset import Split
 from segdepth.models.modes import predicting
 from segdepth.training.batches import Batch, Views
-from segdepth.training.checkpoint import DivergedError, State
+from segdepth.training.checkpoint import DivergedError, State, checkpoint_name
 from segdepth.training.log import Record, open_log
 from segdepth.training.objective import Objective
 from segdepth.training.optimizer import learning_rate, make_optimizer
 from segdepth.training.validation import validate
 
 log = logging.getLogger(__name__)
+
+_SCORE_FORMS = {"miou": "mIoU {:.3f}", "rmse": "RMSE {:.3f} m", "delta1": "δ1 {:.3f}"}
 
 
 @dataclass
@@ -42,7 +44,7 @@ class MemberTraining:
             nn.SyncBatchNorm.convert_sync_batchnorm(self.objective)
         network = self.objective.to(fabric.device).network.train()
         self.state = State(network, make_optimizer(network, self.recipe.optimizer), fabric.strategy.precision)
-        self.checkpoint = f"checkpoint-{self.member}.pt"
+        self.checkpoint = checkpoint_name(self.member)
         if self.folder.has(self.checkpoint):
             self.state.restore(self.folder.file(self.checkpoint))
             log.info("Resuming member %d after step %d", self.member, self.state.step)
@@ -83,6 +85,9 @@ class MemberTraining:
         if state.best:
             state.set_weights(state.best)
         self._require_answers()
+        if scores := [form.format(state.kept[name]) for name, form in _SCORE_FORMS.items() if name in state.kept]:
+            on = f"on {len(self.validation)} validation frames"
+            log.info("%s keeps epoch %d: %s %s.", description, state.kept["epoch"], ", ".join(scores), on)
 
     def _stops(self) -> bool:
         """Alike in all processes, though the request may reach them in different steps."""
@@ -159,8 +164,11 @@ class MemberTraining:
         frames = self.validation[fabric.global_rank :: fabric.world_size]
         scores = validate(state.network, frames, self.views)
         score = sum(scores.get(name) or 0 for name in ("miou", "delta1"))
-        if self.recipe.keep == "best" and score > state.best_score:
+        if is_best := self.recipe.keep == "best" and score > state.best_score:
             state.best_score, state.best = score, state.weights()
+        if is_best or self.recipe.keep == "last":
+            state.kept = {name: value for name, value in scores.items() if value is not None}
+            state.kept["epoch"] = state.step // self.epoch_steps
         return scores
 
     def _require_finite(self) -> None:

@@ -1,6 +1,6 @@
 """What a recipe can say. The defaults are the paper's."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
@@ -11,8 +11,10 @@ from segdepth.models.intake import Intake, Side
 from segdepth.models.model import DEFAULT_SAMPLES
 from segdepth.models.neck import NeckSettings
 from segdepth.models.network import MAX_HEADS
+from segdepth.training.weights import weights_identity
 
 FORMAT = 1
+PATH_KEYS = ("encoder", "init")
 Task = Literal["segmentation", "depth"]
 
 
@@ -20,7 +22,8 @@ class Augment(Settings):
     """
     Attributes:
         scale: The range of the random factor on the model's working size.
-        crop: Height and width of what is trained on. Default: the size under [input].
+        crop: Height and width of what is trained on. Default: the size under [input]; if that resizes, the working
+            size of the frames' usual shape.
         flip: The chance of a horizontal flip.
         scale_depth: Whether depth is divided by the scale, as if the camera had moved closer.
         views: With a frozen encoder, how many fixed variants of each frame are cached; 0 draws new ones every time.
@@ -129,9 +132,17 @@ class Recipe(Settings):
         assert crop is not None
         return crop
 
+    def fitted_to(self, frame: tuple[int, int]) -> Self:
+        """With the crop that shows all of a frame of that size, if frames are resized and no crop is given."""
+        if self.augment.crop or self.input.mode != "resize":
+            return self
+        augment = self.augment.model_copy(update={"crop": self.input.working_size(*frame, multiple=1)})
+        return self.model_copy(update={"augment": augment})
+
     def essence(self) -> dict[str, Any]:
-        """All but the keys that only say how the work is spread, which may change when a run is resumed."""
-        return essence(self, without=("format", "accumulate", "devices", "workers", "tensorboard"))
+        """Without the keys that only say how the work is spread, and with folders by their content: they may move."""
+        values = essence(self, without=("format", "accumulate", "devices", "workers", "tensorboard"))
+        return values | {key: weights_identity(values[key]) for key in PATH_KEYS if key in values}
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> "Recipe":

@@ -8,10 +8,8 @@ from segdepth.core.changes import apply_change
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import check_format, read_toml
 from segdepth.core.settings import parse
-from segdepth.training.recipe import FORMAT, Recipe
+from segdepth.training.recipe import FORMAT, PATH_KEYS, Recipe
 from segdepth.training.shipped import shipped_recipes
-
-_PATH_KEYS = ("encoder", "init")
 
 
 def read_recipe(name: str | Path, changes: Sequence[str] = ()) -> Recipe:
@@ -29,7 +27,7 @@ def recipe_content(name: str | Path) -> dict[str, Any]:
             f"The recipe {name} is no file. Name a TOML file, or one of: {', '.join(shipped_recipes())}."
         )
     content = read_toml(file)
-    for key in _PATH_KEYS:
+    for key in PATH_KEYS:
         if isinstance(content.get(key), str) and content[key]:
             content[key] = _beside(file, content[key])
     return content
@@ -37,7 +35,7 @@ def recipe_content(name: str | Path) -> dict[str, Any]:
 
 def apply_changes(content: dict[str, Any], changes: Sequence[str], source: object) -> None:
     for change in changes:
-        apply_change(content, change, _PATH_KEYS)
+        apply_change(content, change, PATH_KEYS)
     check_format(content.get("format", FORMAT), FORMAT, source)
 
 

@@ -1,31 +1,15 @@
 """The network that a member starts from: new, or taken from another model."""
 
-from dataclasses import replace
 from typing import Any
 
 from segdepth.core.digests import json_digest, tensors_digest
 from segdepth.core.domain import Domain, class_mismatch
-from segdepth.core.errors import SegdepthError
 from segdepth.core.seeding import derive_seed, seeded
 from segdepth.models.encoder import Encoder, create_encoder
 from segdepth.models.folder import open_model
 from segdepth.models.model import Model, frame_uses
 from segdepth.models.network import Architecture, Network
 from segdepth.training.recipe import Recipe
-
-
-def trained_domain(recipe: Recipe, data: Domain) -> Domain:
-    """The dataset's domain, with only the recipe's tasks."""
-    has = {"segmentation": bool(data.classes), "depth": data.has_depth}
-    for task in recipe.tasks:
-        if not has[task]:
-            raise SegdepthError(
-                f"The recipe's tasks include {task}, but the dataset {data.name} has only {data.tasks}. "
-                "Pass --set 'tasks=[]' to train on what it has."
-            )
-    if recipe.tasks and "segmentation" not in recipe.tasks:
-        return replace(data, classes=(), colours=())
-    return replace(data, depth_range=None) if recipe.tasks and "depth" not in recipe.tasks else data
 
 
 class Start:

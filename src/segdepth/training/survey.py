@@ -25,25 +25,29 @@ class Survey:
         digest: Changes with any pixel of any frame, truth included, and with the classes and the depth range.
         class_pixels: For each class, in the frames that are trained on.
         mean_depth: Metres, likewise; 0 without depth.
+        usual_size: Height and width of the frame among those whose shape is the median.
     """
 
     frames: Frames
     digest: str
     class_pixels: tuple[int, ...]
     mean_depth: float
+    usual_size: tuple[int, int]
 
 
 def survey(parts: Parts, domain: Domain) -> Survey:
     """`domain` has the tasks that are going to be trained; each must have some truth."""
     seen: dict[str, dict[str, str]] = {name: {} for name in vars(parts)}
     class_pixels, depth_sum, depth_pixels = torch.zeros(len(domain.classes), dtype=torch.int64), 0.0, 0
-    digest = repr((domain.classes, domain.depth_range))
+    digest, sizes = repr((domain.classes, domain.depth_range)), []
     with task("Reading the frames", sum(map(len, vars(parts).values()))) as advance:
         for name, part in vars(parts).items():
             for scene in read_scenes(part):
                 seen[name][scene.id] = scene.digest()
                 truths = {key: truth for key in ("labels", "depth") if (truth := getattr(scene, key)) is not None}
                 digest = tensors_digest(truths, [digest, scene.id, seen[name][scene.id]])
+                if name == "train":
+                    sizes.append((scene.image.shape[0], scene.image.shape[1]))
                 if name == "train" and domain.classes and scene.labels is not None:
                     class_pixels += torch.bincount(scene.labels.flatten() - VOID, minlength=len(class_pixels) + 1)[1:]
                 if name == "train" and domain.depth_range and scene.depth is not None:
@@ -60,7 +64,8 @@ def survey(parts: Parts, domain: Domain) -> Survey:
                 f"None of the {len(parts.train)} frames to train on has a valid {truth}. "
                 "Run `segdepth data check`, or leave that task out of the recipe's tasks."
             )
-    return Survey(Frames(**seen), digest[:20], tuple(class_pixels.tolist()), depth_sum / max(1, depth_pixels))
+    usual = sorted(sizes, key=lambda size: size[0] / size[1])[len(sizes) // 2]
+    return Survey(Frames(**seen), digest[:20], tuple(class_pixels.tolist()), depth_sum / max(1, depth_pixels), usual)
 
 
 def read_scenes(split: Split) -> Iterator[Scene]:

@@ -17,7 +17,7 @@ from segdepth.core.output import OutputFolder, claim, require_apart
 from segdepth.core.progress import track
 from segdepth.data.check import open_split
 from segdepth.data.dataset import Split
-from segdepth.inference.cache import FeatureCache
+from segdepth.inference.cache import FeatureCache, stop_filling
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import MODEL_FILE, finish_model
 from segdepth.models.intake import to_pixels
@@ -25,15 +25,16 @@ from segdepth.models.members import has_member, read_members, write_member
 from segdepth.models.model import Model
 from segdepth.models.network import Network
 from segdepth.training.batches import Views
-from segdepth.training.checkpoint import DivergedError
-from segdepth.training.holdout import Parts, divide, without_fold
+from segdepth.training.checkpoint import DivergedError, checkpoint_name
+from segdepth.training.holdout import Parts, divide, warn_of_few_frames, without_fold
 from segdepth.training.log import require_tensorboard
 from segdepth.training.loop import MemberTraining
 from segdepth.training.objective import Objective, class_weights
 from segdepth.training.processes import launch, make_fabric
 from segdepth.training.recipe import Recipe
-from segdepth.training.start import Start, trained_domain
+from segdepth.training.start import Start
 from segdepth.training.survey import Survey, survey
+from segdepth.training.tasks import trained_domain
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,8 @@ def train(
         if folder.has(MODEL_FILE):
             log.info("%s already holds this model.", out)
             return
-        run = Run(recipe, domain, parts, start, found, weights, folder)
+        warn_of_few_frames(recipe, parts)
+        run = Run(recipe.fitted_to(found.usual_size), domain, parts, start, found, weights, folder)
         launch(fabric, recipe.devices, run.train_members)
         run.finish(target)
 
@@ -99,6 +101,8 @@ class Run:
             self._train(MemberTraining(fabric, objective, views, self.parts.validation, self.folder, member))
 
     def finish(self, device: torch.device) -> None:
+        for index in range(self.recipe.members):  # a kill may have come between a member's last file and this
+            self._remove_checkpoint(index)
         # Read back, so that the calibration is fitted to the very weights that were stored.
         model = self._model(read_members(self.folder.path, self.recipe.members))
         if self.recipe.calibrate:
@@ -120,8 +124,11 @@ class Run:
             ) from error
         if writes:
             write_member(folder, training.member, training.state.network)
-            if folder.has(training.checkpoint):
-                folder.file(training.checkpoint).unlink()
+            self._remove_checkpoint(training.member)
+
+    def _remove_checkpoint(self, member: int) -> None:
+        if self.folder.has(name := checkpoint_name(member)):
+            self.folder.file(name).unlink()
 
     def _rescue(self, training: MemberTraining) -> str:
         if not self.folder.has(training.checkpoint):
@@ -149,3 +156,4 @@ def _fill(cache: FeatureCache, encoder: Encoder, views: Views, fabric: Fabric) -
     with fabric.autocast():
         for batch in track(views.load(picks, fabric.device), "Caching features", len(picks)):
             cache.features(encoder, to_pixels(batch.images))
+            stop_filling(cache.has_grown)

@@ -16,7 +16,7 @@ from segdepth.core.output import claim, require_apart
 from segdepth.core.progress import track
 from segdepth.data.check import open_split
 from segdepth.data.dataset import Split
-from segdepth.inference.cache import FeatureCache
+from segdepth.inference.cache import FeatureCache, stop_filling
 from segdepth.models.folder import MODEL_FILE, open_model
 from segdepth.models.members import has_member
 from segdepth.models.model import Model, frame_uses
@@ -27,6 +27,7 @@ from segdepth.training.distillation.objective import StudentObjective
 from segdepth.training.distillation.recipe import RecordedRecipe, StudentRecipe, stored_recipe, student_recipe
 from segdepth.training.distillation.teacher import Teacher
 from segdepth.training.distillation.views import StudentViews, unlabelled_slots
+from segdepth.training.holdout import warn_of_few_frames
 from segdepth.training.log import require_tensorboard
 from segdepth.training.loop import MemberTraining
 from segdepth.training.objective import class_weights
@@ -34,6 +35,7 @@ from segdepth.training.processes import choose_precision, launch, make_fabric
 from segdepth.training.recipe import Recipe
 from segdepth.training.start import Start
 from segdepth.training.survey import survey
+from segdepth.training.tasks import tasks_of, with_tasks
 from segdepth.training.train import Run
 
 log = logging.getLogger(__name__)
@@ -92,7 +94,8 @@ def distill(
             log.info("%s already holds this student.", out)
             return
         log.info("The student starts from %s.", "the teacher's first member" if inherits else "its recipe's weights")
-        recorded = RecordedRecipe(**dict(student), student_of=teacher.description)
+        warn_of_few_frames(student, parts)
+        recorded = RecordedRecipe(**dict(student.fitted_to(found.usual_size)), student_of=teacher.description)
         run = _Lessons(recorded, domain, parts, start, found, weights, folder, teacher, without_truth, uses)
         launch(fabric, student.devices, run.train_members)
         run.finish(target)
@@ -101,18 +104,14 @@ def distill(
 def _domains(recipe: Recipe, teacher: Teacher, data: Domain) -> tuple[Domain, Domain]:
     """The student's domain, and the part of it for which the dataset has truth."""
     taught, name = teacher.predictor.domain, teacher.description["name"]
-    teaches = {"segmentation": bool(taught.classes), "depth": taught.has_depth}
-    has = {"segmentation": bool(data.classes), "depth": data.has_depth}
-    tasks = recipe.tasks or [task for task in teaches if teaches[task]]
-    if not any(teaches[task] for task in tasks) or not all(teaches[task] or has[task] for task in tasks):
+    teaches = tasks_of(taught)
+    tasks = recipe.tasks or teaches
+    if not set(tasks) & set(teaches) or not set(tasks) <= {*teaches, *tasks_of(data)}:
         raise SegdepthError(
             f"The student's tasks are {' and '.join(tasks)}, but {name} predicts {taught.tasks}, and the dataset "
             f"{data.name} has {data.tasks or 'no truth'}. Pass --set 'tasks=[]' to learn the teacher's tasks."
         )
-    if "segmentation" not in tasks:
-        taught, data = (replace(domain, classes=(), colours=()) for domain in (taught, data))
-    if "depth" not in tasks:
-        taught, data = (replace(domain, depth_range=None) for domain in (taught, data))
+    taught, data = with_tasks(taught, tasks), with_tasks(data, tasks)
     if taught.classes and data.classes:
         remedy = "Fine-tune the teacher on this dataset first" + ", or pass --set 'tasks=[depth]'" * taught.has_depth
         check_classes(taught, name, data, remedy, same_names=True)
@@ -153,6 +152,7 @@ class _Lessons(Run):
         with fabric.autocast():
             for batch in track(views.load(share, fabric.device), "Caching the teacher's answers", len(share)):
                 objective.inputs(batch)
+                stop_filling(objective.stored.shelf.has_grown)
 
     def _model(self, members: tuple[Network, ...]) -> Model:
         model, own = super()._model(members), self.survey.frames

@@ -13,16 +13,16 @@ import torch
 from study.stand_ins import SMALL, Act, command, importable, small_study, until
 
 from segdepth.core.errors import SegdepthError
-from segdepth.study import gpus as runner
-from segdepth.study.gpus import choose_seats, run_on_seats
+from segdepth.study.cluster import gpus as runner
+from segdepth.study.cluster.gpus import choose_seats, run_on_seats
+from segdepth.study.cluster.worker import Seat
 from segdepth.study.records import Records
-from segdepth.study.worker import Seat
 
 SEATS = [Seat("GPU 0", "cpu", "5"), Seat("GPU 1", "cpu", "7")]
 PARENT = """
 import pickle, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # tests that run in the background pass on that it is ignored
-from segdepth.study.gpus import run_on_seats
+from segdepth.study.cluster.gpus import run_on_seats
 run_on_seats(*pickle.load(sys.stdin.buffer))
 """
 

@@ -9,11 +9,11 @@ import pytest
 from study.stand_ins import SMALL, Act, command, small_study
 
 from segdepth.core.errors import SegdepthError
+from segdepth.study.cluster.slurm import submit
 from segdepth.study.lease import hold
 from segdepth.study.listing import list_jobs
 from segdepth.study.records import Records
 from segdepth.study.running import run_here
-from segdepth.study.slurm import submit
 
 FIRST, OTHER = Act("first"), Act("other")
 SECOND = Act("second", needs=(FIRST,))
@@ -175,4 +175,4 @@ def test_mistakes_show_before_anything_is_queued(cluster, slurm, monkeypatch, tm
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "login node" in slurm().err
     monkeypatch.setitem(sys.modules, "submitit", None)
-    assert "segdepth[slurm]" in slurm().err
+    assert "pip install submitit" in slurm().err

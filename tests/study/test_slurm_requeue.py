@@ -11,10 +11,10 @@ from study.stand_ins import Act, importable, small_study, until
 
 from segdepth.core import stopping
 from segdepth.core.stopping import Stopped
+from segdepth.study.cluster.slurm import submit
 from segdepth.study.listing import list_jobs
 from segdepth.study.records import Records
 from segdepth.study.running import run_here, run_job
-from segdepth.study.slurm import submit
 
 
 def outcome(study, model, score):

@@ -164,7 +164,7 @@ def test_fog_may_lie_in_a_folder_of_its_own_and_is_checked_first(again, streets,
     write_streets(tmp_path / "foggy", train=0, test=3, size=(48, 96), seed=5)
     own = [f"fog.folder={tmp_path / 'foggy'}", "fog.splits=[test]", "fog.simulated=[]", "fog.every=1"]
     refused = cli(*command(data, [*changes, *own], tmp_path / "new"))
-    assert refused.code == 1 and "has other classes" in refused.err and not (tmp_path / "new").exists()
+    assert refused.code == 1 and "with the same classes" in refused.err and not (tmp_path / "new").exists()
     shutil.copy(data / "dataset.toml", tmp_path / "foggy")
     check_data(study := again(*own))
     run(study)

@@ -1,8 +1,9 @@
 """The mistakes that would otherwise show after hours, or once for every job."""
 
 import logging
+from dataclasses import replace
 
-from segdepth.core.errors import SegdepthError
+from segdepth.core.domain import check_classes
 from segdepth.study.study import Study
 from segdepth.training.holdout import divide
 from segdepth.training.start import Start
@@ -20,11 +21,10 @@ def check_data(study: Study) -> None:
         log.warning("%s, so the study leaves out simulated fog and rain, which are computed from the depth.", has)
     for condition in matrix.conditions():
         split = study.sources.test(condition).split
-        if split.domain.classes not in (train.domain.classes, ()) and train.domain.classes:
-            raise SegdepthError(
-                f"The split {split.name!r} of {condition.folder} has other classes than {study.data}, on which the "
-                f"models are trained. Set {condition.weather}.folder to a dataset with the same."
-            )
+        if condition.folder and split.domain.classes and train.domain.classes:
+            theirs = replace(split.domain, name=condition.folder)
+            remedy = f"Set {condition.weather}.folder to a dataset with the same classes"
+            check_classes(train.domain, f"{study.data}'s model", theirs, remedy, same_names=True)
         if split.name == train.name and not (condition.folder or condition.shift):
             log.warning("The models are trained on the split %r, so their scores on it are too good.", split.name)
     divide(train, study.recipe.holdout)

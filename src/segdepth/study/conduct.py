@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,12 +11,15 @@ from segdepth.core.devices import choose_device
 from segdepth.core.errors import SegdepthError
 from segdepth.report.blocks import Finding
 from segdepth.study.checking import check_data, check_weights
+from segdepth.study.cluster.gpus import choose_seats, run_on_gpus
+from segdepth.study.cluster.sbatch import check_submitting
+from segdepth.study.cluster.slurm import submit
 from segdepth.study.damage import clear_damaged, find_damaged
 from segdepth.study.estimate import Forecast, forecast
-from segdepth.study.gpus import choose_seats, run_on_gpus
 from segdepth.study.jobs import Job
 from segdepth.study.listing import list_jobs
 from segdepth.study.opening import (
+    check_folder,
     claim_study,
     discard,
     generate_data,
@@ -24,11 +28,10 @@ from segdepth.study.opening import (
     select,
     with_needs,
 )
+from segdepth.study.presence import present
 from segdepth.study.records import Records, Status
 from segdepth.study.report.page import report_study
 from segdepth.study.running import run_here
-from segdepth.study.sbatch import check_submitting
-from segdepth.study.slurm import submit
 from segdepth.study.study import Study
 
 
@@ -55,6 +58,7 @@ class Choice:
 
 def preview(study: Study, choice: Choice) -> tuple[dict[str, Status], Forecast]:
     """Each job's state, and the cost of those that are not done. It writes nothing to the study's folder."""
+    check_folder(study, choice.overwrite)
     with tempfile.TemporaryDirectory() as scratch:
         if study.generates_data and not has_generated_data(study):
             study = replace(study, data=Path(scratch).resolve() / study.data.name)
@@ -78,18 +82,34 @@ def conduct(
     named, jobs = choice.jobs(study)
     if choice.overwrite or not all(map(Records(study).is_done, jobs)):
         check_weights(study)
-    with claim_study(study, choice.overwrite):
-        discard(study, named if choice.overwrite else ())
-        if not choice.images:
-            remove_pictures(study)
-    clear_damaged(study, list_jobs(study))  # also where they are not chosen, since the report reads them all
-    if slurm:
-        submit(study, jobs, partial(report_study, study, choice.images), pictures=choice.images)
-    elif gpus is not None:
-        run_on_gpus(study, jobs, gpus)
-    else:
-        run_here(study, jobs)
-    return _statuses(study, jobs), report_study(study, choice.images)
+    with ExitStack() as stack:
+        with claim_study(study, choice.overwrite):
+            stack.enter_context(present(study.out, _wishes(study, jobs, slurm)))
+            discard(study, named if choice.overwrite else ())
+            if not choice.images:
+                remove_pictures(study)
+        clear_damaged(study, list_jobs(study))  # also where they are not chosen, since the report reads them all
+        if slurm:
+            submit(study, jobs, partial(report_study, study, choice.images), pictures=choice.images)
+        elif gpus is not None:
+            run_on_gpus(study, jobs, gpus)
+        else:
+            run_here(study, jobs)
+        return _statuses(study, jobs), report_study(study, choice.images)
+
+
+def _wishes(study: Study, jobs: Sequence[Job], slurm: bool) -> dict[str, str]:
+    """Submitting cancels the jobs that Slurm has for another plan. Any other run would work beside them."""
+    records = Records(study)
+    wishes = {job.name: records.wish(job) for job in jobs}
+    for name, wish in () if slurm else wishes.items():
+        ticket = records.tickets.read(name)
+        if ticket and ticket.wish != wish and records.tickets.fate(ticket).is_active:
+            raise SegdepthError(
+                f"Slurm job {ticket.id} makes {name} with other settings. Pass --slurm to replace it, "
+                f"or cancel the study there with: scancel --name {ticket.name}"
+            )
+    return wishes
 
 
 def _check_means(study: Study, gpus: str | None, slurm: bool) -> None:

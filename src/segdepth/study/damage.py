@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import check_format, read_json
+from segdepth.core.files import read_json, read_versioned_json
 from segdepth.core.progress import track
 from segdepth.core.settings import parse
 from segdepth.metrics.results import read_result
@@ -62,13 +62,12 @@ def _read(job: Job, folder: Path) -> None:
     elif isinstance(job, Pictures):
         read_exhibits(folder / job.result)
     elif isinstance(job, Time):
-        check_format(read_json(folder / job.result).get("format"), TIME_FORMAT, folder / job.result)
+        read_versioned_json(folder / job.result, TIME_FORMAT)
 
 
 def _read_model(folder: Path) -> None:
     """Opening it would be slow, and would blame the folder for a frozen encoder that cannot be fetched."""
-    content = read_json(file := folder / model_folder.MODEL_FILE)
-    check_format(content.get("format"), model_folder.FORMAT, file)
+    content = read_versioned_json(file := folder / model_folder.MODEL_FILE, model_folder.FORMAT)
     for index in range(parse(model_folder.StoredModel, content, file).members):
         file = folder / f"member-{index}.json"
         encoder = parse(StoredMember, read_json(file), file).encoder.weights

@@ -10,7 +10,8 @@ from segdepth.core.progress import task
 from segdepth.evaluation.timing import rounds_for
 from segdepth.study.jobs import Distill, Job, Pictures, Score, Time, Train
 from segdepth.study.listing import recipe_of
-from segdepth.study.matrix import SINGLE, Entry
+from segdepth.study.matrix import Entry
+from segdepth.study.methods import SINGLE
 from segdepth.study.pace import Pace, measure_pace
 from segdepth.study.plan import Kind
 from segdepth.study.study import Study

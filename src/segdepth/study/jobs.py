@@ -15,7 +15,6 @@ from segdepth.core.output import claim
 from segdepth.core.prediction import Prediction
 from segdepth.core.scene import Scene
 from segdepth.evaluation.environment import describe_environment
-from segdepth.evaluation.evaluate import seen_frames
 from segdepth.evaluation.exhibiting import make_exhibits
 from segdepth.evaluation.loop import score_together
 from segdepth.evaluation.timing import time_in_turns
@@ -23,8 +22,10 @@ from segdepth.inference.cache import FeatureCache
 from segdepth.inference.predictor import Predictor, describe, draw_samples, load, models_of, predict_batch
 from segdepth.metrics.results import SCORES_FILE, read_result
 from segdepth.models.folder import MODEL_FILE
+from segdepth.models.model import frame_uses
 from segdepth.report.exhibits import EXHIBITS_FILE, write_exhibits
 from segdepth.study.matrix import CLEAR, Condition, Entry
+from segdepth.study.methods import Method
 from segdepth.study.study import Study
 from segdepth.training.distillation.distill import distill
 from segdepth.training.recipe import Recipe
@@ -121,7 +122,7 @@ class Score:
 
     def run(self, study: Study, out: Path) -> None:
         source = study.sources.test(self.condition)
-        predictor = predictor_of(study, self.needs, self.entry.method.samples)
+        predictor = _predictor(study, self.needs, self.entry.method)
         cache = FeatureCache(len(source.split))
 
         @torch.no_grad()
@@ -137,12 +138,12 @@ class Score:
         settings = self.essence(study) | {"model": described[self.sizes[-1]]["digest"]}
         with claim(out, "study", settings) as folder:
             about = {"shift": source.identity["shift"], "height": study.plan.data.height or None}
-            about["seen"] = seen_frames(predictor, source.split) if self.condition == CLEAR else None
             extras = {
                 folder.inside(self.part(size)) if self.part(size) else folder: about | {"model": model}
                 for size, model in described.items()
             }
-            score_together(source.split, predict, study.plan.scoring, extras)
+            uses = frame_uses([model.frames for model in models_of(predictor)])
+            score_together(source.split, predict, study.plan.scoring, extras, uses)
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,7 @@ class Pictures:
 
     def run(self, study: Study, out: Path) -> None:
         source, method = study.sources.test(self.score.condition), self.entry.method
-        predictor = predictor_of(study, self.score.needs[: method.members], method.samples)
+        predictor = _predictor(study, self.score.needs[: method.members], method)
         result = read_result(study.out / self.score.name)
         with claim(out, "study", {}) as folder:
             exhibits = make_exhibits(source.split, lambda scene: predictor(source.image(scene)), result, source.shift)
@@ -197,13 +198,15 @@ class Time:
         return {"samples": self.entry.method.samples} | study.sources.test(CLEAR).identity
 
     def run(self, study: Study, out: Path) -> None:
-        predictors = [predictor_of(study, [self.baseline])]
-        if self.models != (self.baseline,):
-            predictors.append(predictor_of(study, self.models, self.entry.method.samples))
+        predictors = [load(study.out / self.baseline.name, device=study.device)]
+        if self.models != (self.baseline,) or self.entry.method.sampler:
+            predictors.append(_predictor(study, self.models, self.entry.method))
         with claim(out, "study", {}) as folder:
             time = time_in_turns(predictors, study.sources.test(CLEAR).split)[-1]
             write_json(folder.file(TIME_FILE), {"format": TIME_FORMAT, **time, "environment": describe_environment()})
 
 
-def predictor_of(study: Study, models: Sequence[Job], samples: int | None = None) -> Predictor:
-    return load(*(study.out / job.name for job in models), device=study.device, samples=samples)
+def _predictor(study: Study, models: Sequence[Job], method: Method) -> Predictor:
+    return method.applied_to(
+        load(*(study.out / job.name for job in models), device=study.device, samples=method.samples)
+    )

@@ -1,7 +1,7 @@
 """Who is running a job, on a file system that several hosts share.
 
 A lease is a folder of terms, files named 1, 2, 3 and so on. Whoever creates the next one has the lease, and the file
-system lets only one do so. No term is ever removed, so a slow contender cannot win a turn that is over.
+system lets only one do so. No term that was held is removed, so a slow contender cannot win a turn that is over.
 
 The last term ends when its holder says so or is dead. On the holder's host a lock on the file tells, whatever became
 of the pid. Elsewhere that lock may not show, so the holder also touches the file, and a contender waits, by its own
@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from segdepth.core.files import check_format
+from segdepth.core.files import check_format, writing
 
 if sys.platform != "win32":
     import fcntl
@@ -65,13 +65,18 @@ class Lease:
         self._term, self._file = term, file
         _open.add(self)
         holder = {"format": FORMAT, "host": _host(), "pid": os.getpid(), "locked": _lock(file, exclusive=True)}
-        os.write(file, json.dumps(holder).encode())
-        os.fsync(file)
+        with writing(self._folder / str(term)):
+            os.write(file, json.dumps(holder).encode())
+            os.fsync(file)
         return True
 
     def _end(self) -> None:
         with suppress(OSError):  # then it ends as a dead process's does
             os.write(self._file, _ENDED)
+        with suppress(OSError):
+            # A full disk took none of it. Nobody has held this term, and the next run would have to wait it out.
+            if not os.fstat(self._file).st_size:
+                (self._folder / str(self._term)).unlink()
         self._close()
 
     def _close(self) -> None:

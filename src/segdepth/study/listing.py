@@ -4,9 +4,11 @@ from dataclasses import replace
 
 from segdepth.core.settings import parse
 from segdepth.study.jobs import Distill, Job, Pictures, Score, Time, Train
-from segdepth.study.matrix import SINGLE, STUDENT, Entry, Method
+from segdepth.study.matrix import Entry
+from segdepth.study.methods import SINGLE, STUDENT, Method
 from segdepth.study.study import Study
 from segdepth.training.recipe import Recipe
+from segdepth.training.recipe_files import apply_changes
 
 
 def list_jobs(study: Study, pictures: bool = True) -> list[Job]:
@@ -29,6 +31,7 @@ def list_jobs(study: Study, pictures: bool = True) -> list[Job]:
 def recipe_of(study: Study, entry: Entry, member: int = 0) -> Recipe:
     content = study.recipe.model_dump() | entry.recipe_keys(member)
     content["optimizer"]["catch_up"] &= entry.method.heads > 1  # it does nothing to the others, so they stay done
+    apply_changes(content, entry.method.changes, entry.method.name)
     return parse(Recipe, content, f"The recipe of {entry.model(member)}")
 
 

@@ -8,32 +8,21 @@ from typing import Any
 from segdepth.core.digests import json_digest
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.study.plan import MAX_MEMBERS, Kind, Methods, Plan, Weather
+from segdepth.study.methods import DEEP_ENSEMBLE as DEEP_ENSEMBLE
+from segdepth.study.methods import SINGLE as SINGLE
+from segdepth.study.methods import STUDENT as STUDENT
+from segdepth.study.methods import SUB_ENSEMBLE as SUB_ENSEMBLE
+from segdepth.study.methods import Method as Method
+from segdepth.study.methods import methods_of, single_task_members
+from segdepth.study.plan import MAX_MEMBERS, Kind, Plan, Weather
+from segdepth.training.tasks import tasks_of
 
-SINGLE, SUB_ENSEMBLE, DEEP_ENSEMBLE, STUDENT = "single", "sub-ensemble", "deep-ensemble", "student"
 _ALWAYS_SHIFTED = (SINGLE, DEEP_ENSEMBLE)
 TASKS_OF: dict[Kind, tuple[str, ...]] = {
     "segmentation": ("segmentation",),
     "depth": ("depth",),
     "joint": ("segmentation", "depth"),
 }
-
-
-@dataclass(frozen=True)
-class Method:
-    """
-    Attributes:
-        name: For folders.
-        label: For people.
-        rate, samples: Of MC dropout.
-    """
-
-    name: str
-    label: str
-    rate: float = 0
-    samples: int | None = None
-    heads: int = 1
-    members: int = 1
 
 
 @dataclass(frozen=True)
@@ -50,9 +39,10 @@ class Entry:
 
     def model(self, member: int = 0) -> str:
         """The name of a model's job. The single model is the deep ensemble's first member."""
-        if self.method.name in (SINGLE, DEEP_ENSEMBLE):
-            return f"models/seed-{self.seed}/{self.kind}-member-{member + 1:02}"
-        return f"models/{self.name}"
+        ending = f"-member-{member + 1:02}"
+        if self.method.has_own_models:
+            return f"models/{self.name}" + ending * (self.method.members > 1)
+        return f"models/seed-{self.seed}/{self.kind}{ending}"
 
     def recipe_keys(self, member: int) -> dict[str, Any]:
         """What tells this model from the study's others."""
@@ -99,9 +89,8 @@ class Matrix:
     @classmethod
     def of(cls, plan: Plan, domain: Domain) -> "Matrix":
         """What the data does not allow is left out."""
-        has = {"segmentation": bool(domain.classes), "depth": domain.has_depth}
         wanted = [kind for kind in TASKS_OF if kind in (plan.models or TASKS_OF)]
-        if not (kinds := tuple(kind for kind in wanted if all(map(has.get, TASKS_OF[kind])))):
+        if not (kinds := tuple(kind for kind in wanted if set(TASKS_OF[kind]) <= set(tasks_of(domain)))):
             raise SegdepthError(
                 f"The plan's models are {wanted}, but {domain.name} has {domain.tasks or 'no truth'}. "
                 "With --set 'models=[]', a study takes the models that its data allows."
@@ -117,24 +106,14 @@ class Matrix:
         return [Entry(kind, method, seed) for kind in (self.main, *self.kinds[:-1]) for method in self.methods(kind)]
 
     def methods(self, kind: Kind) -> Iterator[Method]:
-        methods = self.plan.methods
-        yield Method(SINGLE, "single pass")
-        for rate in methods.mc_dropout:
-            yield Method(f"mc-dropout-{100 * rate:g}", f"MC dropout {100 * rate:g} %", rate, methods.samples)
-        if methods.heads:
-            yield Method(SUB_ENSEMBLE, "sub-ensemble", heads=methods.heads)
-        if methods.members:
-            members = methods.members if kind == self.main else _single_task_members(methods)
-            yield Method(DEEP_ENSEMBLE, "deep ensemble", members=members)
-        if methods.student and kind == self.main:
-            yield Method(STUDENT, "student")
+        return methods_of(self.plan.methods, kind == self.main)
 
     def sizes(self, entry: Entry, condition: Condition) -> tuple[int, ...]:
         """The numbers of members at which an entry is scored."""
         methods, sizes = self.plan.methods, {entry.method.members}
         if entry.method.name == DEEP_ENSEMBLE and entry.kind == self.main and condition == CLEAR:
             # One task is compared with two at the same size.
-            sizes |= {*methods.curve, _single_task_members(methods) if len(self.kinds) > 1 else methods.members}
+            sizes |= {*methods.curve, single_task_members(methods) if len(self.kinds) > 1 else methods.members}
         return tuple(sorted(sizes))
 
     def conditions(self, entry: Entry | None = None) -> list[Condition]:
@@ -151,10 +130,6 @@ class Matrix:
         fullest = DEEP_ENSEMBLE if self.plan.methods.members else SINGLE
         shown = entry.method.name == fullest or (entry.method.name == SINGLE and condition == CLEAR)
         return shown and condition in heaviest and (entry.kind, entry.seed) == (self.main, self.plan.seeds[0])
-
-
-def _single_task_members(methods: Methods) -> int:
-    return methods.single_task_members or methods.members
 
 
 def _conditions(kind: str, weather: Weather) -> Iterator[Condition]:

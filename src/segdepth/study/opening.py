@@ -7,14 +7,15 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import read_json
-from segdepth.core.output import OutputFolder, claim, require_apart
+from segdepth.core.files import PARTIAL_PREFIX, read_json
+from segdepth.core.output import OutputFolder, check_claim, claim, require_apart
 from segdepth.data.streets import write_streets
 from segdepth.report.exhibits import EXHIBITS_FILE
 from segdepth.report.page import REPORT_FILE
 from segdepth.study.jobs import Job
 from segdepth.study.lease import hold, is_held
 from segdepth.study.plan_files import read_plan
+from segdepth.study.presence import require_alone
 from segdepth.study.records import Records
 from segdepth.study.running import SUPERSEDED
 from segdepth.study.study import STREETS, Study
@@ -41,6 +42,11 @@ def claim_study(study: Study, overwrite: bool = False) -> Iterator[OutputFolder]
         yield folder
 
 
+def check_folder(study: Study, overwrite: bool) -> None:
+    """Refuses the folders that `claim_study` would, and writes nothing."""
+    check_claim(study.out, "study", {}, overwrite=overwrite)
+
+
 def has_generated_data(study: Study) -> bool:
     """Whether the streets that the plan asks for are all there."""
     return (study.data / "dataset.toml").exists() and _generated(study) == study.plan.data.generate
@@ -49,8 +55,11 @@ def has_generated_data(study: Study) -> bool:
 def generate_data(study: Study) -> None:
     assert study.plan.data.generate is not None
     if _generated(study) not in (None, study.plan.data.generate):
+        require_alone(study.out, "data.generate cannot change")
         (study.out / SUPERSEDED).mkdir(exist_ok=True)
         study.data.rename(study.out / SUPERSEDED / f"{STREETS}-{uuid.uuid4().hex[:6]}")
+    for leftover in study.data.rglob(f"{PARTIAL_PREFIX}*"):
+        leftover.unlink()
     write_streets(study.data, train=study.plan.data.generate[0], test=study.plan.data.generate[1])
 
 

@@ -77,7 +77,7 @@ class Weather(Settings):
         splits: Of frames that are stored with fog or rain.
         clear: A split with the same scenes in clear weather, where the test split has others.
         simulated: Strengths as after `--shift fog:` or `rain:`, applied to the test split.
-        every: Only every so many frames are scored.
+        every: Only every so many scenes are scored, each with all its frames.
     """
 
     folder: str = ""

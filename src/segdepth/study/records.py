@@ -6,12 +6,12 @@ from typing import Literal
 
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import NewerFormatError, SegdepthError
-from segdepth.core.files import check_format, read_json, write_json
+from segdepth.core.files import read_versioned_json, write_json
 from segdepth.core.settings import Settings, parse
+from segdepth.study.cluster.tickets import Tickets
 from segdepth.study.jobs import Job
 from segdepth.study.lease import is_held
 from segdepth.study.study import Study
-from segdepth.study.tickets import Tickets
 
 FORMAT = 1
 JOBS = "jobs"
@@ -33,7 +33,6 @@ class Record(Settings):
     stamp: str = ""
     error: str = ""
     seconds: float = 0
-    host: str = ""
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,7 @@ class Status:
 def read_record(file: Path) -> Record | None:
     """None also if it is damaged: the job then runs, and finds its own finished work."""
     try:
-        content = read_json(file)
-        check_format(content.get("format"), FORMAT, file)
-        return parse(Record, content, file)
+        return parse(Record, read_versioned_json(file, FORMAT), file)
     except SegdepthError as error:
         if not is_damage(error):
             raise

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import socket
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import write_json, write_text
+from segdepth.core.files import DISK_FULL, explain, write_json, write_text
 from segdepth.core.stopping import Stopped
 from segdepth.study.jobs import Job
 from segdepth.study.lease import Lease, hold
@@ -27,12 +26,15 @@ def run_here(study: Study, jobs: Sequence[Job]) -> None:
     """Tries each job once. One that another process is running is left to it, and waited for at the end."""
     records, left = Records(study), list(jobs)
     forget_ended(records, jobs)
+    awaited = None
     while left:
         before = len(left)
         for job in ready_jobs(records, left):
             if run_job(study, job):
                 left.remove(job)
         if len(left) == before:
+            if awaited != (awaited := left[0]):
+                log.info("Waiting for %s, which another process is running.", awaited.name)
             time.sleep(SECONDS_BETWEEN_LOOKS)
 
 
@@ -55,7 +57,10 @@ def forget_ended(records: Records, jobs: Sequence[Job]) -> None:
 
 
 def run_job(study: Study, job: Job) -> bool:
-    """False if another process is running it. A failure is recorded and logged; only `Stopped` is raised."""
+    """False if another process is running it. A failure is recorded and logged.
+
+    Only `Stopped` is raised, and an OSError of the study's disk, on which every other job would fail too.
+    """
     records = Records(study)
     with hold(records.file(job, "lock")) as lease:
         if lease and not records.is_done(job) and all(map(records.is_done, job.needs)):
@@ -72,9 +77,7 @@ def record_death(study: Study, job: Job, reason: str) -> None:
             if earlier and earlier.key != key:
                 _supersede(study, job, earlier)
             seconds = earlier.seconds if earlier and earlier.key == key else 0
-            records.write(
-                job, Record(key=key, state="failed", error=reason, seconds=seconds, host=socket.gethostname())
-            )
+            records.write(job, Record(key=key, state="failed", error=reason, seconds=seconds))
             log.error("%s failed: %s", job.name, reason)
 
 
@@ -87,7 +90,7 @@ def _run(study: Study, job: Job, records: Records, lease: Lease) -> None:
     shelf = _shelf(study, job, key)
     if (returns := shelf.is_dir() and not folder.exists()) and (shelved := read_record(Path(f"{shelf}.json"))):
         seconds = shelved.seconds
-    record = Record(key=key, state="begun", seconds=seconds, host=socket.gethostname())
+    record = Record(key=key, state="begun", seconds=seconds)
     records.write(job, record)
     if returns:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -100,7 +103,9 @@ def _run(study: Study, job: Job, records: Records, lease: Lease) -> None:
         outcome = {"state": "done", "stamp": stamp_of(folder, key)}
     except Stopped:
         raise
-    except Exception as error:  # whatever went wrong, the other jobs go on
+    except Exception as error:  # whatever else went wrong, the other jobs go on
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            raise
         outcome = {"state": "failed", "error": _explain(error, records.file(job, "log"))}
         log.error("%s failed: %s", job.name, outcome["error"])
     finally:
@@ -133,13 +138,16 @@ def _shelf(study: Study, job: Job, label: str) -> Path:
 def _supersede(study: Study, job: Job, earlier: Record) -> None:
     """Work for other settings is never deleted, and comes back if the settings do."""
     if (study.out / job.name).exists():
+        # The record comes first: after a kill between the two, this is done again.
+        write_json(Path(f"{_shelf(study, job, earlier.key)}.json"), earlier.model_dump())
         shelf = set_aside(study, job, earlier.key)
-        write_json(Path(f"{shelf}.json"), earlier.model_dump())
         log.info("The settings of %s have changed. Its earlier work is now in %s", job.name, shelf)
 
 
 def _explain(error: Exception, log_file: Path) -> str:
-    if isinstance(error, SegdepthError | OSError):
+    if isinstance(error, SegdepthError):
         return str(error)
+    if isinstance(error, OSError):
+        return explain(error)
     write_text(log_file, "".join(traceback.format_exception(error)))
     return f"{type(error).__name__}: {error} (the traceback is in {log_file})"

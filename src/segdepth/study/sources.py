@@ -14,13 +14,10 @@ from segdepth.data.dataset import Dataset, Split
 from segdepth.data.layouts import cityscapes, open_dataset
 from segdepth.data.shifts import Shift, make_shift
 from segdepth.data.shrunk import Shrunk
-from segdepth.evaluation.loop import claim_settings
-from segdepth.metrics.settings import Scoring
+from segdepth.evaluation.identity import split_identity
+from segdepth.evaluation.sections.quoting import QUOTED_SPLITS
 from segdepth.study.matrix import Condition
 from segdepth.study.plan import Data
-
-# These names decide whether the paper's figures stand beside a result. Any other may be just that of a folder.
-_QUOTED = ("Cityscapes", "NYUv2")
 
 
 @dataclass(frozen=True)
@@ -35,8 +32,9 @@ class Source:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """Changes with the frames, but not when they are moved."""
-        data = claim_settings(self.split, Scoring())["data"]
-        data["name"] = data["name"] if data["name"] in _QUOTED else ""
+        data = split_identity(self.split)
+        # Some names decide whether the paper's figures stand beside a result. Any other may be just that of a folder.
+        data["name"] = data["name"] if data["name"] in QUOTED_SPLITS else ""
         return {"data": data, "shift": self.shift and self.shift.settings}
 
 
@@ -55,7 +53,7 @@ class Sources:
         if condition not in self._tests:
             folder, name = Path(condition.folder or self.folder), condition.split or self.settings.test
             whole = self._split(folder, name, _remedy(condition))
-            self._tests[condition] = Source(whole[:: condition.every], _shift(condition, whole))
+            self._tests[condition] = Source(_thinned(whole, condition.every), _shift(condition, whole))
         return self._tests[condition]
 
     def _split(self, folder: Path, name: str, remedy: str) -> Split:
@@ -80,6 +78,15 @@ class Sources:
         own = self._dataset(self.folder)
         options = {"depth_range": own.domain.depth_range} if own.domain.depth_range else {}
         return layout.open([folder, own.root], layout.options(**options)) if layout.recognises(own.root) else None
+
+
+def _thinned(split: Split, every: int) -> Split:
+    """By scenes and not by frames: RainCityscapes has a dozen frames of a scene, and its clear split has one."""
+    if every == 1:
+        return split
+    scenes = [frame.original or frame.id for frame in split.frames()]
+    kept = set(list(dict.fromkeys(scenes))[::every])
+    return split.subset(index for index, scene in enumerate(scenes) if scene in kept)
 
 
 def _remedy(condition: Condition) -> str:

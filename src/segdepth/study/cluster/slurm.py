@@ -7,14 +7,14 @@ from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.essence import essence
 from segdepth.core.progress import track
+from segdepth.study.cluster.sbatch import cancel, send
+from segdepth.study.cluster.slurm_task import Task
+from segdepth.study.cluster.tickets import UNKNOWN, Cluster, Ticket
 from segdepth.study.jobs import Job
 from segdepth.study.lease import hold, is_held
 from segdepth.study.listing import list_jobs
 from segdepth.study.records import JOBS, Records
-from segdepth.study.sbatch import cancel, send
-from segdepth.study.slurm_task import Task
 from segdepth.study.study import Study
-from segdepth.study.tickets import UNKNOWN, Cluster, Ticket
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from segdepth.core.files import explain
 from segdepth.core.progress import watching
 from segdepth.core.stopping import Stopped, request_stop, stop_requested
+from segdepth.study.cluster.tickets import Ticket
+from segdepth.study.cluster.unattended import log_progress
 from segdepth.study.jobs import Job
 from segdepth.study.records import Records
 from segdepth.study.running import SECONDS_BETWEEN_LOOKS, run_job
 from segdepth.study.study import Study
-from segdepth.study.tickets import Ticket
-from segdepth.study.unattended import log_progress
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,8 @@ class Task:
                 succeeded = self._work(records)
         except Stopped as stopped:
             log.info("%s", stopped)
+        except OSError as error:
+            sys.exit(explain(error))
         if signal.SIGTERM in received and not succeeded:
             # Cancelled, preempted or out of time: Slurm knows which, and whether it is to run again.
             sys.exit("Stopped by Slurm.")

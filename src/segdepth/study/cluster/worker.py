@@ -14,14 +14,16 @@ from multiprocessing.process import BaseProcess
 
 import torch
 
+from segdepth.core.errors import SegdepthError
+from segdepth.core.files import explain
 from segdepth.core.progress import watching
 from segdepth.core.stopping import Stopped, request_stop, stop_requested
+from segdepth.study.cluster.unattended import log_progress
 from segdepth.study.jobs import Job
 from segdepth.study.lease import LOST
 from segdepth.study.records import Records
 from segdepth.study.running import record_death, run_job
 from segdepth.study.study import Study
-from segdepth.study.unattended import log_progress
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +72,10 @@ class Worker:
         was_alive = process.is_alive()
         try:
             while self.connection.poll():
-                if not isinstance(message := self.connection.recv(), logging.LogRecord):
+                if isinstance(message := self.connection.recv(), OSError):
+                    self.job = None
+                    raise SegdepthError(explain(message)) from message
+                if not isinstance(message, logging.LogRecord):
                     self.job = None
                     if message and not Records(self.study).is_done(job):
                         self._retire()  # after an error of CUDA, every later call in that process fails too
@@ -158,7 +163,14 @@ def _serve(study: Study, connection: Connection, threads: int) -> None:
     logger.addHandler(_ToParent(connection))  # type: ignore[arg-type]
     with watching(log_progress), suppress(EOFError, ConnectionError, Stopped):
         while not stop_requested():
-            connection.send(run_job(study, connection.recv()))
+            connection.send(_outcome(study, connection.recv()))
+
+
+def _outcome(study: Study, job: Job) -> bool | OSError:
+    try:
+        return run_job(study, job)
+    except OSError as error:
+        return error
 
 
 def _end_with_parent() -> None:

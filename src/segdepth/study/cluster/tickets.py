@@ -15,7 +15,7 @@ from pydantic import Field
 
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import check_format, read_json, write_json
+from segdepth.core.files import read_versioned_json, write_json
 from segdepth.core.settings import Settings, parse
 
 FORMAT = 1
@@ -98,9 +98,7 @@ class Tickets:
         """In a folder that was moved or copied, the tickets are for jobs that write to the old one."""
         if not (file := self._file(name)).exists():
             return None
-        content = read_json(file)
-        check_format(content.get("format"), FORMAT, file)
-        ticket = parse(Ticket, content, file)
+        ticket = parse(Ticket, read_versioned_json(file, FORMAT), file)
         return ticket if ticket.name == queue_name(self.jobs.parent) else None
 
     def write(self, name: str, ticket: Ticket) -> None:

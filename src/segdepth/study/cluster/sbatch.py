@@ -15,9 +15,9 @@ from typing import Any
 
 from segdepth.core.errors import SegdepthError
 from segdepth.models.folder import MODEL_FILE
-from segdepth.study.slurm_task import Task
+from segdepth.study.cluster.slurm_task import Task
+from segdepth.study.cluster.tickets import Cluster, Ticket, call, queue_name
 from segdepth.study.study import Study
-from segdepth.study.tickets import Cluster, Ticket, call, queue_name
 
 _WARNING_SECONDS = 180
 _LAST_MINUTES, _LAST_CPUS = 60, 2
@@ -32,7 +32,7 @@ _OWN_OPTIONS = (
 def check_submitting(study: Study) -> None:
     slurm, devices = study.plan.slurm, study.recipe.devices
     if importlib.util.find_spec("submitit") is None:
-        raise SegdepthError("--slurm needs submitit. Install it with: pip install 'segdepth[slurm]'")
+        raise SegdepthError("--slurm needs submitit. Install it with: pip install submitit")
     if not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
         raise SegdepthError("--slurm needs sbatch, squeue and srun. Run it on a login node, or leave out --slurm.")
     if slurm.gpus not in (0, devices):

@@ -10,11 +10,11 @@ from multiprocessing.connection import wait
 import torch
 
 from segdepth.core.errors import SegdepthError
+from segdepth.study.cluster.worker import Seat, Worker
 from segdepth.study.jobs import Job
 from segdepth.study.records import Records
 from segdepth.study.running import SECONDS_BETWEEN_LOOKS, forget_ended, ready_jobs
 from segdepth.study.study import Study
-from segdepth.study.worker import Seat, Worker
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from segdepth import SegdepthError
 from segdepth.core.domain import Domain
 from segdepth.core.scene import Scene
 from segdepth.data.layouts import open_dataset
-from segdepth.evaluation.sections.frames import viewer
+from segdepth.evaluation.sections.viewer import viewer
 from segdepth.evaluation.views import depth_view
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.results import read_result

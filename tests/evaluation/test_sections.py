@@ -9,13 +9,13 @@ from metrics.made_up import assert_same, only, predictions, scorer
 from scipy.special import softmax
 
 from segdepth.evaluation.comparison import compare
+from segdepth.evaluation.sections.compared_findings import compared_findings
 from segdepth.evaluation.sections.curves import percentile_curves
-from segdepth.evaluation.sections.findings import compared_findings
+from segdepth.evaluation.sections.lookup import compared_scores, times_of, under
 from segdepth.evaluation.sections.promises import promise_findings, promise_table
 from segdepth.evaluation.sections.provenance import cautions
 from segdepth.evaluation.sections.quoting import quotes_beside
-from segdepth.evaluation.sections.reading import times_of, under
-from segdepth.evaluation.sections.remarks import single_findings
+from segdepth.evaluation.sections.single_findings import single_findings
 from segdepth.evaluation.sections.tables import headline_table, threshold_table
 from segdepth.metrics.results import Result, read_result
 from segdepth.report.paper import quotes
@@ -85,12 +85,12 @@ def test_findings_name_the_best_its_cost_and_what_is_within_the_noise(result_of,
         for name in order
     }
     times = {"good": Measured(30.0), "twin": Measured(20.0), "bad": Measured(10.0)}
-    best, noise = words(compared_findings(compare(results), times))
+    best, noise = words(compared_findings(compared_scores(compare(results)), times))
     assert re.match(r"(good|twin) leads in depth RMSE, but within the noise of (good|twin)\. ", best)
     assert "Of these, twin is the fastest" in best and "1 of the 3 differences" in noise and "bad" not in noise
 
     del results["twin"]
-    best, noise = words(compared_findings(compare(results), times))
+    best, noise = words(compared_findings(compared_scores(compare(results)), times))
     assert best.startswith("good has the best depth.") and "good takes 3.0× the time of the fastest, bad" in best
     low, high = map(float, re.search(r"interval is (\S+) to (\S+)\. ", best).groups())
     assert 0 < low < results["good"].scores["depth"]["rmse"] < high and "0 of the 1" in noise

@@ -15,10 +15,10 @@ from scipy.spatial.distance import pdist
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.output import claim
+from segdepth.core.palette import appearances
 from segdepth.report.blocks import Caution, Details, Facts, Finding, Findings, Page, Section
 from segdepth.report.chart import Chart, Panel, Series
 from segdepth.report.page import write_report
-from segdepth.report.palette import appearances, class_colours
 from segdepth.report.styles import styles_for
 from segdepth.report.table import Column, Heading, Measured, Quoted, Table
 
@@ -39,7 +39,7 @@ def table_of(word):
 
 
 def chart_of(words):
-    points = [Series(word, [1, 30], [0, 1], [(0, 1), None], labels=[word, word]) for word in words]
+    points = [Series(word, [1, 30], [0, 1], [(0, 1), None]) for word in words]
     bars = [Series(words[0], words, range(len(words)), quoted=True)]
     return Chart([Panel(words[0], words[1], words[2], points, "points", log_x=True), Panel("", "", "", bars, "bars")])
 
@@ -167,5 +167,5 @@ def test_made_up_class_colours_stay_apart_with_any_vision_and_given_ones_are_kep
 
     assert appearances(np.array([[255, 0, 0]]))[0, 0] == pytest.approx([53.2, 80.1, 67.2], abs=0.1)
     domain = Domain("", tuple(map(str, range(40))))
-    assert nearest(class_colours(domain)) > max(8, 2 * nearest(domain.colours))
-    assert class_colours(Domain("", ("a",), ((1, 2, 3),))) == ((1, 2, 3),)
+    assert nearest(domain.colours) > 8
+    assert Domain("", ("a",), ((1, 2, 3),)).colours == ((1, 2, 3),)

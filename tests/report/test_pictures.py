@@ -107,12 +107,12 @@ def test_a_long_name_keeps_both_ends(written):
 
 
 def test_the_overview_shows_each_map_with_its_key(written):
-    picture = draw_overview(scene().image, prediction(), DOMAIN, scene())
+    picture = draw_overview(scene().image, prediction(), DOMAIN)
     panel = area(picture, PHOTO)
     assert panel > 100_000
-    assert area(picture, RED) == area(picture, GREEN) == pytest.approx(panel, rel=0.01)
+    assert area(picture, GREEN) == pytest.approx(panel, rel=0.01)
     assert area(picture, colormaps["magma"](0.5 / math.log(3), bytes=True)[:3]) == pytest.approx(panel, rel=0.01)
-    assert {"$x$", "<b>&_=1+1", "nats", "m"} <= set(written) and "Tür" not in written
+    assert {"<b>&_=1+1", "nats", "m"} <= set(written) and not {"$x$", "Tür"} & set(written)
 
 
 def test_depth_uncertainty_is_drawn_as_a_deviation_in_metres(written):
@@ -120,31 +120,23 @@ def test_depth_uncertainty_is_drawn_as_a_deviation_in_metres(written):
     assert "30" in written and "900" not in written
 
 
-def test_true_and_predicted_depth_share_one_scale():
-    picture = draw_overview(scene().image, Prediction(depth=flat(8.0, (30, 40))), DOMAIN, scene(depth=2.0))
-    assert area(picture, NEAREST) == pytest.approx(area(picture, FARTHEST), rel=0.01)
-    assert area(picture, NEAREST) > 100_000
-
-
 @pytest.mark.parametrize(
-    ("absent", "unknown", "titles"),
+    ("absent", "titles"),
     [
-        ([], ["labels", "depth"], ["Predicted classes", "Class unc", "Predicted depth", "Depth unc"]),
-        (["depth", "depth_var"], [], ["True classes", "Predicted classes", "Class unc"]),
-        (["labels", "entropy", "depth_var"], [], ["True depth", "Predicted depth"]),
-        (["entropy", "depth_var"], ["labels"], ["Predicted classes", "True depth", "Predicted depth"]),
+        ([], ["Predicted classes", "Class unc", "Predicted depth", "Depth unc"]),
+        (["depth", "depth_var"], ["Predicted classes", "Class unc"]),
+        (["labels", "entropy"], ["Predicted depth", "Depth unc"]),
     ],
 )
-def test_the_overview_has_the_panels_of_the_tasks_that_exist(absent, unknown, titles, written):
-    truth = replace(scene(), **dict.fromkeys(unknown))
-    draw_overview(truth.image, replace(prediction(), **dict.fromkeys(absent)), DOMAIN, truth)
-    found = [word for word in written if word.startswith(("True ", "Predicted ", "Class ", "Depth "))]
-    assert [word.partition("ertainty")[0] for word in found] == titles
+def test_the_overview_has_the_panels_of_the_tasks_that_exist(absent, titles, written):
+    draw_overview(scene().image, replace(prediction(), **dict.fromkeys(absent)), DOMAIN)
+    found = [word for word in written if word.startswith(("Predicted ", "Class ", "Depth "))]
+    assert sorted(word.partition("ertainty")[0] for word in found) == sorted(titles)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (900, 400), (1, 50_000), (50_000, 1), (10_000, 10_000)])
 def test_the_overview_keeps_the_proportions_and_a_modest_size(size):
-    picture = draw_overview(scene(size).image, prediction(size), DOMAIN, scene(size))
+    picture = draw_overview(scene(size).image, prediction(size), DOMAIN)
     assert picture.width < 1900 and picture.height < 1300
     rows, columns = np.nonzero((np.asarray(picture) == PHOTO).all(2))
     height, width = np.ptp(rows) + 1, np.ptp(columns) + 1

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from segdepth.evaluation.sections.reading import better
+from segdepth.evaluation.sections.lookup import better
 from segdepth.study.listing import list_jobs
 from segdepth.study.opening import open_study
 from segdepth.study.report.checks import Check, Conclusion, Part

@@ -8,19 +8,19 @@ from typing import Any
 from segdepth.core.output import OutputFolder
 from segdepth.evaluation.exhibiting import keep_exhibits
 from segdepth.evaluation.sections.breakdown import per_class, per_distance
+from segdepth.evaluation.sections.compared_findings import compared_findings
 from segdepth.evaluation.sections.curves import (
     calibration_curves,
     percentile_curves,
     quality_against_time,
     ranking_curves,
 )
-from segdepth.evaluation.sections.findings import compared_findings
-from segdepth.evaluation.sections.frames import viewer
+from segdepth.evaluation.sections.lookup import Results, compared_scores, find, times_of, under
 from segdepth.evaluation.sections.promises import promise_table
 from segdepth.evaluation.sections.provenance import cautions, data_label, provenance
-from segdepth.evaluation.sections.reading import Results, find, times_of, under
-from segdepth.evaluation.sections.remarks import single_findings
+from segdepth.evaluation.sections.single_findings import single_findings
 from segdepth.evaluation.sections.tables import all_scores_table, differences_table, headline_table, threshold_table
+from segdepth.evaluation.sections.viewer import viewer
 from segdepth.metrics.results import Result, read_result
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Page, Section
@@ -42,8 +42,9 @@ def report_comparison(
     results: Results, comparison: Mapping[str, Any], exhibits: Mapping[str, Sequence[Exhibit]], out: OutputFolder
 ) -> None:
     results = {name: _as_compared(name, result, comparison) for name, result in results.items()}
-    findings = compared_findings(comparison, times_of(results))
-    sections = _sections(results, findings, differences_table(comparison), exhibits)
+    compared = compared_scores(comparison)
+    findings = compared_findings(compared, times_of(results))
+    sections = _sections(results, findings, differences_table(compared), exhibits)
     places = "; ".join(dict.fromkeys(data_label(result.scores) for result in results.values()))
     about = [", ".join(results), *_extent(results)]
     write_report(Page(f"{len(results)} results on {places}", sections, " · ".join(about)), out)

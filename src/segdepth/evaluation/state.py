@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from segdepth.core.arrays import write_arrays
+from segdepth.core.arrays import read_versioned, write_arrays
 from segdepth.core.errors import SegdepthError
-from segdepth.metrics.results import flatten_rows, gather_rows, read_versioned
+from segdepth.metrics.results import flatten_rows, gather_rows
 from segdepth.metrics.rows import Array, Rows
 from segdepth.metrics.tally import Basis, Snapshot
 

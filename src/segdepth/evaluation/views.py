@@ -21,8 +21,7 @@ from segdepth.report.exhibits import STEPS, Layer, View
 from segdepth.report.thumbnails import Size, pick, true_depth
 
 _BARE = Scoring(scores=("pixel_accuracy", "delta1"))
-_CLASS_UNITS = {"total": "nats", "aleatoric": "nats", "epistemic": "nats"}
-_VARIANCES = ("total", "aleatoric", "epistemic")
+_WITH_A_UNIT = ("total", "aleatoric", "epistemic")  # entropies of the classes, and variances of the depth
 
 
 @torch.inference_mode()
@@ -35,7 +34,7 @@ def class_view(estimate: Estimate, scene: Scene, domain: Domain, scoring: Scorin
     truth, predicted = (pick(labels, size).long().numpy() for labels in (scene.labels, top))
     maps = layers.class_layers(truth, predicted, pick(verdicts.wrong, size).numpy(), domain)
     view = _counted("Classes", maps, verdicts, "have the right class")
-    return _ranked(view, verdicts, size, _CLASS_UNITS.get(basis.measure or "", ""))
+    return _ranked(view, verdicts, size, "nats" if basis.measure in _WITH_A_UNIT else "")
 
 
 @torch.inference_mode()
@@ -52,7 +51,7 @@ def depth_view(estimate: Estimate, scene: Scene, domain: Domain, scoring: Scorin
     view = _counted("Depth", layers.depth_layers(*small), verdicts, "are within a factor of 1.25")
     if measure is None:
         return view
-    return _ranked(view, verdicts, size, "m" if measure in _VARIANCES else "", root=measure in _VARIANCES)
+    return _ranked(view, verdicts, size, "m" if measure in _WITH_A_UNIT else "", root=measure in _WITH_A_UNIT)
 
 
 def _tally(basis: Basis) -> Tally:

@@ -17,7 +17,6 @@ class Series:
         x: For bars, the category of each.
         intervals: The low and high end for each y: a band around a line, or error bars.
         x_intervals: The same for each x of points.
-        labels: A word beside each of the points.
         quoted: These are the paper's figures: drawn hollow and dotted, and named as the paper's.
         bound: Names what this is instead of the method's own curve, such as "oracle". It is drawn thin and dotted.
     """
@@ -27,7 +26,6 @@ class Series:
     y: Numbers
     intervals: Intervals | None = None
     x_intervals: Intervals | None = None
-    labels: Sequence[str] | None = None
     quoted: bool = False
     bound: str = ""
 

@@ -7,9 +7,7 @@ from pathlib import Path
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
-PAPER = (255, 255, 255)
-INK = (28, 32, 38)
-FAINT = (96, 104, 114)
+INK, FAINT = "#1c2026", "#59626d"
 GAP = 14
 
 
@@ -21,7 +19,7 @@ def font(size: int, bold: bool = False) -> ImageFont.FreeTypeFont:
 
 
 def blank(width: int, height: int) -> Image.Image:
-    return Image.new("RGB", (width, height), PAPER)
+    return Image.new("RGB", (width, height), "white")
 
 
 def printable(words: str) -> str:
@@ -29,7 +27,7 @@ def printable(words: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in words)
 
 
-def text(words: str, limit: int, size: int = 14, bold: bool = False, colour: tuple[int, ...] = INK) -> Image.Image:
+def text(words: str, limit: int, size: int = 14, bold: bool = False, colour: str = INK) -> Image.Image:
     """One line, shortened in the middle if it is wider than `limit` pixels."""
     face = font(size, bold)
     line = whole = printable(words)

@@ -14,6 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
 from segdepth.report.chart import Chart, Panel
+from segdepth.report.compose import FAINT, INK
 from segdepth.report.panels import categories, draw_panel, line_settings, shortened
 from segdepth.report.styles import Style, style_of
 
@@ -21,13 +22,12 @@ from segdepth.report.styles import Style, style_of
 _WIDTH, _HEIGHT, _ACROSS = 250, 190, 3
 _LEFT, _LEFT_OF_BARS, _RIGHT, _BELOW, _ABOVE = 50, 90, 10, 34, 6
 _TITLE, _ENTRY, _SWATCH = 22, 14, 30
-_INK, _FAINT = "#1c2026", "#59626d"
 _SETTINGS: dict[Any, Any] = {
     "font.size": 9,
     "text.parse_math": False,
-    "text.color": _INK,
-    "axes.labelcolor": _INK,
-    "axes.edgecolor": _FAINT,
+    "text.color": INK,
+    "axes.labelcolor": INK,
+    "axes.edgecolor": FAINT,
     "axes.facecolor": "none",
     "axes.grid": True,
     "axes.axisbelow": True,
@@ -36,7 +36,7 @@ _SETTINGS: dict[Any, Any] = {
     "axes.formatter.useoffset": False,
     "axes.titley": 1.0,
     "grid.color": "#e6e9ed",
-    **{f"{axis}tick.{key}": value for axis in "xy" for key, value in {"color": _FAINT, "labelsize": 8.5}.items()},
+    **{f"{axis}tick.{key}": value for axis in "xy" for key, value in {"color": FAINT, "labelsize": 8.5}.items()},
     "xtick.bottom": False,
     "ytick.left": False,
     "xtick.major.pad": 1,

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from segdepth.core.arrays import read_arrays, write_arrays
+from segdepth.core.arrays import read_versioned, write_arrays
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import check_format
 
 FORMAT = 1
 EXHIBITS_FILE = "exhibits.npz"
@@ -92,8 +91,7 @@ def write_exhibits(path: Path, exhibits: Sequence[Exhibit]) -> None:
 
 
 def read_exhibits(path: Path) -> list[Exhibit]:
-    arrays = read_arrays(path)
-    check_format(arrays["format"].tolist() if "format" in arrays else None, FORMAT, path)
+    arrays = read_versioned(path, FORMAT)
 
     def view(entry: dict[str, Any]) -> View:
         layers = [Layer(**each | {"pixels": arrays[each["pixels"]].tobytes()}) for each in entry.pop("layers")]

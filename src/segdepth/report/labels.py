@@ -1,5 +1,7 @@
 """What scores are called where people read them."""
 
+from collections.abc import Sequence
+
 TASK_LABELS = {"segmentation": "Classes", "depth": "Depth", "joint": "Both tasks"}
 LABELS = {
     "miou": "mIoU",
@@ -44,3 +46,8 @@ ARROWS = {"higher": " ↑", "lower": " ↓", None: ""}
 
 def rule_label(rule: str) -> str:
     return rule.replace("robust", "robust, f = ")
+
+
+def listing(words: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))

@@ -8,7 +8,6 @@ from matplotlib import colormaps
 from segdepth.core.domain import Domain
 from segdepth.report.colouring import DEPTH_COLOURS, UNCERTAINTY_COLOURS, scale_for
 from segdepth.report.exhibits import Layer, pack
-from segdepth.report.palette import class_colours
 
 _UNKNOWN = "no truth"
 _DEPTH_LEVELS = 96
@@ -19,7 +18,7 @@ _DARKEST = 0.15  # of the uncertainty's colours, so that none looks like a hidde
 
 def class_layers(truth: np.ndarray, predicted: np.ndarray, wrong: np.ndarray, domain: Domain) -> list[Layer]:
     """int (H, W) labels, of which the truth's are negative where void, and bool (H, W)."""
-    colours = _written(np.array(class_colours(domain)))
+    colours = _written(np.array(domain.colours))
     return [
         _layer("truth", truth, list(domain.classes), colours),
         _layer("prediction", predicted, list(domain.classes), colours, hides=True),

@@ -9,7 +9,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from segdepth.report.chart import Intervals, Panel, Series
-from segdepth.report.compose import printable
+from segdepth.report.compose import INK, printable
 from segdepth.report.styles import Style, style_of
 
 _MOST_MARKERS = 20  # a longer line gets only a few
@@ -74,8 +74,6 @@ def _points(axes: Axes, series: Series, style: Style) -> None:
     if series.x_intervals is not None:
         axes.hlines(y, *_ends(series.x_intervals), color=style.colour, linewidth=1)
     axes.plot(x, y, **line_settings(style, "points"))
-    for label, *place in zip(series.labels or (), x, y, strict=False):
-        axes.annotate(shortened(label, 20), (place[0], place[1]), (4, 4), textcoords="offset points", fontsize=8)
     axes.margins(0.14)
 
 
@@ -93,7 +91,7 @@ def _bars(axes: Axes, series: Series, style: Style, names: list[str], index: int
     if count > 1:
         axes.plot(_numbers(series.y), tops + thickness / 2, **line_settings(style, "bars"))
     if series.intervals is not None:
-        axes.hlines(tops + thickness / 2, *_ends(series.intervals), color="#1c2026", linewidth=1)
+        axes.hlines(tops + thickness / 2, *_ends(series.intervals), color=INK, linewidth=1)
 
 
 def _bar_axes(axes: Axes, panel: Panel) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from segdepth.core.files import read_toml
 
 Topic = Literal["methods", "thresholds", "members", "areas"]
+MODELS = {"segmentation": "SegFormer", "depth": "DepthFormer", "joint": "SegDepthFormer"}
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Quote:
     """
     Attributes:
         source: Such as "Table 2".
-        model: "SegFormer", "DepthFormer" or "SegDepthFormer".
+        model: One of `MODELS`.
         method: "single pass", "MC dropout 20 %", "MC dropout 50 %", "sub-ensemble" or "deep ensemble".
         values: By their places in scores.json, such as "depth/thresholds/mean/pavpu"; in Figure 2 also "members".
     """

@@ -37,6 +37,9 @@ class Heading:
     title: str
 
 
+Row = Sequence[Value] | Heading
+
+
 @dataclass(frozen=True)
 class Column:
     """
@@ -74,7 +77,7 @@ class Table:
     """The first column names the rows. `name` is that of its CSV and LaTeX files, as far as a file name allows."""
 
     columns: Sequence[Column]
-    rows: Sequence[Sequence[Value] | Heading]
+    rows: Sequence[Row]
     caption: str = ""
     name: str = "table"
 
@@ -124,8 +127,8 @@ def number_of(value: Value) -> float | None:
     return None if number is None or isinstance(number, str) or math.isnan(number) else number
 
 
-def reading(value: Value, digits: int = 3, signed: bool = False) -> str:
-    """How a value is written, without its interval."""
+def written(value: Value, digits: int = 3, signed: bool = False) -> str:
+    """As it stands in a cell or a sentence, without its interval."""
     if isinstance(value, str):
         return value
     if (number := number_of(value)) is None:
@@ -133,7 +136,7 @@ def reading(value: Value, digits: int = 3, signed: bool = False) -> str:
     sign = "+" * signed
     text = (f"{number:{sign},}" if isinstance(number, int) else f"{number:{sign}z,.{digits}f}").replace("-", "−")
     spread = number_of(value.spread) if isinstance(value, Measured) else None
-    return text if spread is None else f"{text} ± {reading(spread, digits)}"
+    return text if spread is None else f"{text} ± {written(spread, digits)}"
 
 
 def percent(share: float) -> str:
@@ -150,7 +153,7 @@ def _cells(column: Column, rows: list[Sequence[Value]], index: int) -> list[Cell
     distinct = {rank for rank in ranks if rank is not None}
     best = (max if column.better == "higher" else min)(distinct) if column.better and len(distinct) > 1 else math.nan
     return [
-        Cell(reading(row[index], column.digits, column.signed), _interval(row[index], column), rank == best)
+        Cell(written(row[index], column.digits, column.signed), _interval(row[index], column), rank == best)
         for row, rank in zip(rows, ranks, strict=True)
     ]
 
@@ -158,4 +161,4 @@ def _cells(column: Column, rows: list[Sequence[Value]], index: int) -> list[Cell
 def _interval(value: Value, column: Column) -> str:
     if not isinstance(value, Measured) or value.interval is None or number_of(value) is None:
         return ""
-    return " to ".join(reading(end, column.digits, column.signed) for end in value.interval)
+    return " to ".join(written(end, column.digits, column.signed) for end in value.interval)

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from segdepth.core.scene import valid_depth
+from segdepth.core.scene import nearest, valid_depth
 
 Size = tuple[int, int]
 
@@ -18,10 +18,7 @@ def fit(size: Size, box: Size) -> Size:
 
 def pick(values: Tensor, size: Size) -> Tensor:
     """(H, W, ...) on any device to (*size, ...) on the host, by nearest neighbour, so that no value is invented."""
-    rows, columns = (
-        ((2 * torch.arange(new) + 1) * old // (2 * new)).to(values.device)
-        for old, new in zip(values.shape[:2], size, strict=True)
-    )
+    rows, columns = (nearest(old, new, values.device) for old, new in zip(values.shape[:2], size, strict=True))
     return values.detach()[rows[:, None], columns].cpu()
 
 

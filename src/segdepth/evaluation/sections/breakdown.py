@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from segdepth.evaluation.sections.reading import Results, having, label
-from segdepth.evaluation.sections.tables import Row
+from segdepth.evaluation.sections.lookup import Results, having, label
 from segdepth.report.blocks import Block, Details
 from segdepth.report.chart import Chart, Panel, Series
-from segdepth.report.table import Column, Heading, Table
+from segdepth.report.table import Column, Heading, Row, Table
 
 _PER_PANEL, _PANELS = 14, 3
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from segdepth.evaluation.sections.lookup import Results, Times, column, having, label, measured
 from segdepth.evaluation.sections.quoting import quotation_note, quoted_row, quotes_beside
-from segdepth.evaluation.sections.reading import Results, Times, column, having, label, measured
-from segdepth.evaluation.sections.tables import Row, filled
+from segdepth.evaluation.sections.tables import filled
 from segdepth.metrics.headline import certainty_scores, interval
 from segdepth.metrics.results import Result
 from segdepth.metrics.rows import Array, ratio, resamples
@@ -16,13 +16,13 @@ from segdepth.metrics.thresholds import PERCENTILES
 from segdepth.report.blocks import Block
 from segdepth.report.chart import Chart, Panel, Series
 from segdepth.report.labels import ARROWS, TASK_LABELS, THRESHOLD_LABELS, TRIPLE
-from segdepth.report.table import Column, Measured, Table
+from segdepth.report.table import Column, Measured, Row, Table
 
 _QUALITIES = ("segmentation/miou", "segmentation/ece", "segmentation/auroc", "depth/rmse", "depth/auroc", "depth/ause")
 _RARE = 1e-3  # a bin with a smaller share of the pixels is mostly noise
 
 
-def percentile_curves(results: Results, name: str = "percentiles") -> list[Block]:
+def percentile_curves(results: Results) -> list[Block]:
     """The paper's Figure 3, and a table of the areas."""
     panels, areas = [], dict[str, dict[str, Measured]]()
     for task in TASKS:
@@ -42,11 +42,11 @@ def percentile_curves(results: Results, name: str = "percentiles") -> list[Block
         "The scores at every threshold. At the percentile p, each image keeps its p % most certain pixels, so results "
         "are compared at an equal share kept."
     )
-    chart = _chart(panels, caption, name)
-    return chart and [*chart, *_area_table(results, areas, f"{name}-areas")]
+    chart = _chart(panels, caption, "percentiles")
+    return chart and [*chart, *_area_table(results, areas)]
 
 
-def calibration_curves(results: Results, name: str = "calibration") -> list[Block]:
+def calibration_curves(results: Results) -> list[Block]:
     """The reliability diagram of the classes, and the coverage of the depth's intervals."""
     reliability = [_reliability(each, results[each]) for each in having(results, "segmentation/reliability")]
     coverage = [Series(each, it["level"], it["observed"]) for each, it in having(results, "depth/coverage").items()]
@@ -59,10 +59,10 @@ def calibration_curves(results: Results, name: str = "calibration") -> list[Bloc
     ]
     caption = "A calibrated model follows the diagonal."
     bins = " Confidence bins with under 0.1 % of the pixels are left out."
-    return _chart(panels, caption + bins * bool(reliability), name)
+    return _chart(panels, caption + bins * bool(reliability), "calibration")
 
 
-def ranking_curves(results: Results, name: str = "ranking") -> list[Block]:
+def ranking_curves(results: Results) -> list[Block]:
     """Risk against coverage for each task, and the depth's sparsification."""
     panels = []
     for task, error in zip(TASKS, ("share with a wrong class", "share that fails δ1"), strict=True):
@@ -78,10 +78,10 @@ def ranking_curves(results: Results, name: str = "ranking") -> list[Block]:
     panels.append(
         Panel("Depth: sparsification", "share removed from each image", "RMSE of the rest (m)", series, note=note)
     )
-    return _chart(panels, "The error that remains when the least certain pixels go first. Lower is better.", name)
+    return _chart(panels, "The error that remains when the least certain pixels go first. Lower is better.", "ranking")
 
 
-def quality_against_time(results: Results, times: Times, unit: str = "ms", name: str = "time") -> list[Block]:
+def quality_against_time(results: Results, times: Times, unit: str = "ms") -> list[Block]:
     """`times` may be ratios, with a `unit` such as "× single pass"."""
     panels = []
     for key in _QUALITIES:
@@ -91,8 +91,7 @@ def quality_against_time(results: Results, times: Times, unit: str = "ms", name:
         title = f"{column(key).group}: {label(key)}{ARROWS[column(key).better]}"
         if len(points) > 1:
             panels.append(Panel(title, f"time per image ({unit})", label(key), points, "points", log_x=True))
-    caption = "Bars to the sides show the deviation of the time."
-    return _chart(panels, caption, name)
+    return _chart(panels, "Bars to the sides show the deviation of the time.", "time")
 
 
 def _chart(panels: Sequence[Panel], caption: str, name: str) -> list[Block]:
@@ -124,13 +123,13 @@ def _bands(draws: Array | None) -> list[list[float] | None] | None:
     return None if draws is None else [interval(values, 2) for values in draws.T]
 
 
-def _area_table(results: Results, areas: dict[str, dict[str, Measured]], name: str) -> list[Block]:
+def _area_table(results: Results, areas: dict[str, dict[str, Measured]]) -> list[Block]:
     quotes = quotes_beside(results, "areas")
     names = [result for result in results if any(result in each for each in areas.values())]
     rows: list[Row] = [[result, *(each.get(result) for each in areas.values())] for result in names]
     rows += [quoted_row(quote.method, quote, list(areas)) for quote in quotes]
     caption = "The areas under these curves." + quotation_note(results, quotes)
-    return filled(Table([Column("result"), *map(column, areas)], rows, caption, name))
+    return filled(Table([Column("result"), *map(column, areas)], rows, caption, "percentiles-areas"))
 
 
 def _reliability(name: str, result: Result) -> Series:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from segdepth.evaluation.sections.reading import Results, find
-from segdepth.evaluation.sections.tables import Row, filled
+from segdepth.evaluation.sections.lookup import Results, find
+from segdepth.evaluation.sections.tables import filled
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Finding
 from segdepth.report.labels import PROMISES, TASK_LABELS
-from segdepth.report.table import Column, Heading, Measured, Table, percent
+from segdepth.report.table import Column, Heading, Measured, Row, Table, percent
 
 _CAPTION = (
     "A class set or a depth interval covers a pixel if it holds the truth. Coverage and the rate of false alarms are "

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from segdepth.data.streets.classes import DOMAIN as GENERATED
-from segdepth.evaluation.sections.reading import Results, find, having, times_of
+from segdepth.evaluation.sections.lookup import Results, find, having, times_of
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Caution, Details, Facts
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from segdepth.evaluation.sections.reading import Results, find, having
+from segdepth.evaluation.sections.lookup import Results, find, having
 from segdepth.metrics.results import Result
 from segdepth.report.paper import Quote, Topic, quotes
 from segdepth.report.table import Quoted

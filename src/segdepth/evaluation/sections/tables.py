@@ -1,34 +1,47 @@
 """The tables of scores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from segdepth.evaluation.sections.lookup import (
+    Results,
+    Times,
+    better,
+    column,
+    difference_column,
+    having,
+    label,
+    measured,
+)
 from segdepth.evaluation.sections.quoting import quotation_note, quoted_row, quotes_beside
-from segdepth.evaluation.sections.reading import Results, Times, better, column, find, having, label, measured
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Details
 from segdepth.report.labels import ARROWS, LABELS, TASK_LABELS, THRESHOLD_LABELS, rule_label
-from segdepth.report.table import Column, Heading, Measured, Quoted, Table, Value
+from segdepth.report.paper import MODELS
+from segdepth.report.table import Column, Heading, Measured, Quoted, Row, Table, Value
 
-HEADLINE = (
+_HEADLINE = (
     *(f"segmentation/{name}" for name in ("miou", "ece", "auroc")),
     *(f"depth/{name}" for name in ("rmse", "delta1", "auroc", "ause")),
 )
 _INTERVALS = "The small figures are 95 % intervals over images."
-_PAPER_MODELS = {("segmentation",): "SegFormer", ("depth",): "DepthFormer", TASKS: "SegDepthFormer"}
-Row = Sequence[Value] | Heading
+TRIPLE_MEANS = (
+    "p(acc|cer) is the share of the certain pixels that are right, p(unc|inacc) the share of the wrong pixels that are "
+    "uncertain, and PAvPU the share of all pixels that are right and certain, or wrong and uncertain."
+)
 
 
 def headline_table(results: Results, times: Times) -> list[Block]:
     """A row for each result, and one for each method of the paper's model with the same tasks."""
     rows: list[Row] = [
-        [name, *(measured(result, key) for key in HEADLINE), times.get(name)] for name, result in results.items()
+        [name, *(measured(result, key) for key in _HEADLINE), times.get(name)] for name, result in results.items()
     ]
-    model = _PAPER_MODELS[tuple(task for task in TASKS if having(results, task))]
+    tasks = [task for task in TASKS if having(results, task)]
+    model = MODELS[tasks[0] if len(tasks) == 1 else "joint"]
     quotes = [quote for quote in quotes_beside(results, "methods") if quote.model == model]
-    rows += [Quoted([*quoted_row(quote.method, quote, HEADLINE), None]) for quote in quotes]
-    columns = [Column("result"), *map(column, HEADLINE), Column("time (ms)", better="lower", digits=1)]
+    rows += [Quoted([*quoted_row(quote.method, quote, _HEADLINE), None]) for quote in quotes]
+    columns = [Column("result"), *map(column, _HEADLINE), Column("time (ms)", better="lower", digits=1)]
     caption = (
         "ECE is the gap between confidence and accuracy. AUROC is the chance that a wrong pixel is less "
         "certain than a right one. δ1 is the share of depths within a factor of 1.25 of the truth. AUSE is how far the "
@@ -58,10 +71,8 @@ def threshold_table(results: Results) -> list[Block]:
         *(replace(column(key), better=None) for key in _threshold_keys("mean")),
     ]
     caption = (
-        "A pixel is uncertain if it lies above its image's threshold. p(acc|cer) is the share of the certain pixels "
-        "that are right, p(unc|inacc) the share of the wrong pixels that are uncertain, and PAvPU the share of all "
-        "pixels that are right and certain, or wrong and uncertain. A lower threshold always raises p(unc|inacc), so "
-        "read it together with the share certain."
+        f"A pixel is uncertain if it lies above its image's threshold. {TRIPLE_MEANS} A lower threshold always raises "
+        "p(unc|inacc), so read it together with the share certain."
     )
     return filled(Table(columns, rows, caption + quotation_note(results, shown), "thresholds"))
 
@@ -79,21 +90,17 @@ def all_scores_table(results: Results) -> list[Block]:
     return [Details("All scores", filled(table))] if rows else []
 
 
-def differences_table(comparison: Mapping[str, Any]) -> list[Block]:
-    """Each pair of `compare` on the headline scores."""
+def differences_table(compared: Mapping[str, Any]) -> list[Block]:
+    """Each pair of `compared_scores` on the headline scores."""
     pairs: dict[str, dict[str, dict[str, Value]]] = {}
-    for key in HEADLINE:
-        task, _, name = key.partition("/")
-        for pair in find(comparison, f"{task}/scores/{name}/differences") or ():
+    for key in _HEADLINE:
+        for pair in compared.get(key, {}).get("differences", ()):
             cells = pairs.setdefault(pair["baseline"], {}).setdefault(pair["result"], {})
             cells[key] = Measured(pair["difference"], interval=pair["interval"], remark=pair["verdict"] or "")
     rows: list[Row] = []
     for baseline, others in pairs.items():
-        rows += [Heading(f"against {baseline}"), *([name, *map(each.get, HEADLINE)] for name, each in others.items())]
-    columns = [
-        replace(column(key), title=label(key) + ARROWS[better(key)], better=None, digits=4, signed=True)
-        for key in HEADLINE
-    ]
+        rows += [Heading(f"against {baseline}"), *([name, *map(each.get, _HEADLINE)] for name, each in others.items())]
+    columns = [difference_column(key, digits=4) for key in _HEADLINE]
     caption = (
         "Each result minus the one that it is set against. The intervals are paired, and a difference whose interval "
         "holds 0 is within the noise."
@@ -105,9 +112,9 @@ def _threshold_keys(rule: str) -> list[str]:
     return [f"{task}/thresholds/{rule}/{name}" for task in TASKS for name in THRESHOLD_LABELS]
 
 
-def filled(table: Table) -> list[Block]:
+def filled(table: Table, on_intervals: str = _INTERVALS) -> list[Block]:
     """Without its empty columns, if any score is left, and with a word on its intervals, if it has any."""
     table = table.without_empty_columns()
     if any(cell.interval for line in table.lines() for cell in line.cells):
-        table = replace(table, caption=f"{table.caption} {_INTERVALS}".strip())
+        table = replace(table, caption=f"{table.caption} {on_intervals}".strip())
     return [table] if len(table.columns) > 1 else []

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from segdepth.evaluation.sections.findings import listing
-from segdepth.evaluation.sections.reading import better, label
-from segdepth.report.blocks import Finding
-from segdepth.report.labels import ARROWS
-from segdepth.report.table import Value
+from segdepth.evaluation.sections.lookup import better, label
+from segdepth.report.blocks import Block, Details, Finding
+from segdepth.report.labels import ARROWS, listing
+from segdepth.report.table import Column, Heading, Row, Table, Value
 from segdepth.study.report.readings import Reading
 
 Change = Literal["better", "worse", "not better", "not worse"]
@@ -96,3 +95,15 @@ def expect(key: str, what: str, difference: Reading, change: Change, where: str 
 
 def judge(side: int) -> Verdict:
     return "held" if side > 0 else "did not hold" if side < 0 else "within noise"
+
+
+def checks_table(conclusions: Sequence[Conclusion]) -> list[Block]:
+    rows: list[Row] = []
+    for part in (part for conclusion in conclusions for part in conclusion.parts if part.checks):
+        rows += [Heading(part.claim), *([check.what, check.value, check.verdict] for check in part.checks)]
+    caption = (
+        "A check holds if its paired 95 % interval lies on the side that the claim says, and does not if it lies on "
+        "the other. A claim of no change holds unless a change is shown. Intervals are not widened for their number."
+    )
+    table = Table([Column("check"), Column("value", digits=4, signed=True), Column("verdict")], rows, caption, "checks")
+    return [Details("Every check, with its figures", [table])] if rows else []

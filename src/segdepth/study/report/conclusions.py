@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 
-from segdepth.evaluation.sections.reading import better
+from segdepth.evaluation.sections.lookup import better
 from segdepth.metrics.settings import TASKS
 from segdepth.report.labels import rule_label
 from segdepth.report.table import Measured
 from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE, STUDENT, SUB_ENSEMBLE
 from segdepth.study.report.checks import Change, Check, Conclusion, Part, expect, gain_of, judge, score_name
 from segdepth.study.report.contrasts import ALL_METHODS, change_in_weather, joint_against_single_task
-from segdepth.study.report.keys import ACCURACY, ECE, FINDING, RULES, UNCERTAINTY, triple
 from segdepth.study.report.outcomes import Outcomes, Subject
 from segdepth.study.report.readings import Reading
 from segdepth.study.report.resampling import EQUAL_SHARE
+from segdepth.study.report.score_keys import ACCURACY, ECE, FINDING, RULES, UNCERTAINTY, triple
 
 _NEAR_TEN = range(8, 13)
 _LITTLE_LEFT = 0.1  # of the whole gain
@@ -169,9 +169,8 @@ def _at_equal_share(outcomes: Outcomes) -> Iterator[Check]:
     for task in TASKS:
         for rule in (rule for rule in RULES if rule != "median"):
             key, name = triple(task, rule)[1], rule_label(rule)
-            difference = _over_methods(outcomes, f"{task}/thresholds/{rule}/{EQUAL_SHARE}") - _over_methods(
-                outcomes, key
-            )
+            even = f"{task}/thresholds/{rule}/{EQUAL_SHARE}"
+            difference = _over_methods(outcomes, even) - _over_methods(outcomes, key)
             for check in expect(key, f"a percentile − {name}, over the methods", difference, "better"):
                 yield replace(check, score=f"{'depth' if task == 'depth' else 'classes'} against “{name}”")
 

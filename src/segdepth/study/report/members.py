@@ -1,13 +1,14 @@
 """The paper's Figure 2: scores against the number of members."""
 
-from segdepth.evaluation.sections.reading import column, label
+from segdepth.evaluation.sections.lookup import column, label
 from segdepth.report.blocks import Block, Details
 from segdepth.report.chart import Chart, Panel, Series
 from segdepth.report.table import Column, Table
 from segdepth.study.matrix import DEEP_ENSEMBLE
-from segdepth.study.report.keys import ECE, triple
 from segdepth.study.report.outcomes import Outcomes
-from segdepth.study.report.tables import Quoting, intervals_note
+from segdepth.study.report.quoting import Quoting
+from segdepth.study.report.score_keys import ECE, triple
+from segdepth.study.report.tables import intervals_note
 
 _KEYS = (
     *("segmentation/miou", *triple("segmentation")[:2], ECE, "segmentation/nll", "segmentation/auroc"),

@@ -11,19 +11,22 @@ from segdepth.evaluation.sections.curves import (
     quality_against_time,
     ranking_curves,
 )
-from segdepth.evaluation.sections.frames import viewer
+from segdepth.evaluation.sections.lookup import Results, under
 from segdepth.evaluation.sections.provenance import data_label, provenance
-from segdepth.evaluation.sections.reading import Results, under
+from segdepth.evaluation.sections.viewer import viewer
 from segdepth.report.blocks import Block, Details, Facts, Finding, Findings, Page, Section
 from segdepth.report.page import write_report
+from segdepth.report.table import Column, Row, Table
 from segdepth.study.jobs import Job
 from segdepth.study.listing import list_jobs
 from segdepth.study.matrix import CLEAR, DEEP_ENSEMBLE, SINGLE
 from segdepth.study.opening import claim_study
+from segdepth.study.records import Records
+from segdepth.study.report.checks import checks_table
 from segdepth.study.report.conclusions import conclusions
+from segdepth.study.report.findings import best_methods, relative_times, reservations
 from segdepth.study.report.members import member_curves
 from segdepth.study.report.outcomes import Outcomes, Subject
-from segdepth.study.report.overview import best_methods, checks_table, job_table, reservations, times_of
 from segdepth.study.report.tables import main_tables, multi_task_table, threshold_tables, weather_tables
 from segdepth.study.study import Study
 
@@ -46,7 +49,7 @@ def _page(outcomes: Outcomes, jobs: Sequence[Job]) -> tuple[Page, list[Finding]]
         Section("The paper's conclusions", [Findings(verdicts), *checks_table(judged)]),
         Section("Models and methods", main_tables(outcomes)),
         Section("One task or two", multi_task_table(outcomes)),
-        Section("Quality against time", quality_against_time(main, times_of(outcomes), "single passes")),
+        Section("Quality against time", quality_against_time(main, relative_times(outcomes), "single passes")),
         Section("The number of members", member_curves(outcomes)),
         Section("Thresholds", threshold_tables(outcomes)),
         Section("Fog", weather_tables(outcomes, "fog")),
@@ -56,7 +59,7 @@ def _page(outcomes: Outcomes, jobs: Sequence[Job]) -> tuple[Page, list[Finding]]
         Section("Calibration", of_one_seed + calibration_curves(main)),
         Section("Finding the errors", of_one_seed + ranking_curves(main)),
         Section("By class and distance", per_class(main) + per_distance(main)),
-        Section("How this was measured", _provenance(outcomes, main) + job_table(outcomes, jobs)),
+        Section("How this was measured", _provenance(outcomes, main) + _job_table(outcomes, jobs)),
     ]
     test = study.sources.test(CLEAR).split
     title = "A study on " + data_label({"data": {"name": test.domain.name, "split": test.name}})
@@ -97,3 +100,12 @@ def _provenance(outcomes: Outcomes, main: Results) -> list[Block]:
     time = outcomes.time(outcomes.subject(SINGLE))
     timing = Details("Timing", [Facts({key: time[key] for key in ("device", "threads", "environment") if key in time})])
     return [*provenance(main, {"the single pass, which the other models vary": recipe}), plan, *[timing] * bool(time)]
+
+
+def _job_table(outcomes: Outcomes, jobs: Sequence[Job]) -> list[Block]:
+    records, rows = Records(outcomes.study), list[Row]()
+    for job in jobs:
+        state, record = outcomes.statuses[job.name].state, records.read(job)
+        rows.append([job.name, state, record.seconds / 60 if record and state == "done" else None])
+    table = Table([Column("job"), Column("state"), Column("minutes", digits=1)], rows, name="jobs")
+    return [Details("The jobs", [table])]

@@ -3,49 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from segdepth.evaluation.sections.quoting import quotation_note, quoted_row, quotes_beside
-from segdepth.evaluation.sections.reading import better, column
-from segdepth.evaluation.sections.tables import Row
-from segdepth.metrics.results import Result
+from segdepth.evaluation.sections.lookup import column, difference_column
+from segdepth.evaluation.sections.quoting import quoted_row
+from segdepth.evaluation.sections.tables import TRIPLE_MEANS, filled
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Details
-from segdepth.report.labels import ARROWS, TASK_LABELS, rule_label
-from segdepth.report.paper import Quote, Topic
-from segdepth.report.table import Column, Heading, Measured, Quoted, Table, Value
+from segdepth.report.labels import TASK_LABELS, rule_label
+from segdepth.report.table import Column, Heading, Measured, Quoted, Row, Table, Value
 from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE
 from segdepth.study.report.contrasts import joint_against_single_task
-from segdepth.study.report.keys import AS_IN_THE_PAPER, FURTHER, KIND_LABELS, PAPER_MODELS, RULES, triple
 from segdepth.study.report.outcomes import Outcomes, Subject
+from segdepth.study.report.quoting import Quoting
 from segdepth.study.report.resampling import EQUAL_SHARE
+from segdepth.study.report.score_keys import AS_IN_THE_PAPER, FURTHER, KIND_LABELS, RULES, triple
 
-_TRIPLE_MEANS = (
-    "A pixel is uncertain if it lies above its image's mean uncertainty. p(acc|cer) is the share of the certain pixels "
-    "that are right, p(unc|inacc) the share of the wrong pixels that are uncertain, and PAvPU the share of all pixels "
-    "that are right and certain, or wrong and uncertain."
-)
 _TIME_COLUMNS = (Column("÷ single", "Time", digits=2), Column("ms", "Time", digits=1))
-
-
-class Quoting:
-    """Collects the paper's figures that a table shows, for its caption."""
-
-    def __init__(self, outcomes: Outcomes, protocol: str) -> None:
-        self.outcomes, self.protocol = outcomes, protocol
-        self.shown: list[Quote] = []
-        self.results: dict[str, Result] = {}
-
-    def beside(self, subject: Subject, topic: Topic) -> list[Quote]:
-        result = self.outcomes.first(subject)
-        results = {"": replace(result, scores=result.scores | {"protocol": self.protocol})}
-        found = [quote for quote in quotes_beside(results, topic) if quote.model == PAPER_MODELS[subject.kind]]
-        if found and subject.every == 1:
-            self.shown += found
-            self.results = self.results or results
-        return found if subject.every == 1 else []
-
-    @property
-    def note(self) -> str:
-        return quotation_note(self.results, self.shown)
 
 
 def main_tables(outcomes: Outcomes) -> list[Block]:
@@ -53,9 +25,9 @@ def main_tables(outcomes: Outcomes) -> list[Block]:
     for kind in outcomes.matrix.kinds:
         rows = [[each.label, *_cells(outcomes, each, FURTHER)] for each in outcomes.subjects(kind)]
         further += [Heading(KIND_LABELS[kind]), *rows] if rows else []
-    table = Table([Column("method"), *map(column, FURTHER)], further, intervals_note(outcomes), "further-scores")
-    blocks = _in_both_protocols(outcomes, _main_table)
-    return blocks + [Details("Further scores", shown) for shown in [_filled(table)] if shown]
+    table = Table([Column("method"), *map(column, FURTHER)], further, name="further-scores")
+    shown = filled(table, intervals_note(outcomes))
+    return _in_both_protocols(outcomes, _main_table) + [Details("Further scores", shown)] * bool(shown)
 
 
 def multi_task_table(outcomes: Outcomes) -> list[Block]:
@@ -67,7 +39,7 @@ def multi_task_table(outcomes: Outcomes) -> list[Block]:
         "The model for both tasks minus the model for that task alone, with paired 95 % intervals. The last row takes "
         "the methods as repeats, so its interval also holds the noise of training."
     )
-    return _filled(Table([Column("method"), *map(difference_column, keys)], rows, caption, "multi-task"))
+    return filled(Table([Column("method"), *map(difference_column, keys)], rows, caption, "multi-task"), "")
 
 
 def threshold_tables(outcomes: Outcomes) -> list[Block]:
@@ -84,20 +56,16 @@ def intervals_note(outcomes: Outcomes) -> str:
     return f"Each score is the mean over up to {seeds} seeds, above its 95 % interval over images and seeds."
 
 
-def difference_column(key: str) -> Column:
-    plain = column(key)
-    return replace(plain, title=plain.title + ARROWS[better(key)], better=None, signed=True)
-
-
 def _in_both_protocols(outcomes: Outcomes, make: Callable[[Outcomes, Quoting], Table]) -> list[Block]:
     """The paper's threshold scores stand only beside ours under its protocol, which then gets a table of its own."""
-    blocks = _filled(make(outcomes, Quoting(outcomes, outcomes.protocol)))
+    note = intervals_note(outcomes)
+    blocks = filled(make(outcomes, Quoting(outcomes, outcomes.protocol)), note)
     main = outcomes.subjects()
     if outcomes.protocol != "paper" and blocks and main and Quoting(outcomes, "paper").beside(main[0], "methods"):
         table = make(outcomes, quoting := Quoting(outcomes, "paper"))
         if quoting.shown:
             table = replace(table, name=f"{table.name}-paper-protocol")
-            blocks.append(Details("The same under the paper's protocol, beside all its figures", _filled(table)))
+            blocks.append(Details("The same under the paper's protocol, beside all its figures", filled(table, note)))
     return blocks
 
 
@@ -111,7 +79,9 @@ def _main_table(outcomes: Outcomes, quoting: Quoting) -> Table:
             for quote in quoting.beside(subjects[0], "methods"):
                 rows.append(Quoted([quote.method, None, None, *map(quote.values.get, AS_IN_THE_PAPER)]))
     timing = "Each time is from image to fused prediction, taken in turns with the main model's single pass."
-    caption = f"{_TRIPLE_MEANS} {intervals_note(outcomes)} {timing}{quoting.note}"
+    caption = (
+        f"A pixel is uncertain if it lies above its image's mean uncertainty. {TRIPLE_MEANS} {timing}{quoting.note}"
+    )
     return Table([Column("method"), *_TIME_COLUMNS, *map(column, AS_IN_THE_PAPER)], rows, caption, "methods")
 
 
@@ -130,7 +100,7 @@ def _threshold_table(outcomes: Outcomes, quoting: Quoting) -> Table:
             for quote in quotes
             if quote.method == subject.method.label and not quote.values.keys().isdisjoint(keys(rule))
         ]
-    caption = f"Each rule sets a threshold for each image. {intervals_note(outcomes)}{quoting.note}"
+    caption = f"Each rule sets a threshold for each image.{quoting.note}"
     return Table([Column("threshold"), *map(column, keys("mean"))], rows, caption, "thresholds")
 
 
@@ -153,7 +123,7 @@ def _equal_share_table(outcomes: Outcomes) -> list[Block]:
         "A lower threshold always raises p(unc|inacc), so here each rule's p(unc|inacc) stands beside that of a "
         "threshold of the median's kind: one percentile in every image, chosen to keep as many pixels as the rule does."
     )
-    return _filled(Table([Column("threshold"), *columns], rows, caption, "equal-share"))
+    return filled(Table([Column("threshold"), *columns], rows, caption, "equal-share"), intervals_note(outcomes))
 
 
 def _weather_table(outcomes: Outcomes, quoting: Quoting, weather: str) -> Table:
@@ -172,7 +142,7 @@ def _weather_table(outcomes: Outcomes, quoting: Quoting, weather: str) -> Table:
         rows += [quoted_row(quote.method, quote, AS_IN_THE_PAPER) for quote in quotes]
     every = getattr(outcomes.study.plan, weather).every
     frames = f" All rows are for one frame in {every}." * (every > 1)
-    caption = f"No model was trained for {weather}.{frames} {intervals_note(outcomes)}{quoting.note}"
+    caption = f"No model was trained for {weather}.{frames}{quoting.note}"
     return Table([Column("method"), *map(column, AS_IN_THE_PAPER)], rows, caption, weather)
 
 
@@ -184,8 +154,3 @@ def _time(outcomes: Outcomes, subject: Subject) -> list[Value]:
     if not (time := outcomes.time(subject)):
         return [None, None]
     return [Measured(time["ratio"], time["ratio_std"] or None), Measured(time["mean_ms"], time["std_ms"])]
-
-
-def _filled(table: Table) -> list[Block]:
-    table = table.without_empty_columns()
-    return [table] if len(table.columns) > 1 else []

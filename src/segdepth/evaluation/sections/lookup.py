@@ -8,7 +8,7 @@ from segdepth.metrics.headline import direction, interval, replicates
 from segdepth.metrics.results import Result
 from segdepth.metrics.settings import TASKS
 from segdepth.metrics.summary import threshold_scores, to_json
-from segdepth.report.labels import LABELS, TASK_LABELS, THRESHOLD_LABELS
+from segdepth.report.labels import ARROWS, LABELS, TASK_LABELS, THRESHOLD_LABELS
 from segdepth.report.table import Column, Measured
 
 Results = Mapping[str, Result]
@@ -47,6 +47,17 @@ def better(key: str) -> Literal["higher", "lower"] | None:
 
 def column(key: str) -> Column:
     return Column(label(key), TASK_LABELS[key.partition("/")[0]], better(key))
+
+
+def difference_column(key: str, digits: int = 3) -> Column:
+    """No cell is marked as best, but the title says which sign is."""
+    return replace(column(key), title=label(key) + ARROWS[better(key)], better=None, digits=digits, signed=True)
+
+
+def compared_scores(comparison: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of a comparison.json, by their score's key."""
+    tasks = [task for task in TASKS if comparison[task]]
+    return {f"{task}/{name}": entry for task in tasks for name, entry in comparison[task]["scores"].items()}
 
 
 def times_of(results: Results) -> Times:

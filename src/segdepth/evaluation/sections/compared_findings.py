@@ -1,39 +1,38 @@
 """Which of several results is best at what cost, and which differences are within the noise."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from segdepth.evaluation.sections.reading import Times, find
+from segdepth.evaluation.sections.lookup import Times
 from segdepth.report.blocks import Block, Finding, Findings
-from segdepth.report.table import reading
+from segdepth.report.labels import listing
+from segdepth.report.table import written
 
 # Each score with its name in a sentence, and what it is to be best at it.
-_MAIN = {
-    "segmentation/scores/miou": ("mIoU", "has the best classes"),
-    "depth/scores/rmse": ("depth RMSE", "has the best depth"),
-    "segmentation/scores/ece": ("ECE", "has the best calibrated class confidence"),
-    "depth/scores/nll": ("depth NLL", "gives the true depth the highest likelihood"),
-    "segmentation/scores/auroc": ("class AUROC", "finds its wrong classes best"),
-    "depth/scores/auroc": ("depth AUROC", "finds its wrong depths best"),
+MAIN_SCORES = {
+    "segmentation/miou": ("mIoU", "has the best classes"),
+    "depth/rmse": ("depth RMSE", "has the best depth"),
+    "segmentation/ece": ("ECE", "has the best calibrated class confidence"),
+    "depth/nll": ("depth NLL", "gives the true depth the highest likelihood"),
+    "segmentation/auroc": ("class AUROC", "finds its wrong classes best"),
+    "depth/auroc": ("depth AUROC", "finds its wrong depths best"),
 }
 _PAIRS_NAMED = 4
 IMAGE_NOISE = "The noise is that of the choice of images. Training again with another seed would add to it."
 Entry = Mapping[str, Any]
 
 
-def compared_findings(comparison: Mapping[str, Any], times: Times, noise: str = IMAGE_NOISE) -> list[Block]:
-    """From what `compare` returns. Only the ratios of the `times` matter. `noise` says what the intervals hold."""
-    entries = {key: entry for key in _MAIN if (entry := find(comparison, key)) and len(entry["values"]) > 1}
-    costs = {name: time.value for name, time in times.items() if name in comparison["results"] and time.value}
-    items = [*_overall(entries, costs), *(_best(*_MAIN[key], entry, costs) for key, entry in entries.items())]
+def compared_findings(compared: Mapping[str, Entry], times: Times, noise: str = IMAGE_NOISE) -> list[Block]:
+    """From entries as comparison.json has them, by their score's key. `noise` says what their intervals hold.
+
+    Only the ratios of the `times` matter.
+    """
+    entries = {key: entry for key in MAIN_SCORES if len((entry := compared.get(key, {})).get("values", ())) > 1}
+    costs = {name: time.value for name, time in times.items() if time.value}
+    items = [*_overall(entries, costs), *(_best(*MAIN_SCORES[key], entry, costs) for key, entry in entries.items())]
     items += _alike(entries, noise)
     return [Findings(items)] if items else []
-
-
-def listing(words: Sequence[str]) -> str:
-    """Such as "a, b and c"."""
-    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
 def _ranking(entry: Entry) -> list[str]:
@@ -61,7 +60,7 @@ def _cost(name: str, costs: Mapping[str, float]) -> str:
 
 
 def _overall(entries: Mapping[str, Entry], costs: Mapping[str, float]) -> Iterator[Finding]:
-    wins = {_MAIN[key][0]: _ranking(entry)[0] for key, entry in entries.items() if not _rivals(entry)}
+    wins = {MAIN_SCORES[key][0]: _ranking(entry)[0] for key, entry in entries.items() if not _rivals(entry)}
     if len(entries) < 2 or not wins:
         return
     counts = Counter(wins.values()).most_common()
@@ -79,7 +78,7 @@ def _overall(entries: Mapping[str, Entry], costs: Mapping[str, float]) -> Iterat
 def _best(score: str, merit: str, entry: Entry, costs: Mapping[str, float]) -> Finding:
     best, second, *_ = _ranking(entry)
     pair, rivals = _pair(entry, best, second), _rivals(entry)
-    values = [reading(entry["values"][name]["value"], 4) for name in (best, second)]
+    values = [written(entry["values"][name]["value"], 4) for name in (best, second)]
     evidence = f"Its {score} is {values[0]}, against {values[1]} for {second}"
     if not pair["difference"]:
         return Finding(f"{best} and {second} are tied for the best {score}.", f"It is {values[0]} for both.")
@@ -87,7 +86,7 @@ def _best(score: str, merit: str, entry: Entry, costs: Mapping[str, float]) -> F
         return Finding(f"{best} comes first in {score}.", f"{evidence}. There is no interval to judge that by.")
     # The interval of the lead, whichever of the two was the baseline and whichever direction is better.
     sign = 1 if (pair["result"] == best) == (entry["better"] == "higher") else -1
-    low, high = (reading(end, 4) for end in sorted(sign * end for end in pair["interval"]))
+    low, high = (written(end, 4) for end in sorted(sign * end for end in pair["interval"]))
     evidence += f"; the lead's 95 % interval is {low} to {high}."
     if not rivals:
         return Finding(f"{best} {merit}.", evidence + _cost(best, costs))
@@ -103,7 +102,7 @@ def _alike(entries: Mapping[str, Entry], noise: str) -> Iterator[Finding]:
         for pair in filter(lambda pair: pair["verdict"], entry["differences"]):
             judged[names := (pair["baseline"], pair["result"])] += 1
             if pair["verdict"] == "within noise":
-                noisy.setdefault(names, []).append(_MAIN[key][0])
+                noisy.setdefault(names, []).append(MAIN_SCORES[key][0])
     if not judged:
         return
     claim = f"Within the noise: {sum(map(len, noisy.values()))} of the {judged.total()} differences in the main scores."

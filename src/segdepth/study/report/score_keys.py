@@ -5,7 +5,6 @@ from segdepth.report.labels import TRIPLE
 from segdepth.study.plan import Kind
 
 RULES = ("mean", "median", "robust1", "robust2")
-PAPER_MODELS: dict[Kind, str] = {"segmentation": "SegFormer", "depth": "DepthFormer", "joint": "SegDepthFormer"}
 KIND_LABELS: dict[Kind, str] = {"segmentation": "Classes alone", "depth": "Depth alone", "joint": "Both tasks"}
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from segdepth.evaluation.sections.breakdown import distances
-from segdepth.evaluation.sections.findings import listing
+from segdepth.evaluation.sections.lookup import find, label, measured
 from segdepth.evaluation.sections.promises import promise_findings
-from segdepth.evaluation.sections.reading import find, label, measured
 from segdepth.metrics.results import Result
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Finding, Findings
-from segdepth.report.table import percent, reading
+from segdepth.report.labels import listing
+from segdepth.report.table import percent, written
 
 _KEPT, _LEVEL = 0.8, 0.9
 _TOLERANCE = 0.02  # of a share: a smaller miss counts as calibrated
@@ -30,9 +30,9 @@ def _quoted(result: Result, *keys: str) -> str:
     sentences = []
     for key in keys:
         if (score := measured(result, key)).value is not None:
-            ends = f" (95 % interval {' to '.join(map(reading, score.interval))})" if score.interval else ""
+            ends = f" (95 % interval {' to '.join(map(written, score.interval))})" if score.interval else ""
             name, _, unit = label(key).partition(" (")
-            sentences.append(f"The {name} is {reading(score)}{unit and ' m'}{ends}.")
+            sentences.append(f"The {name} is {written(score)}{unit and ' m'}{ends}.")
     return " ".join(sentences)
 
 
@@ -101,8 +101,8 @@ def _weakest_classes(scores: Mapping[str, Any]) -> Iterator[Finding]:
     if len(ranked) > 1 and ranked[0][0] < ranked[-1][0]:
         ious, names = zip(*ranked[: min(_WEAKEST, len(ranked) // 2)], strict=True)
         claim = f"The weakest {'classes are' if len(names) > 1 else 'class is'} {listing(names)}."
-        strongest = f"The strongest is {ranked[-1][1]}, with {reading(ranked[-1][0])}."
-        yield Finding(claim, f"IoU: {listing(list(map(reading, ious)))}. {strongest}")
+        strongest = f"The strongest is {ranked[-1][1]}, with {written(ranked[-1][0])}."
+        yield Finding(claim, f"IoU: {listing(list(map(written, ious)))}. {strongest}")
 
 
 def _weakest_distance(scores: Mapping[str, Any]) -> Iterator[Finding]:

@@ -1,28 +1,23 @@
-"""What a study's report says first, and its list of jobs."""
+"""What a study's report says first: its reservations, and which method is best."""
 
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import combinations
 from typing import Any
 
-from segdepth.evaluation.sections.findings import IMAGE_NOISE, compared_findings, listing
+from segdepth.evaluation.sections.compared_findings import IMAGE_NOISE, MAIN_SCORES, compared_findings
+from segdepth.evaluation.sections.lookup import Times, better
 from segdepth.evaluation.sections.provenance import cautions
-from segdepth.evaluation.sections.reading import Times, better
-from segdepth.evaluation.sections.tables import Row
-from segdepth.metrics.settings import TASKS
-from segdepth.report.blocks import Block, Caution, Details, Finding, Findings
-from segdepth.report.table import Column, Heading, Measured, Table
-from segdepth.study.jobs import Job
-from segdepth.study.records import Records
-from segdepth.study.report.checks import Conclusion, gain_of
-from segdepth.study.report.keys import ACCURACY, ECE, KIND_LABELS
+from segdepth.report.blocks import Block, Caution, Finding, Findings
+from segdepth.report.labels import listing
+from segdepth.report.table import Measured
+from segdepth.study.report.checks import gain_of
 from segdepth.study.report.outcomes import Outcomes
 from segdepth.study.report.readings import Reading
-
-_COMPARED = (*ACCURACY, ECE, "depth/nll", *(f"{task}/auroc" for task in TASKS))
+from segdepth.study.report.score_keys import KIND_LABELS
 
 
 def reservations(outcomes: Outcomes) -> list[Block]:
@@ -43,43 +38,21 @@ def reservations(outcomes: Outcomes) -> list[Block]:
 def best_methods(outcomes: Outcomes) -> list[Block]:
     """Of the main model."""
     subjects = outcomes.subjects()
-    comparison: dict[str, Any] = {"results": [each.label for each in subjects]}
-    for key in _COMPARED:
-        task, _, score = key.partition("/")
-        readings = {each.label: reading for each in subjects if (reading := outcomes.reading(each, key))}
-        comparison.setdefault(task, {"scores": {}})["scores"][score] = _compared(key, readings)
+    compared = {
+        key: _compared(key, {each.label: reading for each in subjects if (reading := outcomes.reading(each, key))})
+        for key in MAIN_SCORES
+    }
     noise = IMAGE_NOISE if len(outcomes.study.plan.seeds) == 1 else "The noise is that of the images and of the seeds."
-    blocks = compared_findings(comparison, times_of(outcomes), noise)
+    blocks = compared_findings(compared, relative_times(outcomes), noise)
     items = [_capitalised(item) for block in blocks if isinstance(block, Findings) for item in block.items]
     about = f"These findings compare the methods of the model for {KIND_LABELS[outcomes.matrix.main].lower()}."
     return [about, Findings(items)] if items else []
 
 
-def times_of(outcomes: Outcomes) -> Times:
+def relative_times(outcomes: Outcomes) -> Times:
     """The main model's methods, in single passes."""
     times = {each.label: outcomes.time(each) for each in outcomes.subjects()}
     return {name: Measured(time["ratio"], time["ratio_std"]) for name, time in times.items() if time}
-
-
-def checks_table(conclusions: Sequence[Conclusion]) -> list[Block]:
-    rows: list[Row] = []
-    for part in (part for conclusion in conclusions for part in conclusion.parts if part.checks):
-        rows += [Heading(part.claim), *([check.what, check.value, check.verdict] for check in part.checks)]
-    caption = (
-        "A check holds if its paired 95 % interval lies on the side that the claim says, and does not if it lies on "
-        "the other. A claim of no change holds unless a change is shown. Intervals are not widened for their number."
-    )
-    table = Table([Column("check"), Column("value", digits=4, signed=True), Column("verdict")], rows, caption, "checks")
-    return [Details("Every check, with its figures", [table])] if rows else []
-
-
-def job_table(outcomes: Outcomes, jobs: Sequence[Job]) -> list[Block]:
-    records, rows = Records(outcomes.study), list[Row]()
-    for job in jobs:
-        state, record = outcomes.statuses[job.name].state, records.read(job)
-        rows.append([job.name, state, record.seconds / 60 if record and state == "done" else None])
-    table = Table([Column("job"), Column("state"), Column("minutes", digits=1)], rows, name="jobs")
-    return [Details("The jobs", [table])]
 
 
 def _compared(key: str, readings: Mapping[str, Reading]) -> dict[str, Any]:

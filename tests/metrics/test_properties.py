@@ -11,6 +11,7 @@ from metrics.made_up import assert_same, leaves, only, part, predictions, scorer
 
 from segdepth.metrics import depth, pixels, scoreboard, segmentation
 from segdepth.metrics.histogram import FineHistogram
+from segdepth.metrics.scores import ace
 from segdepth.metrics.settings import SCORES
 
 BATCH = predictions(images=5, size=(9, 14))
@@ -156,7 +157,12 @@ def test_the_joint_scores_and_an_interval_are_the_same_alone(expected):
 
 
 def test_the_work_for_other_scores_is_skipped(monkeypatch):
-    costly = {segmentation: ["odds_bin", "class_uncertainty"], depth: ["_ause"], scoreboard: ["count_certain"]}
+    costly = {
+        ace: ["_odds_bin"],
+        segmentation: ["class_uncertainty"],
+        depth: ["count_ause"],
+        scoreboard: ["count_certain"],
+    }
     for module, names in costly.items():
         for name in names:
             monkeypatch.setattr(module, name, lambda *_, name=name: pytest.fail(f"{name} ran"))

@@ -1,6 +1,7 @@
 """Refuses input that would give wrong scores. Shapes cost nothing to check; values cost a pass over them."""
 
 import math
+import operator
 from collections.abc import Collection, Mapping
 
 import torch
@@ -10,7 +11,7 @@ from segdepth.core.bands import bands
 from segdepth.core.errors import SegdepthError
 from segdepth.core.scene import VOID
 from segdepth.metrics.estimate import PLAIN_MAPS, Size
-from segdepth.metrics.pixels import pieces
+from segdepth.metrics.pixels import holds, pieces, select
 
 _SUM_TOLERANCE, _HALF_SUM_TOLERANCE = 1e-3, 1e-2
 _ENTROPY_ROUNDING = 1e-4  # an epistemic part is a difference of two entropies
@@ -89,7 +90,10 @@ def _check_size(shape: tuple[int, ...], size: Size, name: str) -> None:
     is_scaled = abs(height * full_width - width * full_height) < max(size)
     is_cut = (height == full_height) != (width == full_width) and min(size) > 1  # only one side shrank, of two that can
     if is_cut or not is_scaled:
-        raise SegdepthError(f"{found}: another aspect ratio. Undo any crop, padding or swap of axes.")
+        raise SegdepthError(
+            f"{found}: another aspect ratio. If the model stretched the image, resize the map to the image's shape "
+            "first. Undo any crop, padding or swap of axes."
+        )
     if height > full_height or width > full_width:
         raise SegdepthError(f"{found}. A larger map is not scaled down: resize it to the truth's size.")
 
@@ -144,16 +148,23 @@ def class_indices(labels: Tensor, classes: int, void: Collection[int], name: str
     """int16 (H, W) with `VOID` for void, from integer (H, W) labels. Unchecked, any other stray value is void too."""
     if labels.is_floating_point() or labels.is_complex():
         raise SegdepthError(f"{name} has the type {labels.dtype}. Give class indices as integers.")
+    # By the label, with one more entry at each end for all those below and above the classes.
+    known = torch.arange(-1, classes + 1, dtype=torch.int16, device=labels.device)
+    known[[0, -1, *(value + 1 for value in void if 0 <= value < classes)]] = VOID
     indices = torch.empty(labels.shape, dtype=torch.int16, device=labels.device)
     for given, part in pieces(labels, indices):
-        values = given.long()
-        is_stray, is_void = (values < 0) | (values >= classes), torch.zeros_like(values, dtype=torch.bool)
-        for value in void:
-            is_void |= values == value
-        if check and (is_stray & ~is_void).any():
-            raise SegdepthError(
-                f"{name} contains {int(values[is_stray & ~is_void][0])}, which is neither a class from 0 to "
-                f"{classes - 1} nor void ({list(void)}). Map the labels to class indices, or set void."
-            )
-        part.copy_(values).masked_fill_(is_stray | is_void, VOID)
+        values = given.long().flatten()
+        torch.index_select(known, 0, values.clamp(-1, classes).int().add_(1), out=part.view(-1))
+        if check:
+            _check_void(select(values, holds(part.view(-1), operator.eq, VOID)), classes, void, name)
     return indices
+
+
+def _check_void(unlabelled: Tensor, classes: int, void: Collection[int], name: str) -> None:
+    for value in void:
+        unlabelled = select(unlabelled, holds(unlabelled, operator.ne, value))
+    if len(unlabelled):
+        raise SegdepthError(
+            f"{name} contains {int(unlabelled[0])}, which is neither a class from 0 to {classes - 1} nor void "
+            f"({list(void)}). Map the labels to class indices, or set void."
+        )

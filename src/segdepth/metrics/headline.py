@@ -1,68 +1,29 @@
 """The scores that follow from the per-image rows alone, and so can be had per image and with intervals."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import numpy as np
 
-from segdepth.metrics.calibration import ece
-from segdepth.metrics.ranking import auroc
 from segdepth.metrics.rows import Array, Pool, Rows, ratio, resamples
+from segdepth.metrics.scores import BY_NAME
+from segdepth.metrics.scores.ranking import auroc
 from segdepth.metrics.settings import PROTOCOLS, Scoring
 
 _COARSE_BINS = 128
-_HIGHER_IS_BETTER = {"miou", "pixel_accuracy", "delta1", "delta2", "delta3", "auroc", "aupr"}
 
 
 def direction(name: str) -> str | None:
     """Whether "higher" or "lower" is better for a score, named as in `headline_scores`; None if neither is."""
     if name.endswith("/p_certain"):
         return None
-    return "higher" if name in _HIGHER_IS_BETTER or name.startswith("thresholds/") else "lower"
+    if name in BY_NAME:
+        return BY_NAME[name].better
+    return "higher" if name.startswith("thresholds/") else "lower"
 
 
-def _per_pixel(column: str, index: int | None = None) -> Callable[[Rows, Pool], Array]:
-    def score(rows: Rows, pool: Pool) -> Array:
-        return ratio(pool.total(rows[column] if index is None else rows[column][:, index]), pool.total(rows["pixels"]))
-
-    return score
-
-
-def _miou(rows: Rows, pool: Pool) -> Array:
-    shared, either = pool.total(rows["overlap"]).swapaxes(0, 1)
-    return ratio(np.nansum(ratio(shared, either), -1), (either > 0).sum(-1))
-
-
-def _silog(rows: Rows, pool: Pool) -> Array:
-    variance = _per_pixel("logs", 1)(rows, pool) - _per_pixel("logs", 0)(rows, pool) ** 2
-    return 100 * np.sqrt(variance.clip(min=0))
-
-
-# Each score with the column that it cannot do without. No column has two meanings, so the tasks share the table.
-_FORMULAS: dict[str, tuple[str, Callable[[Rows, Pool], Array]]] = {
-    "miou": ("overlap", _miou),
-    "pixel_accuracy": ("right", _per_pixel("right")),
-    "ece": ("reliability", lambda rows, pool: ece(pool.total(rows["reliability"]))),
-    "brier": ("brier", _per_pixel("brier")),
-    "rmse": ("squared", lambda rows, pool: np.sqrt(_per_pixel("squared")(rows, pool))),
-    "rmse_per_image": ("squared", lambda rows, pool: pool.mean(np.sqrt(ratio(rows["squared"], rows["pixels"])))),
-    "abs_rel": ("relative", _per_pixel("relative")),
-    "rmse_log": ("logs", lambda rows, pool: np.sqrt(_per_pixel("logs", 1)(rows, pool))),
-    "silog": ("logs", _silog),
-    "delta1": ("within", _per_pixel("within", 0)),
-    "delta2": ("within", _per_pixel("within", 1)),
-    "delta3": ("within", _per_pixel("within", 2)),
-    "nll": ("nll", _per_pixel("nll")),
-    "ause": ("ause", lambda rows, pool: pool.mean(rows["ause"])),
-}
-
-
-def plain_scores(rows: Rows, pool: Pool, wanted: frozenset[str]) -> dict[str, Array]:
-    """float64 (sets,) for each wanted score that is a single number; NaN where it is undefined."""
-    return {
-        name: formula(rows, pool) if column in rows else pool.mean(np.full(len(rows.ids), np.nan))
-        for name, (column, formula) in _FORMULAS.items()
-        if name in wanted
-    }
+def plain_scores(rows: Rows, pool: Pool, names: Iterable[str]) -> dict[str, Array]:
+    """float64 (sets,) for each of those scores that has a formula; NaN where it is undefined."""
+    return {name: formula(rows, pool) for name in names if (formula := BY_NAME[name].formula)}
 
 
 def certainty_scores(rows: Rows, pool: Pool, protocol: str, unit: int, cuts: slice) -> dict[str, Array]:
@@ -89,7 +50,7 @@ def _ratios(counts: Array) -> dict[str, Array]:
 
 def headline_scores(rows: Rows, pool: Pool, scoring: Scoring, task: str) -> dict[str, Array]:
     """`plain_scores` and the threshold scores of pixels, which are named as in "thresholds/median/pavpu"."""
-    scores = plain_scores(rows, pool, scoring.wanted(task))
+    scores = plain_scores(rows, pool, (score.name for score in scoring.chosen(task)))
     if "thresholds" in scoring.wanted(task):
         rules = scoring.rules(task)
         by_name = certainty_scores(rows, pool, scoring.protocol, 0, slice(0, len(rules)))

@@ -41,7 +41,7 @@ class FineHistogram:
         self._counts = self._counts.to(uncertainty.device)
         self._cover(low, high)
         for values, verdicts in pieces(uncertainty, wrong):
-            add_at(self._counts, self._bins(_keys(values)).mul_(2).add_(verdicts))
+            add_at(self._counts, verdicts.view(torch.uint8).int().add_(self._bins(_keys(values)), alpha=2))
 
     def filled(self) -> tuple[Tensor, Tensor]:
         """The bins in use, ascending: their least keys, int64 (N,), and their right and wrong pixels, int64 (N, 2)."""
@@ -73,4 +73,4 @@ class FineHistogram:
 
     def _bins(self, keys: Tensor) -> Tensor:
         merged = keys.clamp(max=self._knee)
-        return (keys - merged).add_(merged >> self._shift).sub_(self._first).long()
+        return (keys - merged).add_(merged >> self._shift).sub_(self._first)

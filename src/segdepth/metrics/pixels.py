@@ -1,14 +1,20 @@
-"""Operations on all the pixels of an image, each done in the way that suits the device."""
+"""Operations on all the pixels of an image, each done in the way that suits the device.
 
-from collections.abc import Iterator
+On the host, some go through NumPy, which shares the memory and has vector instructions for them where torch has none.
+"""
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from segdepth.core.bands import bands
 
 # Scoring makes several float64 temporaries per pixel, and they should share the cache.
-VALUES_PER_PIXEL = 8
+VALUES_PER_PIXEL = 4
+_CELL_BITS = 18
 
 
 def working_device(device: torch.device) -> torch.device:
@@ -23,6 +29,20 @@ def pieces(*maps: Tensor) -> Iterator[tuple[Tensor, ...]]:
         yield tuple(each[rows] for each in maps)
 
 
+def holds(values: Tensor, relation: Callable[[Any, Any], Any], other: Tensor | float) -> Tensor:
+    """bool, shaped as `values`: where a relation such as `operator.le` holds."""
+    if _on_host(values):
+        return torch.from_numpy(relation(values.numpy(), other.numpy() if isinstance(other, Tensor) else other))
+    return relation(values, other)
+
+
+def count_true(mask: Tensor) -> Tensor:
+    """int64 (): at how many places the bool `mask` holds."""
+    if _on_host(mask):
+        return torch.tensor(np.count_nonzero(mask.numpy()), device=mask.device)
+    return mask.count_nonzero()
+
+
 def select(values: Tensor, mask: Tensor) -> Tensor:
     """A new (N,) tensor of the values where the bool `mask`, of the same shape, holds."""
     if _on_host(values):  # torch first lists the indices, at 8 bytes per pixel and axis
@@ -32,11 +52,19 @@ def select(values: Tensor, mask: Tensor) -> Tensor:
 
 def ordered(values: Tensor, mask: Tensor) -> Tensor:
     """As `select`, in ascending order."""
-    chosen = select(values, mask)
-    if _on_host(chosen):  # NumPy sorts in place and with vector instructions, and torch does neither
-        chosen.numpy().sort()
-        return chosen
-    return chosen.sort().values
+    return _sort(select(values, mask), "quicksort")
+
+
+def merged(first: Tensor, second: Tensor) -> Tensor:
+    """Two ascending (N,) tensors as one."""
+    return _sort(torch.cat([first, second]), "stable")  # this kind finds the two runs and only merges them
+
+
+def _sort(values: Tensor, kind: Any) -> Tensor:
+    if _on_host(values):
+        values.numpy().sort(kind=kind)
+        return values
+    return values.sort().values
 
 
 def _on_host(values: Tensor) -> bool:
@@ -48,7 +76,44 @@ def quantiles(ascending: Tensor, steps: int) -> Tensor:
     return ascending[torch.arange(steps + 1, device=ascending.device) * (len(ascending) - 1) // steps]
 
 
+def at_most(cuts: Tensor, ascending: Tensor) -> Tensor:
+    """int64, shaped as `cuts`: how many of the sorted values do not exceed each."""
+    return torch.searchsorted(ascending, cuts, right=True)
+
+
 def add_at(table: Tensor, cells: Tensor, amounts: Tensor | None = None) -> None:
-    """Adds `amounts` (N,), or ones, to the int64 `cells` (N,) of a contiguous table that is taken as flat."""
+    """Adds `amounts` (N,), or ones, to the int32 or int64 `cells` (N,) of a contiguous table that is taken as flat."""
     amounts = table.new_ones(1).expand(len(cells)) if amounts is None else amounts.to(table.dtype)
-    table.view(-1).scatter_add_(0, cells, amounts)
+    table.view(-1).index_add_(0, cells, amounts)
+
+
+class Buckets:
+    """`torch.bucketize` of many values by the same ascending float (K,) `cuts`.
+
+    A CPU is slow at a binary search. So the leading bits of a value name a cell, whose bucket is looked up, and only
+    the values that share their cell with a cut are searched for.
+    """
+
+    def __init__(self, cuts: Tensor, right: bool = False) -> None:
+        self._cuts, self._right = cuts, right
+        if _on_host(cuts):
+            cells, marks = _cell(cuts), cuts.new_zeros(2**_CELL_BITS, dtype=torch.int32)
+            add_at(marks, cells)
+            self._by_cell = marks.cumsum_(0).index_fill_(0, cells.long(), -1)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """int32 (N,), for (N,) values of the cuts' type."""
+        if not _on_host(values):
+            return self._search(values)
+        found = self._by_cell.index_select(0, _cell(values))
+        doubtful = np.flatnonzero(found.numpy() < 0)
+        found.numpy()[doubtful] = self._search(torch.from_numpy(values.numpy()[doubtful])).numpy()
+        return found
+
+    def _search(self, values: Tensor) -> Tensor:
+        return torch.bucketize(values, self._cuts, right=self._right, out_int32=True)
+
+
+def _cell(values: Tensor) -> Tensor:
+    """int32, never lower for a higher value. All negative values share the first cell."""
+    return values.float().view(torch.int32).clamp(min=0).bitwise_right_shift_(31 - _CELL_BITS)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from segdepth.core.arrays import read_arrays, write_arrays
+from segdepth.core.arrays import read_versioned, write_arrays
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import check_format, read_json, write_json
 from segdepth.core.output import OutputFolder
@@ -73,13 +73,6 @@ def read_result(folder: Path) -> Result:
         if lengths != {claimed}:
             raise SegdepthError(f"{folder / _ROWS_FILE} does not belong to the {SCORES_FILE} beside it. Score again.")
     return Result(scores, rows)
-
-
-def read_versioned(path: Path, newest: int) -> dict[str, Array]:
-    """The arrays of one of our own .npz files."""
-    arrays = read_arrays(path)
-    check_format(arrays["format"].tolist() if "format" in arrays else None, newest, path)
-    return arrays
 
 
 def flatten_rows(rows: Rows, part: str) -> dict[str, Array]:

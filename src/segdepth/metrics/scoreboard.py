@@ -15,7 +15,7 @@ from segdepth.metrics.pixels import select
 from segdepth.metrics.promises import count_class_promises, count_depth_promises
 from segdepth.metrics.rows import Row
 from segdepth.metrics.segmentation import count_classes
-from segdepth.metrics.settings import RANKED, SCORES, TASKS, THRESHOLDED, Scoring
+from segdepth.metrics.settings import SCORES, TASKS, THRESHOLDED, Scoring
 from segdepth.metrics.tally import Basis, Snapshot, Tally, to_row
 from segdepth.metrics.thresholds import count_certain, count_jointly
 from segdepth.metrics.verdicts import Verdicts
@@ -61,7 +61,7 @@ class Scoreboard:
         for task, basis in bases.items():
             tally, wanted = self.tallies[task], self.scoring.wanted(task)
             tally.basis = basis
-            judge = jointly or not wanted.isdisjoint((*RANKED, *THRESHOLDED, "ause"))
+            judge = jointly or self._is_ranked(task) or not wanted.isdisjoint((*THRESHOLDED, "ause"))
             if task == "segmentation":
                 assert labels is not None
                 row, verdicts = count_classes(estimate, labels, len(self.domain.classes), self.scoring, tally, judge)
@@ -109,10 +109,13 @@ class Scoreboard:
     def _is_due(self, task: str, image: str) -> bool:
         return self.scoring.needs(task) and image not in self.tallies[task].rows
 
+    def _is_ranked(self, task: str) -> bool:
+        return any(score.ranked for score in self.scoring.chosen(task))
+
     def _count_uncertainty(self, task: str, verdicts: Verdicts, row: Row, jointly: bool) -> Tensor | None:
         """Extends the row. Returns the thresholds, if any were needed."""
         wanted = self.scoring.wanted(task)
-        if not wanted.isdisjoint(RANKED):
+        if self._is_ranked(task):
             valid = verdicts.valid
             self.tallies[task].histogram.add(select(verdicts.uncertainty, valid), select(verdicts.wrong, valid))
         keeps_counts = not wanted.isdisjoint(THRESHOLDED) or {"auroc", "intervals"} <= wanted

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.core.limits import check_classes, check_pixels
+from segdepth.core.limits import check_class_limit, check_pixels
 from segdepth.core.output import claim
 from segdepth.core.settings import Settings, parse
 from segdepth.metrics import batch, checks
@@ -233,6 +233,6 @@ def _domain(classes: Any, depth_range: Any, void: Any) -> tuple[Domain, tuple[in
     given = {"classes": len(names) if has_names else classes or 0, "names": names, "depth_range": depth_range}
     voids = () if void is None else [void] if isinstance(void, Integral) else void
     truth = parse(_Truth, given | {"void": voids}, "Scorer")
-    check_classes(truth.classes, "Scorer")
+    check_class_limit(truth.classes, "Scorer")
     domain = Domain("", truth.names or tuple(map(str, range(truth.classes))), depth_range=truth.depth_range)
     return domain, (_USUAL_VOID,) if void is None and truth.classes <= _USUAL_VOID else truth.void

@@ -1,11 +1,13 @@
 """What is scored, and by which conventions."""
 
 import difflib
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, field_validator
 
 from segdepth.core.settings import Settings, parse
+from segdepth.metrics.score import Score
+from segdepth.metrics.scores import BY_TASK
 
 Protocol = Literal["masked", "paper"]
 ClassMeasure = Literal["auto", "total", "aleatoric", "epistemic", "confidence", "own"]
@@ -13,14 +15,10 @@ DepthMeasure = Literal["auto", "total", "aleatoric", "epistemic", "relative", "o
 
 PROTOCOLS: tuple[Protocol, ...] = ("masked", "paper")
 TASKS = ("segmentation", "depth")
-RANKED = ("auroc", "aupr", "aurc")
 THRESHOLDED = ("thresholds", "patches", "percentiles")
-_SHARED = ("nll", *RANKED, *THRESHOLDED, "intervals")
-_DEPTH_ERRORS = ("rmse", "rmse_per_image", "abs_rel", "rmse_log", "silog", "delta1", "delta2", "delta3", "bands")
-SCORES = {
-    "segmentation": ("miou", "pixel_accuracy", "ece", "ace", "smece", "brier", *_SHARED),
-    "depth": (*_DEPTH_ERRORS, "coverage", "ause", *_SHARED),
-    "joint": ("joint",),
+# The names that `scores` takes, for each part of scores.json.
+SCORES = {task: (*(score.name for score in BY_TASK[task]), *THRESHOLDED, "intervals") for task in TASKS} | {
+    "joint": ("joint",)
 }
 
 
@@ -66,9 +64,19 @@ class Scoring(Settings):
         asked = self.scores or SCORES[part]
         return frozenset(name for name in SCORES[part] if name in asked or f"{part}.{name}" in asked)
 
+    def chosen(self, task: str) -> list[Score[Any]]:
+        """The wanted ones among the scores of "segmentation" or "depth"."""
+        wanted = self.wanted(task)
+        return [score for score in BY_TASK[task] if score.name in wanted]
+
     def needs(self, task: str) -> bool:
         """Whether any wanted score rests on the predictions for "segmentation" or "depth"."""
         return bool(self.wanted(task) - {"intervals"} or self.wanted("joint"))
+
+    def band_edges(self, depth_range: tuple[float, float]) -> tuple[float, ...]:
+        """Metres, from one end of the range to the other."""
+        low, high = depth_range
+        return (low, *(edge for edge in self.depth_bands if low < edge < high), high)
 
     def factors(self) -> dict[str, float]:
         """The factor of each robust rule, by the rule's name."""

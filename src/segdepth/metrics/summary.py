@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from segdepth.metrics import calibration, ranking
-from segdepth.metrics.depth import LEVELS, SPARSIFICATION_STEPS, band_edges
 from segdepth.metrics.headline import certainty_scores, interval, plain_scores, replicates
 from segdepth.metrics.promises import alarm_scores, promise_scores
 from segdepth.metrics.results import FORMAT, Result
-from segdepth.metrics.rows import Array, Pool, Rows, is_named, ratio
+from segdepth.metrics.rows import Array, Pool, Rows, is_named
+from segdepth.metrics.score import Counted
 from segdepth.metrics.scoreboard import Scoreboard
 from segdepth.metrics.settings import TASKS, Scoring
-from segdepth.metrics.tally import Tally
 from segdepth.metrics.thresholds import PERCENTILES
 
 log = logging.getLogger(__name__)
@@ -69,76 +67,26 @@ def threshold_scores(rows: Rows, scoring: Scoring, task: str) -> dict[str, Any]:
 def _task(board: Scoreboard, scoring: Scoring, task: str, rows: Rows) -> dict[str, Any]:
     tally, wanted = board.tallies[task], scoring.wanted(task)
     assert tally.basis is not None
-    scores: dict[str, Any] = {"images": len(rows.ids), "pixels": rows["pixels"].sum(dtype=np.int64)}
+    counted = Counted(rows, tally, scoring.band_edges(board.depth_range))
+    scores: dict[str, Any] = {"images": len(rows.ids), "pixels": counted.pixels, "uncertainty": tally.basis.measure}
     if scores["pixels"] == 0:
         cause = "every label is void" if task == "segmentation" else f"no truth lies in {board.depth_range} metres"
         log.warning("No pixel counts for %s: %s.", task, cause)
-    scores["uncertainty"] = tally.basis.measure
-    scores |= {name: values[0] for name, values in plain_scores(rows, Pool.whole(len(rows.ids)), wanted).items()}
-    scores |= _ranked(tally, wanted)
     if task == "segmentation":
-        scores |= _classes(tally, rows, wanted, board.domain.classes)
+        scores["per_class"] = {"name": board.domain.classes, "pixels": rows["truth"].sum(0, dtype=np.int64)}
     else:
-        scores |= _depth(tally, rows, wanted, band_edges(scoring, board.depth_range))
+        scores["range"] = board.depth_range
+    for score in scoring.chosen(task):
+        if score.formula:
+            scores[score.name] = score.formula(rows, Pool.whole(len(rows.ids)))[0]
+        for name, entry in score.entries(counted).items() if score.entries else ():
+            scores[name] = scores[name] | entry if name in scores else entry  # several scores add to per_class
     scores |= threshold_scores(rows, scoring, task)
     if "intervals" in wanted:
         drawn = replicates(rows, scoring, task, to_json(scores.get("auroc")))
         scores["intervals"] = dict.fromkeys(wanted & {"auroc"})
         scores["intervals"] |= {name: interval(values, rows.group_count) for name, values in drawn.items()}
     return scores | promise_scores(rows, task, "intervals" in wanted) | {"worst": _worst(rows, task)}
-
-
-def _ranked(tally: Tally, wanted: frozenset[str]) -> dict[str, Any]:
-    counts = tally.histogram.filled()[1].cpu().numpy().astype(np.float64)
-    formulas = {"auroc": ranking.auroc, "aupr": ranking.aupr, "aurc": ranking.aurc}
-    scores: dict[str, Any] = {name: formula(counts) for name, formula in formulas.items() if name in wanted}
-    return scores | ({"risk_coverage": ranking.risk_coverage(counts)} if "aurc" in wanted else {})
-
-
-def _classes(tally: Tally, rows: Rows, wanted: frozenset[str], names: tuple[str, ...]) -> dict[str, Any]:
-    scores: dict[str, Any] = {}
-    per_class = {"name": names, "pixels": rows["truth"].sum(0, dtype=np.int64)}
-    if "ace" in wanted:
-        scores["ace"] = calibration.ace(*tally.array("odds"))
-    if "smece" in wanted:
-        scores["smece"] = calibration.smece(tally.array("residuals"), rows["pixels"].sum(dtype=np.int64))
-    if "miou" in wanted:
-        per_class["iou"] = ratio(*rows["overlap"].sum(0, dtype=np.int64))
-    if "ece" in wanted:
-        per_class["ece"] = calibration.ece(tally.array("reliability"))
-        pixels, right, confidence = rows["reliability"].sum(0)
-        scores["reliability"] = {
-            "edges": np.arange(len(pixels) + 1) / len(pixels),
-            "pixels": pixels.astype(np.int64),
-            "accuracy": ratio(right, pixels),
-            "confidence": ratio(confidence, pixels),
-        }
-    return scores | {"per_class": per_class}
-
-
-def _depth(tally: Tally, rows: Rows, wanted: frozenset[str], edges: list[float]) -> dict[str, Any]:
-    scores: dict[str, Any] = {"range": [edges[0], edges[-1]]}
-    if "coverage" in wanted:
-        counts = tally.array("coverage") if "coverage" in tally.totals else np.zeros(LEVELS + 1)
-        levels, observed = np.arange(1, LEVELS) / LEVELS, ratio(counts.cumsum()[1:-1], counts.sum())
-        scores["calibration_error"] = np.abs(observed - levels).mean()
-        scores["coverage"] = {"level": levels, "observed": observed}
-    if "ause" in wanted:
-        removed = np.arange(SPARSIFICATION_STEPS + 1) / SPARSIFICATION_STEPS
-        curves = np.full((2, len(removed)), np.nan)
-        if "ause" in rows:
-            curves = ratio(tally.array("sparsification"), np.count_nonzero(rows["pixels"]))
-        scores["sparsification"] = {"removed": removed, "rmse": curves[0], "oracle": curves[1]}
-    if "bands" in wanted:
-        pixels, squared, relative, within = tally.array("bands")
-        scores["bands"] = {
-            "edges": edges,
-            "pixels": pixels.astype(np.int64),
-            "rmse": np.sqrt(ratio(squared, pixels)),
-            "abs_rel": ratio(relative, pixels),
-            "delta1": ratio(within, pixels),
-        }
-    return scores
 
 
 def _joint(rows: Rows, scoring: Scoring) -> dict[str, Any]:
@@ -172,6 +120,6 @@ def _area(curve: Array) -> float:
 
 def _worst(rows: Rows, task: str) -> list[dict[str, Any]]:
     name, sign = ("pixel_accuracy", 1) if task == "segmentation" else ("rmse", -1)
-    values = plain_scores(rows, Pool(None), frozenset([name]))[name]
+    values = plain_scores(rows, Pool(None), [name])[name]
     order = [i for i in np.argsort(sign * values, kind="stable") if is_named(rows.ids[i]) and not np.isnan(values[i])]
     return [{"id": rows.ids[index], name: values[index]} for index in order[:_WORST]]

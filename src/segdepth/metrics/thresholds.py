@@ -6,54 +6,59 @@ certain units, and the number of those that are inaccurate.
 """
 
 import math
+import operator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from segdepth.core.bands import bands
-from segdepth.metrics.pixels import VALUES_PER_PIXEL, ordered, pieces, quantiles
+from segdepth.metrics.patches import patches
+from segdepth.metrics.pixels import at_most, count_true, holds, merged, ordered, pieces, quantiles
 from segdepth.metrics.settings import PROTOCOLS, Scoring
 from segdepth.metrics.verdicts import Verdicts
 
 PERCENTILES = 100
-_PATCH = 4
 _MAD_OF_A_NORMAL = 0.6745
 
 
 def count_certain(verdicts: Verdicts, scoring: Scoring, task: str) -> tuple[Tensor, Tensor]:
     """The counts of one image, and the float32 (protocols, cuts) thresholds behind them."""
-    counts, cuts = _count(verdicts, scoring, task)
-    paper = (counts, cuts) if verdicts.valid.all() else _count(verdicts.under("paper"), scoring, task)
-    return torch.stack([counts, paper[0]]), torch.stack([cuts, paper[1]])
+    wrong = ordered(verdicts.uncertainty, verdicts.wrong)
+    masked = paper = _count(verdicts, verdicts.ascending, [wrong], scoring, task)
+    if len(verdicts.ascending) < verdicts.valid.numel():
+        invalid = ordered(verdicts.uncertainty, ~verdicts.valid)  # the others are sorted already
+        paper = _count(verdicts.under("paper"), merged(verdicts.ascending, invalid), [wrong, invalid], scoring, task)
+    return torch.stack([masked[0], paper[0]]), torch.stack([masked[1], paper[1]])
 
 
 def count_jointly(classes: Verdicts, class_cuts: Tensor, depth: Verdicts, depth_cuts: Tensor) -> Tensor:
     """As `count_certain`, with both tasks certain for certain and both right for accurate. Cuts: (protocols, rules)."""
     counts = torch.zeros(len(PROTOCOLS), 1, class_cuts.shape[1] + 1, 2, dtype=torch.int64, device=class_cuts.device)
     both = classes.valid & depth.valid
-    for index, protocol in enumerate(PROTOCOLS):
-        joint = Verdicts(classes.uncertainty, both, (classes.wrong | depth.wrong) & both).under(protocol)
-        for first, second, valid, wrong in pieces(classes.uncertainty, depth.uncertainty, joint.valid, joint.wrong):
-            rules = zip(class_cuts[index], depth_cuts[index], strict=True)
-            for cut, certain in enumerate([*((first <= one) & (second <= two) & valid for one, two in rules), valid]):
-                counts[index, 0, cut] += torch.stack([certain.count_nonzero(), (certain & wrong).count_nonzero()])
+    joint = Verdicts(classes.uncertainty, both, (classes.wrong | depth.wrong) & both)
+    for index, each in enumerate(map(joint.under, PROTOCOLS)):
+        rules = list(zip(class_cuts[index], depth_cuts[index], strict=True))
+        for first, second, valid, wrong in pieces(classes.uncertainty, depth.uncertainty, each.valid, each.wrong):
+            certain = [holds(first, operator.le, one) & holds(second, operator.le, two) & valid for one, two in rules]
+            found = [count_true(mask) for units in (*certain, valid) for mask in (units, units & wrong)]
+            counts[index, 0] += torch.stack(found).view(-1, 2)
     return counts
 
 
-def _count(verdicts: Verdicts, scoring: Scoring, task: str) -> tuple[Tensor, Tensor]:
-    ascending = ordered(verdicts.uncertainty, verdicts.valid)
+def _count(
+    verdicts: Verdicts, ascending: Tensor, inaccurate: list[Tensor], scoring: Scoring, task: str
+) -> tuple[Tensor, Tensor]:
+    """`ascending` has the sorted uncertainties that count, and `inaccurate` those of each kind of inaccurate pixel."""
     cuts = _cuts(ascending if len(ascending) else ascending.new_zeros(1), scoring, task)
-    counts = [_at_most(cuts, ascending, verdicts)]
+    counts = [_certain(cuts, ascending, inaccurate)]
     if "patches" in scoring.wanted(task):
-        patches = _patches(verdicts)
-        counts.append(_at_most(cuts, ordered(patches.uncertainty, patches.valid), patches))
+        units = patches(verdicts)
+        counts.append(_certain(cuts, units.ascending, [ordered(units.uncertainty, units.wrong)]))
     return torch.stack(counts), cuts
 
 
-def _at_most(cuts: Tensor, ascending: Tensor, verdicts: Verdicts) -> Tensor:
-    groups = (ascending, ordered(verdicts.uncertainty, verdicts.wrong))
-    return torch.stack([torch.searchsorted(group, cuts, right=True) for group in groups], 1)
+def _certain(cuts: Tensor, ascending: Tensor, inaccurate: list[Tensor]) -> Tensor:
+    wrong = torch.stack([at_most(cuts, kind) for kind in inaccurate]).sum(0)
+    return torch.stack([at_most(cuts, ascending), wrong], 1)
 
 
 def _cuts(ascending: Tensor, scoring: Scoring, task: str) -> Tensor:
@@ -74,28 +79,24 @@ def _cuts(ascending: Tensor, scoring: Scoring, task: str) -> Tensor:
 
 
 def _deviation(ascending: Tensor, centre: Tensor, rank: int) -> Tensor:
-    """The distance from `centre` at that rank: the values nearest to it are a run, so find the tightest run."""
-    runs = pieces(ascending[: len(ascending) - rank], ascending[rank:])
-    reaches = [torch.maximum(centre - first.double(), last.double() - centre).amin() for first, last in runs]
-    return torch.stack(reaches).amin()
+    """The distance from `centre` at that rank: the values nearest to it are a run, so find the tightest run.
+
+    As a run moves up, its reach below the centre falls and its reach above rises. A coarse look finds where they cross.
+    """
+    runs = len(ascending) - rank
+    step = math.isqrt(runs)
+
+    def reaches(starts: Tensor) -> tuple[Tensor, Tensor]:
+        return centre - ascending[starts].double(), ascending[starts + rank].double() - centre
+
+    below, above = reaches(torch.arange(0, runs, step, device=ascending.device))
+    crossing = (below > above).count_nonzero() * step
+    return torch.maximum(
+        *reaches((crossing - torch.arange(step + 1, device=ascending.device)).clamp_(0, runs - 1))
+    ).amin()
 
 
 def _round_down(exact: Tensor) -> Tensor:
     """The float32 that exactly the same float32 values exceed as the float64 `exact`."""
     near = exact.float()
     return torch.where(near > exact, near.nextafter(near.new_tensor(-math.inf)), near)
-
-
-def _patches(verdicts: Verdicts) -> Verdicts:
-    # The grid starts at the first row and column with a valid pixel, so that a void border does not move it.
-    flags = verdicts.valid.view(torch.uint8)
-    top, left = (int(flags.amax(axis).argmax()) for axis in (1, 0))
-    verdicts = verdicts[slice(top, None), slice(left, None)]
-    height, width = verdicts.valid.shape
-    parts = []
-    for band in bands(-(-height // _PATCH), _PATCH * width * VALUES_PER_PIXEL, flags.device):
-        part = verdicts[slice(band.start * _PATCH, band.stop * _PATCH), slice(None)]
-        maps = (part.uncertainty.double().mul_(part.valid), part.valid.float(), part.wrong.float())
-        total, valid, wrong = (F.avg_pool2d(each[None], _PATCH, ceil_mode=True, divisor_override=1)[0] for each in maps)
-        parts.append(((total / valid).float(), valid > 0, (2 * wrong >= valid) & (valid > 0)))
-    return Verdicts(*(torch.cat(maps) for maps in zip(*parts, strict=True)))

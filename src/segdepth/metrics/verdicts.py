@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from segdepth.metrics.pixels import select
+from segdepth.metrics.pixels import ordered, select
 
 _ROUNDING = 1e-6
 
@@ -23,6 +24,16 @@ class Verdicts:
     uncertainty: Tensor
     valid: Tensor
     wrong: Tensor
+
+    @classmethod
+    def empty(cls, like: Tensor) -> "Verdicts":
+        """To be filled in, with the shape and the device of a map."""
+        return cls(*(like.new_empty(like.shape, dtype=dtype) for dtype in (torch.float32, torch.bool, torch.bool)))
+
+    @cached_property
+    def ascending(self) -> Tensor:
+        """float32 (N,): the sorted uncertainties of the valid pixels."""
+        return ordered(self.uncertainty, self.valid)
 
     def __getitem__(self, window: tuple[slice, slice]) -> "Verdicts":
         return Verdicts(self.uncertainty[window], self.valid[window], self.wrong[window])

@@ -11,7 +11,7 @@ from scipy.stats import entropy
 
 from segdepth import SegdepthError
 from segdepth.core import fusion, limits
-from segdepth.core.bands import upsample
+from segdepth.core.resizing import upsample
 from segdepth.core.calibration import Calibration
 from segdepth.core.fusion import fuse
 from segdepth.core.sample import Sample

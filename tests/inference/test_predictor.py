@@ -137,8 +137,8 @@ def test_nothing_leaves_the_networks_device(mit):
 
 def test_a_thousand_classes_need_no_full_probabilities(mit, monkeypatch):
     monkeypatch.setattr(limits, "MAX_PROBABILITIES", 10**6)
-    prediction = make(mit, intake=INTAKES[1], classes=1000)(tiny.images(1, 240, 320)[0])
-    assert prediction.labels.shape == (240, 320)
+    prediction = make(mit, intake=INTAKES[1], classes=1000)(tiny.images(1, 360, 400)[0])
+    assert prediction.labels.shape == (360, 400)
     assert prediction.labels.max() > 255
-    with pytest.raises(SegdepthError, match="1000 classes × 320×240"):
+    with pytest.raises(SegdepthError, match="1000 classes × 400×360"):
         _ = prediction.probs

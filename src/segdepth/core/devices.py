@@ -1,4 +1,4 @@
-"""From the name of a device to one that exists."""
+"""Which device to work on, and how."""
 
 import re
 
@@ -27,3 +27,12 @@ def synchronise(device: torch.device) -> None:
     """Waits for the work that is queued on the device."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def suits_fast_paths(tensor: torch.Tensor) -> bool:
+    """Whether work on `tensor` may take the paths that are tuned for a CPU's caches, in place of the definitions.
+
+    An accelerator is better served by the definitions' few large operations, and a tracer or compiler must see them.
+    """
+    captured = torch.jit.is_tracing() or torch.compiler.is_compiling()
+    return not captured and tensor.is_cpu and tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")

@@ -7,30 +7,32 @@ from itertools import chain
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from segdepth.core.bands import bands, upsample
+from segdepth.core.bands import bands, fresh
 from segdepth.core.calibration import Calibration
 from segdepth.core.limits import check_probabilities
 from segdepth.core.prediction import Prediction
+from segdepth.core.resizing import Band
 from segdepth.core.sample import Sample
 
 # Above this many classes × pixels, the samples at their own resolution are kept rather than one full-size total.
-_MAX_RUNNING_TOTAL = 2**26
+_MAX_RUNNING_TOTAL = 2**27
+_LARGER_BANDS = 2  # the work on a band is many small operations, whose calls would add up
 _TINY = torch.finfo(torch.float32).tiny
 _LEAST_BITS = -100  # keeps a logit of −∞ from making NaN, and the products clear of slow subnormal numbers
 
 
 def top_class(probs: Tensor) -> tuple[Tensor, Tensor]:
-    """The highest of the probabilities (B, C, H, W) and its int64 index, the first among equals; each (B, H, W).
-
-    This is `probs.max(1)`, which is five times slower on a CPU.
-    """
-    classes = probs.shape[1]
-    top = probs.amax(1, keepdim=True)
-    from_the_end = torch.arange(classes - 1, -1, -1, dtype=probs.dtype, device=probs.device).view(-1, 1, 1)
-    best = torch.eq(probs, top, out=torch.empty_like(probs)).mul_(from_the_end).amax(1)
-    return top[:, 0], classes - 1 - best.long()
+    """The highest of the probabilities (B, C, H, W) and its int64 index, the first among equals; each (B, H, W)."""
+    if not probs.is_cpu:
+        return probs.amax(1), probs.argmax(1)
+    # A CPU's only vectorised way to an index is its pooling with channels last, so the pixels pose as channels.
+    batch, classes, height, width = probs.shape
+    pixels = probs.contiguous().view(batch, classes, 1, -1).permute(0, 3, 1, 2)
+    top, best = F.max_pool2d(pixels, (classes, 1), return_indices=True)
+    return top.view(batch, height, width), best.view(batch, height, width)
 
 
 def entropy(probs: Tensor) -> Tensor:
@@ -129,28 +131,36 @@ class _ClassTotals:
             assert scores is not None
             batch, classes = scores.shape[:2]
             height, width = self.rows.stop - self.rows.start, self.size[1]
-            self.probs = scores.new_zeros(batch, classes, height, width, dtype=torch.float32)
+            self.probs = fresh((batch, classes, height, width), scores.device).zero_()
             self.entropy = self.probs.new_zeros(batch, height, width)
-            self.bands = list(bands(height, batch * classes * width, scores.device))
+            self.bands = list(bands(height, batch * classes * width // _LARGER_BANDS, scores.device))
         self.count += 1
-        logits = None if sample.logits is None else sample.logits.float()
         for band in self.bands:
             rows = slice(self.rows.start + band.start, self.rows.start + band.stop)
-            if logits is None:
+            if sample.logits is None:
                 probs = sample.probs_at(self.size, rows)
                 self.probs[:, :, band] += probs
                 self.entropy[:, band] += entropy(probs)
             else:
-                self._add_logits(upsample(logits, self.size, rows), band)
+                self._add_softmax(self._bits(sample.logits, rows), band)
 
-    def _add_logits(self, logits: Tensor, band: slice) -> None:
-        """Softmax and entropy, in base 2: that takes one exponential and no logarithm for each value."""
-        below = (logits - logits.amax(1, keepdim=True)).mul_(1 / math.log(2)).clamp_(min=_LEAST_BITS)
-        weights = below.exp2()
+    def _bits(self, logits: Tensor, rows: slice) -> Tensor:
+        """Some rows of the upsampled logits in base 2, each pixel's moved to lie between `_LEAST_BITS` and 0."""
+        band = Band(logits.shape[2], self.size, rows)
+        part = logits[:, :, band.source].float().contiguous()
+        part = (part - part.amax(1, keepdim=True)).mul_(1 / math.log(2))
+        bits = band.resize(part)
+        if part.is_cpu and part.amin() >= _LEAST_BITS:  # interpolation stays within its sources' range
+            return bits
+        return bits.sub_(bits.amax(1, keepdim=True)).clamp_(min=_LEAST_BITS)
+
+    def _add_softmax(self, bits: Tensor, band: slice) -> None:
+        """With its entropy, that takes one exponential and no logarithm for each value."""
+        weights = bits.exp2()
         total = weights.sum(1, keepdim=True)
         self.probs[:, :, band].addcmul_(weights, total.reciprocal())
-        bits = total.log2() - below.mul_(weights).sum(1, keepdim=True) / total
-        self.entropy[:, band].add_(bits[:, 0], alpha=math.log(2))
+        spread = total.log2() - bits.mul_(weights).sum(1, keepdim=True) / total
+        self.entropy[:, band].add_(spread[:, 0].clamp_(min=0), alpha=math.log(2))
 
     def finish(self, temperature: float) -> dict[str, Any]:
         if self.count == 0:

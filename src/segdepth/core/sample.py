@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from segdepth.core.bands import upsample
+from segdepth.core.resizing import upsample
 
 DepthActivation = Literal["none", "relu", "exp"]
 

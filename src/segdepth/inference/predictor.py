@@ -14,6 +14,7 @@ from segdepth.core.calibration import Calibration
 from segdepth.core.devices import choose_device
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
+from segdepth.core.essence import essence
 from segdepth.core.fusion import fuse
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
@@ -172,11 +173,11 @@ def describe(predictor: Predictor) -> dict[str, str]:
     """For results: its `name`, its `method` in words, and a `digest` of all that shapes its answers."""
     models = predictor._models
     methods = ", ".join(dict.fromkeys(model.method for model in models))
-    calibration = predictor._calibration and predictor._calibration.model_dump(exclude_none=True)
+    calibration = predictor._calibration and essence(predictor._calibration)
     members = [
         [
             member.digest(),
-            model.intake.model_dump(),
+            essence(model.intake),
             [model.samples, predictor._seed] if member.architecture.mc_dropout else [],
         ]
         for model in models

@@ -8,7 +8,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from segdepth.core.bands import upsample
+from segdepth.core.resizing import upsample
 from segdepth.core.sample import Sample
 from segdepth.inference.inputs import Inputs
 from segdepth.inference.samplers import Sampler

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from segdepth.models.neck import channels_first, channels_last
 
 
 class Decoder(nn.Module):
@@ -28,14 +31,17 @@ class Decoder(nn.Module):
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
         """Maps (B, channels[i], h, w), finest first, to (B, outputs, h, w) at the finest one's size."""
-        size = features[0].shape[-2:]
-        blocks = self.fuse.weight.split(self.fuse.out_features, dim=1)[::-1]
-        total = None
-        for feature, projection, block in zip(features, self.projections, blocks, strict=True):
-            assert isinstance(projection, nn.Linear)
-            weight, bias = block @ projection.weight, block @ projection.bias
-            part = F.linear(feature.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
+        size, (weights, bias) = features[0].shape[-2:], self.fold()
+        total = channels_first(F.linear(channels_last(features[0]), weights[0], bias))
+        for feature, weight in zip(features[1:], weights[1:], strict=True):
+            part = channels_first(F.linear(channels_last(feature), weight))
             if part.shape[-2:] != size:
                 part = F.interpolate(part, size, mode="bilinear", align_corners=False)
-            total = part if total is None else total + part
+            total = total + part
         return self.output(self.dropout(F.relu(self.norm(total), inplace=True)))
+
+    def fold(self) -> tuple[list[Tensor], Tensor]:
+        """For each stage, finest first, its weight (width, channels[i]); and the bias (width,) of their sum."""
+        blocks = self.fuse.weight.split(self.fuse.out_features, dim=1)[::-1]
+        weights = [block @ layer.weight for block, layer in zip(blocks, self.projections, strict=True)]
+        return weights, self.fuse(torch.cat([layer.get_parameter("bias") for layer in self.projections][::-1]))

@@ -10,17 +10,21 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_BACKBONE_MAPPING, PreTrainedConfig, SegformerConfig, SegformerModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from segdepth.core.digests import tensors_digest
+from segdepth.core.devices import suits_fast_paths
+from segdepth.core.digests import json_digest, tensors_digest
 from segdepth.core.errors import SegdepthError
+from segdepth.core.essence import essence
 from segdepth.core.files import read_json
 from segdepth.core.settings import Settings
 from segdepth.models import hub
+from segdepth.models.fast.mit import has_known_layout, mit_maps
 from segdepth.models.mit import MIT_NAMES, mit_config
 from segdepth.models.preprocessor import Normalisation, read_preprocessor
 
 _DEFAULT_DECODER_WIDTH = 256
 # A published classifier has no norms on its inner stages, so a backbone made from one starts them afresh.
 _STAGE_NORMS = "hidden_states_norms."
+_NOT_SHAPING = ("architectures", "dtype", "id2label", "label2id", "stage_names", "out_features", "out_indices")
 
 
 class Origin(Settings):
@@ -66,6 +70,8 @@ class Encoder(nn.Module):
         """float (B, 3, H, W), RGB from 0 to 1, to maps (B, channels[i], h, w)."""
         pixels = (pixels - self.mean) / self.std
         if isinstance(self.backbone, SegformerModel):
+            if suits_fast_paths(pixels) and has_known_layout(self.backbone):
+                return mit_maps(self.backbone, pixels)
             return list(self.backbone(pixels, output_hidden_states=True).hidden_states)
         return list(self.backbone(pixels).feature_maps)
 
@@ -91,11 +97,13 @@ class Encoder(nn.Module):
         return {on_disk.get(id(tensor), name): tensor for name, tensor in state.items()}
 
     def digest(self) -> str:
-        """Changes with anything that changes the maps."""
-        config = {key: value for key, value in self.backbone.config.to_dict().items() if not key.startswith("_")}
-        config.pop("architectures", None)  # saving fills this in
-        config.pop("dtype", None)
-        return tensors_digest(self.state_dict(), [repr(sorted(config.items())), self.normalisation.model_dump()])
+        """Changes with what changes the maps, but not with the release of transformers or its names for tensors."""
+        config, defaults = self.backbone.config.to_dict(), type(self.backbone.config)().to_dict()
+        shaping = [key for key in config if not key.startswith("_") and key not in _NOT_SHAPING]
+        own = {key: config[key] for key in shaping if config[key] != defaults.get(key)}
+        tensors = [tensor for tensor in self.backbone.state_dict().values() if tensor.is_floating_point()]
+        weights = sorted(tensors_digest({"": tensor}) for tensor in tensors)
+        return json_digest([config["model_type"], own, self.layers, essence(self.normalisation), weights], 64)
 
 
 def create_encoder(name: str, pretrained: bool, layers: Sequence[int] = ()) -> Encoder:

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from segdepth.core.devices import suits_fast_paths
 from segdepth.core.digests import tensors_digest
 from segdepth.core.errors import SegdepthError
+from segdepth.core.essence import essence
 from segdepth.core.limits import MAX_CLASSES
 from segdepth.core.sample import DepthActivation, Sample
 from segdepth.core.settings import Settings, parse
 from segdepth.models.decoder import Decoder
 from segdepth.models.encoder import Encoder, create_encoder
+from segdepth.models.fast.decoder import Decoding, is_pyramid
 from segdepth.models.modes import set_dropout
 from segdepth.models.neck import LightHead, Neck, NeckSettings
 from segdepth.models.smoothing import Smoothing
@@ -81,11 +83,10 @@ class Network(nn.Module):
 
     def decode(self, pixels: Tensor, features: Sequence[Tensor], heads: Iterable[int]) -> Iterator[Sample]:
         """A sample for each of `heads`; what they share is computed once."""
-        shared: Any = self.neck(features) if self.neck else features
-        enlarge = self._enlarger(shared, pixels)
+        run = self._runner(pixels, features)
         for head in heads:
-            logits = enlarge(self.class_heads[head](shared)) if self.class_heads else None
-            depth, variance = enlarge(self.depth_heads[head](shared)).unbind(1) if self.depth_heads else (None, None)
+            logits = run(self.class_heads[head]) if self.class_heads else None
+            depth, variance = run(self.depth_heads[head]).unbind(1) if self.depth_heads else (None, None)
             yield Sample(logits=logits, depth=depth, depth_var=variance, activation=self.activation)
 
     def start_depth_at(self, metres: float) -> None:
@@ -121,7 +122,17 @@ class Network(nn.Module):
         self.load_state_dict(tensors, strict=False)
 
     def digest(self) -> str:
-        return tensors_digest(self.own_state(), [self.encoder.digest(), self.architecture.model_dump()])
+        return tensors_digest(self.own_state(), [self.encoder.digest(), essence(self.architecture)])
+
+    def _runner(self, pixels: Tensor, features: Sequence[Tensor]) -> Callable[[nn.Module], Tensor]:
+        """From a head to its maps (B, outputs, h, w)."""
+        if self.neck:
+            cells = self.neck(features)
+            enlarge = self._enlarger(cells, pixels)
+            return lambda head: enlarge(head(cells))
+        if suits_fast_paths(features[0]) and is_pyramid(features):
+            return Decoding(features)
+        return lambda head: head(features)
 
     def _enlarger(self, cells: Tensor, pixels: Tensor) -> Callable[[Tensor], Tensor]:
         upsampler = self.upsampler

@@ -1,0 +1,111 @@
+"""`Decoder` for any number of heads on one set of features, without a full-size map of its width."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from segdepth.core.bands import bands, fresh
+from segdepth.core.resizing import taps
+from segdepth.models.decoder import Decoder
+from segdepth.models.fast.masks import masks_of
+from segdepth.models.fast.training import normalise_and_score
+from segdepth.models.neck import channels_first, channels_last
+
+# From here on folding is a few percent of a head's work, and not worth memory that grows with the members.
+_MANY_CELLS = 2**16
+
+
+def is_pyramid(features: Sequence[Tensor]) -> bool:
+    """Whether there is anything to upsample."""
+    return features[0].shape[2:].numel() > features[-1].shape[2:].numel()
+
+
+class Decoding:
+    """Treats upsampling as a weighted sum of rows: four for each coarse stage, from one table of all their cells.
+
+    One `embedding_bag` then upsamples and adds all stages, for any run of pixels. Without gradients, a run goes
+    through the whole head while it is in the cache.
+    """
+
+    def __init__(self, features: Sequence[Tensor]) -> None:
+        self.features, self._shape = features, (len(features[0]), *features[0].shape[2:], -1)
+        self._fine, *self._coarse = (channels_last(maps).flatten(0, 2) for maps in features)
+        self._cells, self._weights = _sources(features)
+        self._table: Tensor | None = None
+
+    def __call__(self, head: nn.Module) -> Tensor:
+        """What `head(features)` gives."""
+        assert isinstance(head, Decoder)
+        if head.norm.training == torch.is_grad_enabled():
+            return channels_first((self._train if head.norm.training else self._predict)(head).view(self._shape))
+        return head(self.features)
+
+    def _predict(self, head: Decoder) -> Tensor:
+        (fine, *coarse), bias = _folded(head, keep=len(self._fine) < _MANY_CELLS)
+        counts = [len(cells) for cells in self._coarse]
+        if self._table is None:  # the heads share it, since new memory costs page faults
+            self._table = fresh((sum(counts), len(bias)), bias.device)
+        parts = self._table.split(counts)
+        for cells, weight, part in zip(self._coarse, coarse, parts, strict=True):
+            torch.mm(cells, weight.T, out=part)
+        parts[-1].add_(bias)  # a stage's four weights add up to 1
+        masks, scores = masks_of(head.dropout), self._fine.new_empty(len(self._fine), head.output.out_channels)
+        for run in bands(len(scores), len(bias), scores.device):
+            hidden = self._upsampled(self._table, run).addmm_(self._fine[run], fine.T).relu_()
+            scores[run] = F.linear(masks(hidden), head.output.weight.flatten(1), head.output.bias)
+        return scores
+
+    def _train(self, head: Decoder) -> Tensor:
+        (fine, *coarse), bias = head.fold()
+        parts = [F.linear(cells, weight) for cells, weight in zip(self._coarse, coarse, strict=True)]
+        table = torch.cat([*parts[:-1], parts[-1] + bias])
+        return normalise_and_score(head, self._upsampled(table, slice(None)).addmm_(self._fine, fine.T))
+
+    def _upsampled(self, table: Tensor, run: slice) -> Tensor:
+        return F.embedding_bag(self._cells[run], table, per_sample_weights=self._weights[run], mode="sum")
+
+
+def _sources(features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """For each of the finest maps' N cells, the rows of the table that it mixes and their weights; both (N, k)."""
+    batch, _, height, width = features[0].shape
+    images, cells, weights, start = torch.arange(batch, device="cpu").view(-1, 1, 1, 1, 1), [], [], 0
+    for maps in features[1:]:
+        high, wide = maps.shape[2:]
+        (rows, down), (columns, across) = taps(high, height), taps(wide, width)
+        cells.append((start + (images * high + rows[:, None, :, None]) * wide + columns[:, None]).view(-1, 4))
+        weights.append((down[:, None, :, None] * across[:, None]).view(-1, 4).repeat(batch, 1))
+        start += batch * high * wide
+    return torch.cat(cells, 1), torch.cat(weights, 1)
+
+
+@dataclass(frozen=True)
+class _Fold:
+    fingerprint: Tensor
+    weights: list[Tensor]
+    bias: Tensor
+
+
+_FOLDS: WeakKeyDictionary[Decoder, _Fold] = WeakKeyDictionary()
+
+
+def _folded(head: Decoder, keep: bool) -> tuple[list[Tensor], Tensor]:
+    """`head.fold()` with the BatchNorm in it. What is kept serves until a weight changes."""
+    norm, fingerprint, fold = head.norm, _fingerprint(head), _FOLDS.get(head)
+    if fold is None or not torch.equal(fold.fingerprint, fingerprint):
+        assert norm.running_mean is not None and norm.running_var is not None
+        (weights, bias), scale = head.fold(), norm.weight * (norm.running_var + norm.eps).rsqrt()
+        bias = (bias - norm.running_mean) * scale + norm.bias
+        fold = _Fold(fingerprint, [weight.mul_(scale[:, None]) for weight in weights], bias)
+    if keep:
+        _FOLDS[head] = fold
+    return fold.weights, fold.bias
+
+
+def _fingerprint(head: Decoder) -> Tensor:
+    """Made from the values, since torch's version counters miss changes through `.data` and BatchNorm's own."""
+    tensors = [tensor for tensor in (*head.parameters(), *head.buffers()) if tensor.ndim in (1, 2)]
+    return torch.cat([t if t.ndim == 1 else t @ torch.linspace(1, 2, t.shape[1], device=t.device) for t in tensors])

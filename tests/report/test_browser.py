@@ -8,10 +8,14 @@ from evaluation import scenes
 from report.browser import PROGRAM, Browser
 from report.reading import HOSTILE
 
+from segdepth.core.output import claim
 from segdepth.data.check import open_split
 from segdepth.evaluation.comparison import compare_folders
 from segdepth.evaluation.saved import score_saved
 from segdepth.metrics.settings import Scoring
+from segdepth.report.blocks import Page, Section
+from segdepth.report.page import write_report
+from segdepth.report.table import Column, Measured, Table
 
 pytestmark = pytest.mark.skipif(PROGRAM is None, reason="chromium is not on the PATH")
 
@@ -108,6 +112,15 @@ def test_it_fits_a_phone_works_offline_and_keeps_names_as_text(browser, reports,
     for place in ("th", "svg text", ".key span"):
         assert set(CLASSES) <= set(texts(browser, place))
     assert "<b>&_=1+1" in texts(browser, "option") and not browser.run("document.querySelector('b b, li > b > *')")
+
+
+def test_the_widest_table_of_a_study_fits_a_laptop(browser, tmp_path):
+    titles = ["mIoU", "p(acc|cer)", "p(unc|inacc)", "ECE", "NLL", "AUROC"] * 2
+    columns = [Column("members"), *(Column(title, better="higher", signed=True) for title in titles)]
+    table = Table(columns, [["10", *[Measured(-0.123, interval=(-10.234, -0.012))] * len(titles)]])
+    with claim(tmp_path, "study", {}) as out:
+        browser.open(write_report(Page("", [Section("", [table])]), out), 1366)
+    assert browser.run("{ const it = document.querySelector('.scroll'); it.scrollWidth - it.clientWidth }") == 0
 
 
 def test_a_comparison_switches_to_a_result_without_uncertainty(browser, reports):

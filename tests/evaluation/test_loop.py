@@ -60,7 +60,9 @@ def test_a_stopped_run_resumes_to_the_scores_of_a_scorer(split, tmp_path, monkey
         | {"environment": found["environment"], "data": {"name": "Tiny", "split": "test"}, "timing": {"mean": 1.5}},
     )
     assert {path.name for path in tmp_path.glob("[!.]*")} == {"scores.json", "images.npz", "images.csv"}
+    (tmp_path / "state.npz").touch()  # as a kill just after scores.json leaves it
     assert run(split, Model(dies_after=0), tmp_path) == found == read(tmp_path)
+    assert not (tmp_path / "state.npz").exists()
 
 
 def test_seen_frames_are_counted_once_over_stops_and_no_scene_is_read_again(split, tmp_path, monkeypatch):

@@ -11,8 +11,7 @@ from segdepth.core.domain import check_classes
 from segdepth.core.errors import SegdepthError
 from segdepth.core.output import claim
 from segdepth.core.prediction import Prediction
-from segdepth.core.progress import track
-from segdepth.core.scene import Scene, image_digest
+from segdepth.core.scene import Scene
 from segdepth.data.dataset import Split
 from segdepth.data.shifts import Shift
 from segdepth.evaluation.exhibiting import make_exhibits
@@ -84,11 +83,3 @@ def _recipes(predictor: Predictor) -> dict[str, Any]:
         for number, model in enumerate(models, 1)
         if model.recipe
     }
-
-
-def seen_frames(predictor: Predictor, split: Split) -> dict[str, int]:
-    """How many of the frames served each use, whatever they were called then."""
-    uses = frame_uses([model.frames for model in models_of(predictor)])
-    frames = track(split.frames() if uses else (), "Looking for frames that the model has seen", len(split))
-    found = Counter(uses.get(image_digest(frame.image.read(frame.image.path))) for frame in frames)
-    return {use: count for use, count in found.most_common() if use}

@@ -18,7 +18,6 @@ from segdepth.core.scene import Scene
 from segdepth.core.stopping import Stopped, stop_requested
 from segdepth.data.dataset import Split
 from segdepth.evaluation.environment import describe_environment
-from segdepth.evaluation.identity import claim_settings as claim_settings
 from segdepth.evaluation.state import read_state, write_state
 from segdepth.metrics.checks import check_values
 from segdepth.metrics.estimate import Estimate
@@ -51,8 +50,7 @@ def score_split(
     """
     if out.has(SCORES_FILE):
         log.info("%s is finished already. Pass --overwrite to score again.", out.path)
-    else:
-        score_together(split, lambda scene: [predict(scene)], scoring, {out: extra}, uses)
+    score_together(split, lambda scene: [predict(scene)], scoring, {out: extra}, uses)
     return read_result(out.path).scores
 
 
@@ -89,6 +87,9 @@ def score_together(
     counted = {} if uses is None else {"seen": dict(Counter(seen.values()).most_common())}
     for out, board in boards.items():
         _finish(board, split, out, {**counted, **extras[out]})
+    for out in extras:  # also one that was killed just after it had finished
+        if out.has(_STATE_FILE):
+            out.file(_STATE_FILE).unlink()
 
 
 def _resume(
@@ -109,8 +110,6 @@ def _finish(board: Scoreboard, split: Split, out: OutputFolder, extra: Mapping[s
     result = summarise(board, board.scoring, {frame.id: frame.original or frame.id for frame in split.frames()})
     about = {"data": {"name": split.domain.name, "split": split.name}, "environment": describe_environment(), **extra}
     replace(result, scores=result.scores | to_json(about)).write(out)
-    if out.has(_STATE_FILE):
-        out.file(_STATE_FILE).unlink()
 
 
 def _add(board: Scoreboard, scene: Scene, estimate: Prediction | Estimate) -> None:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import atomic
+from segdepth.core.files import atomic, remove_partial
 from segdepth.core.progress import task
 from segdepth.data.streets.frame import MAX_SIDE, street_scene
 from segdepth.export.check import Runner, mismatch
@@ -46,6 +46,7 @@ def export(
     if _is_done(out, digest, overwrite):
         return False
     try:
+        remove_partial(out)
         with atomic(out) as temporary:
             temporary.touch()  # fails now rather than after the work
             temporary.write_bytes(_checked_content(predictor, graph))

@@ -8,7 +8,7 @@ from segdepth.evaluation.sections.lookup import better
 from segdepth.metrics.settings import TASKS
 from segdepth.report.labels import rule_label
 from segdepth.report.table import Measured
-from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE, STUDENT, SUB_ENSEMBLE
+from segdepth.study.methods import DEEP_ENSEMBLE, SINGLE, STUDENT, SUB_ENSEMBLE
 from segdepth.study.report.checks import Change, Check, Conclusion, Part, expect, gain_of, judge, score_name
 from segdepth.study.report.contrasts import ALL_METHODS, change_in_weather, joint_against_single_task
 from segdepth.study.report.outcomes import Outcomes, Subject

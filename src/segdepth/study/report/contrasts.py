@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from segdepth.study.matrix import DEEP_ENSEMBLE
+from segdepth.study.methods import DEEP_ENSEMBLE
 from segdepth.study.plan import Kind
 from segdepth.study.report.outcomes import Outcomes, Subject
 from segdepth.study.report.readings import Reading

@@ -4,7 +4,7 @@ from segdepth.evaluation.sections.lookup import column, label
 from segdepth.report.blocks import Block, Details
 from segdepth.report.chart import Chart, Panel, Series
 from segdepth.report.table import Column, Table
-from segdepth.study.matrix import DEEP_ENSEMBLE
+from segdepth.study.methods import DEEP_ENSEMBLE
 from segdepth.study.report.outcomes import Outcomes
 from segdepth.study.report.quoting import Quoting
 from segdepth.study.report.score_keys import ECE, triple

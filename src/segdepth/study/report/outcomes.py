@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from segdepth.core.files import check_format, read_json
+from segdepth.core.files import read_versioned_json
 from segdepth.metrics.results import Result, read_result
 from segdepth.metrics.rows import Array
 from segdepth.report.exhibits import Exhibit, stored_exhibits
 from segdepth.study.jobs import TIME_FILE, TIME_FORMAT, Job, Pictures, Score, Time
-from segdepth.study.matrix import CLEAR, DEEP_ENSEMBLE, SINGLE, Condition, Method
+from segdepth.study.matrix import CLEAR, Condition
+from segdepth.study.methods import DEEP_ENSEMBLE, SINGLE, Method
 from segdepth.study.plan import Kind
 from segdepth.study.records import Records
 from segdepth.study.report.readings import Reading
@@ -106,10 +107,7 @@ class Outcomes:
         """The content of time.json; empty if there is none."""
         for job in self._done:
             if isinstance(job, Time) and (job.entry.kind, job.entry.method) == (subject.kind, subject.method):
-                file = self.study.out / job.name / TIME_FILE
-                content = read_json(file)
-                check_format(content.get("format"), TIME_FORMAT, file)
-                return content
+                return read_versioned_json(self.study.out / job.name / TIME_FILE, TIME_FORMAT)
         return {}
 
     def exhibits(self) -> dict[Subject, list[Exhibit]]:

@@ -19,7 +19,8 @@ from segdepth.report.page import write_report
 from segdepth.report.table import Column, Row, Table
 from segdepth.study.jobs import Job
 from segdepth.study.listing import list_jobs
-from segdepth.study.matrix import CLEAR, DEEP_ENSEMBLE, SINGLE
+from segdepth.study.matrix import CLEAR
+from segdepth.study.methods import DEEP_ENSEMBLE, SINGLE
 from segdepth.study.opening import claim_study
 from segdepth.study.records import Records
 from segdepth.study.report.checks import checks_table

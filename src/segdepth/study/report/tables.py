@@ -10,7 +10,7 @@ from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Details
 from segdepth.report.labels import TASK_LABELS, rule_label
 from segdepth.report.table import Column, Heading, Measured, Quoted, Row, Table, Value
-from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE
+from segdepth.study.methods import DEEP_ENSEMBLE, SINGLE
 from segdepth.study.report.contrasts import joint_against_single_task
 from segdepth.study.report.outcomes import Outcomes, Subject
 from segdepth.study.report.quoting import Quoting

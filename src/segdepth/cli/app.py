@@ -5,7 +5,7 @@ import gc
 import logging
 import re
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -28,6 +28,7 @@ from segdepth.cli import (
 )
 from segdepth.cli.memory import reuse_freed_memory
 from segdepth.core.errors import SegdepthError
+from segdepth.core.files import explain
 from segdepth.core.progress import watching
 
 app = typer.Typer(
@@ -77,13 +78,18 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with watching(console.show_progress):
             app(arguments, prog_name="segdepth")
-    except (SegdepthError, OSError) as error:
-        console.remark(f"Error: {error}", "red")
-        sys.exit(1)
+    except SegdepthError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(explain(error))
     except (MemoryError, RuntimeError) as error:
         if not re.search("out of memory|can't allocate memory", str(error)) and not isinstance(error, MemoryError):
             raise
-        console.remark("Error: Out of memory. Use smaller images or, in training, --set accumulate=2.", "red")
-        sys.exit(1)
+        _fail("Out of memory. Use smaller images or, in training, --set accumulate=2.")
     finally:
         logger.removeHandler(handler)
+
+
+def _fail(message: str) -> NoReturn:
+    console.remark(f"Error: {message}", "red")
+    sys.exit(1)

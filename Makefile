@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test
+.PHONY: install demo bench lint test
 
 install: .venv/.installed
 
@@ -12,6 +12,9 @@ install: .venv/.installed
 
 demo: install
 	$(BIN)/segdepth demo --out runs/demo
+
+bench: install
+	$(BIN)/python -m benchmarks.speed
 
 lint: install
 	$(BIN)/ruff check .

@@ -10,10 +10,10 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 from segdepth import SegdepthError
-from segdepth.core import fusion, limits
-from segdepth.core.resizing import upsample
+from segdepth.core import bands, fusion, limits
 from segdepth.core.calibration import Calibration
 from segdepth.core.fusion import fuse
+from segdepth.core.resizing import upsample
 from segdepth.core.sample import Sample
 
 MAPS = ("labels", "probs", "entropy", "entropy_epistemic", "depth", "depth_var", "depth_var_epistemic")
@@ -116,3 +116,14 @@ def test_one_pass_gives_the_fusion_of_each_number_of_samples():
     for count, grown in zip((1, 2, 5), list(fusion.fuse_growing(iter(samples), (9, 13), {1, 2, 5})), strict=True):
         expected = fuse(samples[:count], (9, 13))
         assert all(torch.equal(getattr(grown, name), getattr(expected, name)) for name in MAPS)
+
+
+@pytest.mark.parametrize("spread", [1, 10, 1000])
+@pytest.mark.parametrize("rows_a_band", [1, 7, 100])
+def test_neighbours_that_disagree_by_any_amount_are_fused_exactly(monkeypatch, spread, rows_a_band):
+    size, samples = (19, 30), [Sample(logits=spread * sample.logits) for sample in draws(2)]
+    monkeypatch.setattr(bands, "_CPU_VALUES", rows_a_band * 4 * 30)
+    probs = np.stack([softmax(enlarged(sample.logits, size), axis=1) for sample in samples])
+    fused, tolerance = fuse(samples, size), max(2e-5, 1e-6 * spread)
+    np.testing.assert_allclose(fused.probs, probs.mean(0), atol=tolerance)
+    np.testing.assert_allclose(fused.entropy_aleatoric, entropy(probs, axis=2).mean(0), atol=tolerance)

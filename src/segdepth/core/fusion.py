@@ -142,7 +142,9 @@ class _ClassTotals:
                 self.probs[:, :, band] += probs
                 self.entropy[:, band] += entropy(probs)
             else:
-                self._add_softmax(self._bits(sample.logits, rows), band)
+                weights, factor, nats = _softmax(self._bits(sample.logits, rows))
+                self.probs[:, :, band].addcmul_(weights, factor)
+                self.entropy[:, band] += nats
 
     def _bits(self, logits: Tensor, rows: slice) -> Tensor:
         """Some rows of the upsampled logits in base 2, each pixel's moved to lie between `_LEAST_BITS` and 0."""
@@ -152,15 +154,7 @@ class _ClassTotals:
         bits = band.resize(part)
         if part.is_cpu and part.amin() >= _LEAST_BITS:  # interpolation stays within its sources' range
             return bits
-        return bits.sub_(bits.amax(1, keepdim=True)).clamp_(min=_LEAST_BITS)
-
-    def _add_softmax(self, bits: Tensor, band: slice) -> None:
-        """With its entropy, that takes one exponential and no logarithm for each value."""
-        weights = bits.exp2()
-        total = weights.sum(1, keepdim=True)
-        self.probs[:, :, band].addcmul_(weights, total.reciprocal())
-        spread = total.log2() - bits.mul_(weights).sum(1, keepdim=True) / total
-        self.entropy[:, band].add_(spread[:, 0].clamp_(min=0), alpha=math.log(2))
+        return _lowered(bits)
 
     def finish(self, temperature: float) -> dict[str, Any]:
         if self.count == 0:
@@ -176,10 +170,26 @@ class _ClassTotals:
                 total[:, band] = fused
             if temperature != 1:
                 share = epistemic[:, band] / total[:, band].clamp(min=_TINY)
-                total[:, band] = entropy(probs.copy_(temper(probs, temperature)))
+                weights, factor, total[:, band] = _softmax(_lowered(probs.clamp(min=_TINY).log2_().div_(temperature)))
+                torch.mul(weights, factor, out=probs)
                 epistemic[:, band] = share.clamp_(max=1) * total[:, band]
             labels[:, band] = top_class(probs)[1]
         return {"labels": labels, "entropy": total, "entropy_epistemic": epistemic, "_probs": self.probs.detach}
+
+
+def _lowered(bits: Tensor) -> Tensor:
+    return bits.sub_(bits.amax(1, keepdim=True)).clamp_(min=_LEAST_BITS)
+
+
+def _softmax(bits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Uses up logits in base 2, (B, C, H, W) from `_LEAST_BITS` to 0, at one exponential and no logarithm each.
+
+    Gives weights (B, C, H, W), the factor (B, 1, H, W) that makes them probabilities, and their entropy (B, H, W).
+    """
+    weights = bits.exp2()
+    total = weights.sum(1, keepdim=True)
+    spread = total.log2() - bits.mul_(weights).sum(1, keepdim=True) / total
+    return weights, total.reciprocal(), spread[:, 0].clamp_(min=0).mul_(math.log(2))
 
 
 class _DepthTotals:

@@ -44,4 +44,4 @@ class Decoder(nn.Module):
         """For each stage, finest first, its weight (width, channels[i]); and the bias (width,) of their sum."""
         blocks = self.fuse.weight.split(self.fuse.out_features, dim=1)[::-1]
         weights = [block @ layer.weight for block, layer in zip(blocks, self.projections, strict=True)]
-        return weights, self.fuse(torch.cat([layer.get_parameter("bias") for layer in self.projections][::-1]))
+        return weights, self.fuse(torch.cat([layer.get_parameter("bias") for layer in reversed(self.projections)]))

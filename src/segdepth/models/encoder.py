@@ -10,14 +10,13 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_BACKBONE_MAPPING, PreTrainedConfig, SegformerConfig, SegformerModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from segdepth.core.devices import suits_fast_paths
 from segdepth.core.digests import json_digest, tensors_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.essence import essence
 from segdepth.core.files import read_json
 from segdepth.core.settings import Settings
 from segdepth.models import hub
-from segdepth.models.fast.mit import has_known_layout, mit_maps
+from segdepth.models.fast.mit import mit_maps, takes_fast_path
 from segdepth.models.mit import MIT_NAMES, mit_config
 from segdepth.models.preprocessor import Normalisation, read_preprocessor
 
@@ -70,7 +69,7 @@ class Encoder(nn.Module):
         """float (B, 3, H, W), RGB from 0 to 1, to maps (B, channels[i], h, w)."""
         pixels = (pixels - self.mean) / self.std
         if isinstance(self.backbone, SegformerModel):
-            if suits_fast_paths(pixels) and has_known_layout(self.backbone):
+            if takes_fast_path(self.backbone, pixels):
                 return mit_maps(self.backbone, pixels)
             return list(self.backbone(pixels, output_hidden_states=True).hidden_states)
         return list(self.backbone(pixels).feature_maps)

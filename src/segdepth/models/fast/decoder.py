@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from segdepth.core.bands import bands, fresh
 from segdepth.core.resizing import taps
 from segdepth.models.decoder import Decoder
+from segdepth.models.fast.hooks import has_hooks
 from segdepth.models.fast.masks import masks_of
 from segdepth.models.fast.training import normalise_and_score
 from segdepth.models.neck import channels_first, channels_last
@@ -40,9 +41,9 @@ class Decoding:
     def __call__(self, head: nn.Module) -> Tensor:
         """What `head(features)` gives."""
         assert isinstance(head, Decoder)
-        if head.norm.training == torch.is_grad_enabled():
-            return channels_first((self._train if head.norm.training else self._predict)(head).view(self._shape))
-        return head(self.features)
+        if head.norm.training != torch.is_grad_enabled() or has_hooks(head):  # neither plain training nor predicting
+            return head(self.features)
+        return channels_first((self._train if head.norm.training else self._predict)(head).view(self._shape))
 
     def _predict(self, head: Decoder) -> Tensor:
         (fine, *coarse), bias = _folded(head, keep=len(self._fine) < _MANY_CELLS)

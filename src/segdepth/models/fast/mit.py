@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from segdepth.core.bands import bands
+from segdepth.core.devices import suits_fast_paths
+from segdepth.models.fast.hooks import has_hooks
 from segdepth.models.fast.masks import Masks, masks_of
 from segdepth.models.neck import channels_first, channels_last
 
@@ -21,8 +23,12 @@ _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 _FEED_BANDS = 4
 
 
-def has_known_layout(backbone: Any) -> bool:
-    """False if a release of transformers has rearranged its modules. Its own `forward` then has to serve."""
+def takes_fast_path(backbone: Any, pixels: Tensor) -> bool:
+    return suits_fast_paths(pixels) and _has_known_layout(backbone) and not has_hooks(backbone)
+
+
+def _has_known_layout(backbone: Any) -> bool:
+    """False if a release of transformers has rearranged its modules."""
     blocks = [block for stage in getattr(backbone, "stages", ()) for block in getattr(stage, "blocks", ())]
     return bool(blocks) and _parts(blocks[0]) == _BLOCK and _parts(blocks[0].attention) >= _ATTENTION
 
@@ -61,7 +67,7 @@ def _attend(attention: Any, cells: Tensor) -> Tensor:
 
 def _attend_with_dropout(queries: Tensor, keys: Tensor, values: Tensor, masks: Masks) -> Tensor:
     """torch has no fused attention with dropout for a CPU, and would hold every weight at once."""
-    if torch.is_grad_enabled():
+    if queries.requires_grad:
         return masks((queries @ keys).softmax(-1)) @ values
     mixed = torch.empty_like(queries)
     for head in product(*map(range, queries.shape[:2])):
@@ -74,7 +80,7 @@ def _feed(mlp: Any, cells: Tensor) -> Tensor:
     def finish(hidden: Tensor, rows: slice, masks: Masks) -> Tensor:
         return mlp.fc2(masks(mlp.activation_fn(_convolve(mlp.dwconv.dwconv, hidden)[:, rows])))
 
-    if torch.is_grad_enabled():
+    if cells.requires_grad:
         # The maps after the convolution are nearly half of what a step would keep, and are cheap to make again.
         whole = slice(None)
         return checkpoint(lambda x: finish(x, whole, masks_of(mlp.dropout)), mlp.fc1(cells), use_reentrant=False)

@@ -1,0 +1,72 @@
+"""Times segdepth in turns with a baseline of stock parts, prints the table and writes it as JSON.
+
+python -m benchmarks.speed --only passes step
+"""
+
+import argparse
+import statistics
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from segdepth.core.devices import choose_device
+from segdepth.core.files import write_json
+from segdepth.evaluation.environment import describe_environment
+
+from . import commands, inference, training
+from .measuring import Row, best_product_rate
+from .setting import Setting
+
+FORMAT = 1
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(inference.passes, inference.members, inference.dropout, training.step),
+        *(commands.scores, inference.memory, commands.predict, commands.start),
+    )
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=Path("runs/bench.json"))
+    parser.add_argument("--small", action="store_true", help="tiny sizes, only to see that everything runs")
+    options = parser.parse_args(arguments)
+    setting = Setting(choose_device(options.device), options.rounds)
+    if options.small:
+        setting = replace(setting, encoder="mit-b0", size=(64, 96), large=(96, 128), count=2)
+    torch.backends.cudnn.allow_tf32 = False  # float32 on both sides
+
+    rate, rows = best_product_rate(setting.device), []
+    results = {"format": FORMAT, **asdict(setting), "device": str(setting.device)}
+    results |= {"environment": describe_environment(), "product_gigaflops_per_second": rate, "rows": rows}
+    print(f"{setting.encoder} on {setting.device}, {torch.get_num_threads()} threads, {rate:.0f} GFLOP/s at best\n")
+    print("| work | median | range | target | ours | baseline | of the best rate |\n" + "|---" * 7 + "|")
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for name in options.only:
+        for row in PARTS[name](setting):
+            print(_line(row, rate), flush=True)
+            rows.append(asdict(row) | {"median": row.median, "met": row.median <= row.target})
+            write_json(options.out, results)
+    print(f"\nWrote {options.out}")
+
+
+def _line(row: Row, rate: float) -> str:
+    ours, baseline = (values and statistics.median(values) for values in (row.ours, row.baseline))
+    cells = [
+        row.work,
+        f"{row.median:.2f}",
+        f"{min(row.figures):.2f} to {max(row.figures):.2f}" if len(row.figures) > 1 else "",
+        f"{row.target:.2f}" + ("" if row.median <= row.target else " MISSED"),
+        *(f"{value:.2f} {row.unit}" if value else "" for value in (ours, baseline)),
+        f"{row.details['gigaflops'] / ours / rate:.0%}" if "gigaflops" in row.details else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+if __name__ == "__main__":
+    main()

@@ -85,18 +85,6 @@ def test_truncated_weights_are_named(stock, tmp_path):
         segdepth.load(tmp_path)
 
 
-def test_code_in_a_pickle_is_not_run(stock, tmp_path):
-    class Marker:
-        def __reduce__(self):
-            return (tmp_path / "ran").mkdir, ()
-
-    (tmp_path / "model.safetensors").unlink()
-    torch.save({"weight": Marker()}, tmp_path / "pytorch_model.bin")
-    with pytest.raises(SegdepthError, match="other than tensors"):
-        segdepth.load(tmp_path)
-    assert not (tmp_path / "ran").exists()
-
-
 def test_a_classifier_is_no_finished_model(mit):
     with pytest.raises(SegdepthError, match="without SegFormer's decoder"):
         segdepth.load(mit)

@@ -118,3 +118,22 @@ def test_an_encoder_from_the_hub_is_stored_by_its_name_and_hash(tmp_path, monkey
     monkeypatch.setenv("SEGDEPTH_ENCODER", str(tmp_path / "published"))
     change(tmp_path / "published/config.json", num_attention_heads=4)  # the stored configuration holds
     assert read_members(folder.path, 1)[0].digest() == network.digest()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "values", "message"),
+    [
+        ("model.json", {"samples": 10**9}, "samples = 1000000000"),
+        ("model.json", {"depth_range": [5, 1]}, r"depth_range = \[5.0, 1.0\]"),
+        ("model.json", {"recipe": {"epochs": [float("nan")]}}, "recipe.*finite number"),
+        ("member-0.json", {"architecture": {"classes": 9, "depth": True, "neck": {"width": 4096}}}, "far larger"),
+        ("encoder-*/config.json", {"mlp_ratios": [10**9] * 4}, "far larger network than its weights"),
+        ("encoder-*/config.json", {"depths": [9000] * 4}, "far larger network than its weights"),
+        ("encoder-*/config.json", {"depths": [10**9] * 4}, "the limit is 100,000"),
+        ("encoder-*/config.json", {"strides": [10**9] * 4}, "cannot be built from its settings"),
+    ],
+)
+def test_settings_that_make_no_sense_are_refused_before_they_cost_anything(model, pattern, values, message):
+    change(next(model.glob(pattern)), **values)
+    with pytest.raises(SegdepthError, match=message):
+        segdepth.load(model)

@@ -4,6 +4,7 @@ from segdepth.core.errors import SegdepthError
 
 MAX_PIXELS = 150_000_000
 MAX_CLASSES = 4096
+MAX_SAMPLES = 10_000  # of MC dropout, for each member
 MAX_PROBABILITIES = 2**30  # classes × pixels of one full probability map: 4 GiB of float32
 
 

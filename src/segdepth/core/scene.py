@@ -34,7 +34,12 @@ class Scene:
 
 def valid_depth(depth: Tensor, depth_range: tuple[float, float]) -> Tensor:
     """bool, shaped as `depth` (metres): finite, positive and inside the range, ends included."""
-    return torch.isfinite(depth) & (depth > 0) & (depth >= depth_range[0]) & (depth <= depth_range[1])
+    depth = depth if depth.is_floating_point() else depth.float()
+    limits = torch.finfo(depth.dtype)
+    least, greatest = max(depth_range[0], limits.tiny), min(depth_range[1], limits.max)
+    if least > greatest:
+        return torch.zeros_like(depth, dtype=torch.bool)
+    return depth.clamp(least, greatest) == depth  # one comparison, since each is slow on a CPU; NaN equals nothing
 
 
 def nearest(old: int, new: int, device: torch.device | None = None) -> Tensor:

@@ -88,7 +88,7 @@ def _index(folder: Path) -> dict[str, list[Path]]:
     """The .npz files below a folder, under each tail of their relative paths; "/" starts a whole path."""
     index: dict[str, list[Path]] = {}
     for path in folder.rglob("*"):
-        if path.suffix.lower() == ".npz":
+        if path.suffix.lower() == ".npz" and path.is_file():
             parts = ("", *path.relative_to(folder).with_suffix("").parts)
             if not any(part.startswith(".") for part in parts[:-1]):
                 for start in range(len(parts)):

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ConfigDict, Field
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import check_format, read_json, write_json
+from segdepth.core.files import read_versioned_json, write_json
 from segdepth.core.output import OutputFolder
 from segdepth.core.progress import track
 from segdepth.core.settings import Record, Settings, parse
@@ -93,8 +93,7 @@ class Index:
 
 
 def _read_tables(file: Path) -> tuple[dict[str, dict[str, Any]], dict[str, dict[str, Any]]]:
-    content = read_json(file)
-    check_format(content.get("format"), FORMAT, file)
+    content = read_versioned_json(file, FORMAT)
     damaged = SegdepthError(f"{file} is damaged. Delete it, and the images are predicted again.")
     try:
         tables = parse(_Tables, content, file)

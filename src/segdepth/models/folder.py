@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, model_validator
-from safetensors.torch import save
 
 from segdepth.core.calibration import Calibration
 from segdepth.core.digests import tensors_digest
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import atomic, check_format, read_json, write_json
+from segdepth.core.files import read_versioned_json, write_json
+from segdepth.core.limits import MAX_SAMPLES
 from segdepth.core.output import OutputFolder
 from segdepth.core.reference import Reference
-from segdepth.core.settings import Settings, parse
+from segdepth.core.settings import Record, Settings, parse
 from segdepth.models import hub
 from segdepth.models.bundle import bundled_models
 from segdepth.models.intake import Intake
-from segdepth.models.members import read_members
+from segdepth.models.members import read_members, write_tensors
 from segdepth.models.model import Frames, Model
 from segdepth.models.segformer import read_segformer
 
@@ -36,18 +36,21 @@ class StoredModel(Settings):
     format: int
     method: str
     members: int = Field(ge=1)
-    samples: int = Field(ge=1)
+    samples: int = Field(ge=1, le=MAX_SAMPLES)
     intake: Intake
     calibration: Calibration | None
     dataset: str
     classes: tuple[str, ...]
     colours: tuple[tuple[Byte, Byte, Byte], ...]
     depth_range: tuple[float, float | None] | None
-    recipe: dict[str, Any]
+    recipe: Record
     frames: Frames
 
     @model_validator(mode="after")
-    def _colours_fit(self) -> "StoredModel":
+    def _parts_fit(self) -> "StoredModel":
+        near, far = self.depth_range or (0, None)
+        if not 0 <= near < (math.inf if far is None else far):
+            raise ValueError(f"depth_range = {[near, far]} is not [nearest, farthest] in metres, from 0 up")
         if self.colours and len(self.colours) != len(self.classes):
             raise ValueError(f"there are {len(self.classes)} classes but {len(self.colours)} colours")
         return self
@@ -95,16 +98,13 @@ def finish_model(folder: OutputFolder, model: Model, recipe: Mapping[str, Any]) 
     )
     if model.calibration and model.calibration.familiarity:
         assert model.reference is not None
-        with atomic(folder.file(REFERENCE_FILE)) as temporary:
-            temporary.write_bytes(save({name: each.cpu().contiguous() for name, each in vars(model.reference).items()}))
+        write_tensors(folder.file(REFERENCE_FILE), vars(model.reference))
     write_json(folder.file(MODEL_FILE), stored.model_dump())
 
 
 def _read_model(path: Path) -> Model:
     file = path / MODEL_FILE
-    content = read_json(file)
-    check_format(content.get("format"), FORMAT, file)
-    stored = parse(StoredModel, content, file)
+    stored = parse(StoredModel, read_versioned_json(file, FORMAT), file)
     members = read_members(path, stored.members)
     for index, member in enumerate(members):
         if (member.architecture.classes, member.architecture.depth) != (len(stored.classes), bool(stored.depth_range)):
@@ -112,15 +112,17 @@ def _read_model(path: Path) -> Model:
     return Model(
         *(path.resolve().name, members, stored.domain, stored.intake, stored.samples, stored.frames),
         calibration=stored.calibration,
-        reference=_read_reference(path / REFERENCE_FILE, stored.calibration),
+        reference=_read_reference(path / REFERENCE_FILE, stored.calibration, members[0].encoder.channels[0]),
         recipe=stored.recipe,
     )
 
 
-def _read_reference(file: Path, calibration: Calibration | None) -> Reference | None:
+def _read_reference(file: Path, calibration: Calibration | None, channels: int) -> Reference | None:
     if calibration is None or calibration.familiarity is None:
         return None
     tensors = hub.read_weights(file)
-    if tensors_digest(tensors) != calibration.familiarity.sha256:
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    fits = shapes == {"mean": (channels,), "whitening": (channels, channels)}
+    if not fits or tensors_digest(tensors) != calibration.familiarity.sha256:
         raise SegdepthError(f"{file} does not belong to the {MODEL_FILE} beside it. Restore the folder.")
     return Reference(**tensors)

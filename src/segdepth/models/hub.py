@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,26 +17,31 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import SegdepthError, first_line
 from segdepth.core.files import read_json
+from segdepth.models.building import building_for, try_out
 
 log = logging.getLogger(__name__)
 
 CONFIG = "config.json"
 PREPROCESSOR = "preprocessor_config.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json")
+# The first would make transformers fetch code or read weights from another file; the rest is for us to decide.
+_IGNORED_KEYS = "_implementation|auto_map|quantization_config|transformers_weights|return_dict|stage_names"
+# By a part of their keys, the numbers that take time or memory before there is a weight to compare them with.
+_LIMITS = {"depth|layers|blocks|stages|num_labels": 100_000, "decoder_hidden_size": 8192}
 
 
 def is_hub_name(name: str) -> bool:
     """Whether `name` reads as owner/model and not as a path on this machine."""
     looks_like = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
-    return bool(looks_like) and not Path(name).exists()
+    return bool(looks_like) and not os.path.exists(name)  # noqa: PTH110 (any length)
 
 
 def locate(name: str) -> Path:
     """The folder of a checkpoint. One from the hub is downloaded once, and found without a network afterwards."""
     if not is_hub_name(name):
-        if not (Path(name) / CONFIG).is_file():
+        if not os.path.isfile(Path(name) / CONFIG):  # noqa: PTH113 (any length)
             raise SegdepthError(f"{name} is no folder with a {CONFIG}, and no hub name of the form owner/model.")
         return Path(name)
     if name.startswith("nvidia/"):
@@ -53,7 +59,7 @@ def locate(name: str) -> Path:
             return cached
         raise SegdepthError(
             f"{name} is no folder here, and it could not be downloaded from the Hugging Face hub "
-            f"({_first_line(error)}). Check the name and the network, or name a folder with its files."
+            f"({first_line(error)}). Check the name and the network, or name a folder with its files."
         ) from error
 
 
@@ -66,12 +72,13 @@ def parse_config(content: dict[str, Any], source: object) -> PreTrainedConfig:
     kind = content.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise SegdepthError(f"{source} has the model_type {kind!r}, which transformers does not know.")
-    # These would make transformers fetch a kernel from the hub, or read weights from another file.
-    kept = {key: value for key, value in content.items() if not re.search("_implementation|transformers_weights", key)}
+    kept = {key: value for key, value in content.items() if not re.search(_IGNORED_KEYS, key)}
+    for key, value in kept.items():
+        _check_limit(key, value, source)
     try:
         return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(kept))
     except Exception as error:  # each architecture validates in its own way
-        raise SegdepthError(f"{source} is not a valid configuration: {_first_line(error)}.") from error
+        raise SegdepthError(f"{source} is not a valid configuration: {first_line(error)}.") from error
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -89,7 +96,7 @@ def read_weights(file: Path) -> dict[str, Tensor]:
         raise SegdepthError(
             f"{file} is missing, cut short, or holds something other than tensors. Copy or download it again."
         ) from error
-    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+    if not isinstance(tensors, dict) or not all(isinstance(k, str) and _is_plain(v) for k, v in tensors.items()):
         raise SegdepthError(f"{file} holds something other than named tensors. Save it with save_pretrained.")
     return tensors
 
@@ -101,25 +108,27 @@ def instantiate(
 
     A missing tensor is an error, unless its name starts with `fresh`.
     """
-    try:
-        with quiet():
-            model, report = kind.from_pretrained(
-                None,
-                config=config,
-                state_dict=tensors,
-                dtype=torch.float32,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
-    except Exception as error:  # each architecture fails in its own way on sizes that make no sense
-        raise SegdepthError(f"{source} cannot be built from its {CONFIG}: {_first_line(error)}.") from error
+    with building_for(tensors, source), quiet():
+        model, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+        _check_report(report, source, fresh)
+        try_out(model, config)
+    return model
+
+
+def _check_report(report: dict[str, Any], source: object, fresh: str) -> None:
     missing = sorted(name for name in report["missing_keys"] if not (fresh and name.startswith(fresh)))
     if missing:
         raise SegdepthError(f"{source} lacks {len(missing)} of its tensors, such as {missing[0]}. Restore its weights.")
     if report["mismatched_keys"]:
         name, found, expected = min(report["mismatched_keys"])
         raise SegdepthError(f"In {source}, {name} has the shape {list(found)}, but {CONFIG} implies {list(expected)}.")
-    return model
 
 
 @contextmanager
@@ -135,6 +144,20 @@ def quiet() -> Iterator[None]:
         switches.set_verbosity(verbosity)
         if bars:
             switches.enable_progress_bar()
+
+
+def _check_limit(key: str, value: object, source: object) -> None:
+    numbers = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, int)]
+    for keys, limit in _LIMITS.items():
+        if re.search(keys, key) and sum(map(abs, numbers)) > limit:
+            raise SegdepthError(f"{source} has {key} = {value!r:.40}, and the limit is {limit:,}. Restore the file.")
+
+
+def _is_plain(tensor: object) -> bool:
+    """Real numbers that are all in the file. A pickle can also hold sparse tensors, or repeat one value without end."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
+        return False
+    return not tensor.is_complex() and tensor.nbytes <= tensor.untyped_storage().nbytes()
 
 
 def _download(name: str) -> Path:
@@ -165,7 +188,3 @@ def _weight_files(folder: Path) -> list[Path]:
         return [file] if file else []
     shards = read_json(file).get("weight_map")
     return sorted({folder / Path(str(name)).name for name in shards.values()}) if isinstance(shards, dict) else []
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")[:200]

@@ -1,20 +1,21 @@
 """One member of a model folder on disk: member-N.json, member-N.safetensors, and its encoder."""
 
 import os
-import shutil
-import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 import torch
 from pydantic import Field
 from safetensors.torch import save
+from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import atomic, read_json, write_json
+from segdepth.core.files import atomic, read_json, write_json, write_text
 from segdepth.core.output import OutputFolder
 from segdepth.core.settings import Settings, parse
 from segdepth.models import hub
+from segdepth.models.building import building_for
 from segdepth.models.encoder import Encoder, Origin, read_encoder, restore_encoder
 from segdepth.models.network import Architecture, Network
 from segdepth.models.preprocessor import Normalisation
@@ -49,11 +50,17 @@ def write_member(folder: OutputFolder, index: int, network: Network) -> None:
         normalisation=encoder.normalisation,
         frozen=encoder.frozen,
     )
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in network.own_state().items()}
-    with atomic(folder.file(f"member-{index}.safetensors")) as temporary:
-        temporary.write_bytes(save(tensors))
+    write_tensors(folder.file(f"member-{index}.safetensors"), network.own_state())
     member = StoredMember(encoder=stored, architecture=network.architecture)
     write_json(folder.file(f"member-{index}.json"), member.model_dump())
+
+
+def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    with atomic(file) as temporary:
+        # Through a Python file, a full disk is an OSError like any other.
+        temporary.write_bytes(
+            save({name: each.detach().cpu().contiguous() for name, each in tensors.items()}, metadata)
+        )
 
 
 def read_members(path: Path, count: int) -> tuple[Network, ...]:
@@ -67,12 +74,20 @@ def read_members(path: Path, count: int) -> tuple[Network, ...]:
         encoder = frozen.get(key) or _read_encoder(path, member.encoder)
         if encoder.frozen:
             frozen[key] = encoder
-        with torch.random.fork_rng(devices=[]):  # opening a model must not move the caller's random state
-            network = Network(encoder, member.architecture)
         weights = file.with_suffix(".safetensors")
-        network.load_own_state(hub.read_weights(weights), weights)
-        networks.append(network.eval())
+        networks.append(restore_network(encoder, member.architecture, hub.read_weights(weights), weights))
     return tuple(networks)
+
+
+def restore_network(
+    encoder: Encoder, architecture: Architecture, tensors: Mapping[str, Tensor], source: object
+) -> Network:
+    """In evaluation mode, with `tensors` for all but the encoder."""
+    # Opening a model must not move the caller's random state.
+    with building_for(tensors, source), torch.random.fork_rng(devices=[]):
+        network = Network(encoder, architecture)
+    network.load_own_state(tensors, source)
+    return network.eval()
 
 
 def first_encoder(path: Path) -> str:
@@ -83,13 +98,10 @@ def first_encoder(path: Path) -> str:
 
 
 def _write_encoder(folder: OutputFolder, encoder: Encoder) -> str:
-    # transformers writes the names that the hub's files have, and converts from those in every later release.
+    # As save_pretrained would: under the names of the hub's files, which every later release of transformers reads.
     name = f"encoder-{encoder.digest()[:12]}"
-    with tempfile.TemporaryDirectory() as saved, hub.quiet():
-        encoder.backbone.save_pretrained(saved)
-        for file in sorted(Path(saved).iterdir()):
-            with atomic(folder.file(f"{name}/{file.name}")) as temporary:
-                shutil.copyfile(file, temporary)
+    write_tensors(folder.file(f"{name}/model.safetensors"), encoder.state_on_disk(), {"format": "pt"})
+    write_text(folder.file(f"{name}/{hub.CONFIG}"), encoder.backbone.config.to_json_string())
     return name
 
 

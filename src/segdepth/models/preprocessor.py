@@ -10,6 +10,10 @@ from segdepth.core.files import read_json
 from segdepth.core.settings import Settings, parse
 from segdepth.models.hub import PREPROCESSOR
 
+# Far beyond any real value, and near enough to 1 that what is derived from them is finite in float32.
+_Mean = Annotated[float, Field(ge=-1e6, le=1e6)]
+_Scale = Annotated[float, Field(ge=1e-6, le=1e6)]
+
 
 class Normalisation(Settings):
     """Per channel, for RGB values from 0 to 1. The defaults are ImageNet's."""
@@ -24,10 +28,10 @@ class Preprocessor(Settings):
     model_config = ConfigDict(extra="ignore")
 
     do_rescale: bool = True
-    rescale_factor: PositiveFloat = 1 / 255
+    rescale_factor: _Scale = 1 / 255
     do_normalize: bool = True
-    image_mean: float | tuple[float, float, float] = Normalisation().mean
-    image_std: PositiveFloat | tuple[PositiveFloat, PositiveFloat, PositiveFloat] = Normalisation().std
+    image_mean: _Mean | tuple[_Mean, _Mean, _Mean] = Normalisation().mean
+    image_std: _Scale | tuple[_Scale, _Scale, _Scale] = Normalisation().std
     do_resize: bool = True
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | dict[str, PositiveInt | None] = 512
     resample: Annotated[int, Field(ge=0, le=5)] = 2

@@ -13,8 +13,9 @@ from segdepth.core.settings import parse
 from segdepth.models import hub
 from segdepth.models.encoder import Encoder
 from segdepth.models.intake import Intake
+from segdepth.models.members import restore_network
 from segdepth.models.model import Model
-from segdepth.models.network import Architecture, Network
+from segdepth.models.network import Architecture
 from segdepth.models.preprocessor import Preprocessor, read_preprocessor
 
 _DECODER = "decode_head."
@@ -34,15 +35,15 @@ def read_segformer(folder: Path, name: str) -> Model:
             "Train with it as a recipe's encoder, or save your model's predictions and use `segdepth score`."
         )
     names: dict[Any, str] = config.id2label or {}
-    classes = tuple(str(names.get(index, index)) for index in range(len(names)))
+    classes = tuple(str(names.get(index, index)).encode(errors="replace").decode() for index in range(len(names)))
     if len(classes) < 2:
         raise SegdepthError(f"{name} has one output with a sigmoid, and segdepth needs a score for each class.")
     config.reshape_last_stage = True
     preprocessor = read_preprocessor(folder)
     encoder = Encoder(hub.instantiate(SegformerModel, config, tensors, name), preprocessor.normalisation)
-    network = Network(encoder, parse(Architecture, {"classes": len(classes), "depth": False}, name))
-    network.load_own_state(_decoder_tensors(tensors), name)
-    return Model(name, (network.eval(),), Domain("", classes), _intake(preprocessor, folder / hub.PREPROCESSOR))
+    architecture = parse(Architecture, {"classes": len(classes), "depth": False}, name)
+    network = restore_network(encoder, architecture, _decoder_tensors(tensors), name)
+    return Model(name, (network,), Domain("", classes), _intake(preprocessor, folder / hub.PREPROCESSOR))
 
 
 def _decoder_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

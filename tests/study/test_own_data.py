@@ -8,6 +8,7 @@ from data import builders
 from study.stand_ins import command
 
 from segdepth.report.table import Heading, Quoted
+from segdepth.study.opening import open_study
 
 BRIEF = ["methods.mc_dropout=[]", "methods.heads=0", "methods.members=2", "methods.curve=[]", "training.epochs=1"]
 
@@ -52,6 +53,18 @@ def test_a_mistake_names_the_plans_key(brief, cli, tmp_path):
         ended = cli(*command(data, [*brief, "data.test=val", change], tmp_path / "out"))
         assert ended.code == 1 and message in ended.err and not (tmp_path / "out").exists()
     assert "too good" in cli(*command(data, [*brief, "data.test=train"], tmp_path / "out", "--only=nothing")).err
+
+
+def test_rain_and_its_clear_rows_keep_the_same_scenes(tmp_path):
+    builders.cityscapes_frame(tmp_path, "aachen_000000_000019", "train")
+    for number in range(5):
+        scene = builders.cityscapes_frame(tmp_path, frame := f"lindau_00000{number}_000019")
+        for level in builders.RAIN.values():
+            for pattern in (1, 2):
+                builders.weather(tmp_path, f"{frame}_leftImg8bit_rain_{level}_pattern_{pattern}", scene)
+    study = open_study("paper-cityscapes", tmp_path, tmp_path / "out", ["rain.every=2"], "cpu")
+    rain = [study.sources.test(each).split for each in study.matrix.conditions() if each.weather == "rain"]
+    assert ["".join(id[12] for id in split.ids) for split in rain] == ["024", *["002244"] * 3]
 
 
 def test_the_papers_plan_takes_fog_and_rain_as_they_are_downloaded(brief, cli, tables, tmp_path):

@@ -30,7 +30,7 @@ def unmeasured(monkeypatch):
 
 def ran(ended):
     assert ended.code == 0, ended.err
-    return {line.removeprefix("Running ") for line in ended.err.splitlines() if line.startswith("Running ")}
+    return {line.split()[1] for line in ended.err.splitlines() if line.startswith("Running ")}
 
 
 def files(folder):

@@ -171,9 +171,10 @@ def test_fog_may_lie_in_a_folder_of_its_own_and_is_checked_first(again, streets,
     assert scores(study.out / f"{ENSEMBLE}-fog-test")["depth"]["images"] == 3
 
 
-def test_a_folder_with_other_files_is_refused(data, changes, cli, tmp_path):
+@pytest.mark.parametrize("more", [(), ("--dry-run",)])
+def test_a_folder_with_other_files_is_refused(data, changes, cli, tmp_path, more):
     (tmp_path / "notes.txt").write_text("mine")
-    assert "already holds other files" in cli(*command(data, changes, tmp_path)).err
+    assert "already holds other files" in cli(*command(data, changes, tmp_path, *more)).err
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
 

@@ -1,10 +1,13 @@
 """Necks on a frozen encoder, trained from cached features."""
 
+import ctypes
+
 import pytest
 import tiny
 import torch
 
 import segdepth
+from segdepth.core import stopping
 from segdepth.data.dataset import Split
 from segdepth.inference.cache import list_cache
 from segdepth.models.encoder import Encoder
@@ -67,6 +70,19 @@ def test_a_killed_run_with_muon_ends_with_the_same_weights(run, monkeypatch):
         patch.setattr(loop.State, "save", save_and_die)
         run("killed", "members=1")
     assert run("killed", "members=1").members[0].digest() == whole.members[0].digest()
+
+
+def test_a_request_to_stop_ends_the_filling_only_if_it_got_further(run, encoded, monkeypatch, tmp_path):
+    monkeypatch.setattr(stopping, "_flag", ctypes.c_bool(True))
+    for cached in (1, 2):
+        with pytest.raises(stopping.Stopped, match="Caching was stopped"):
+            run("a")
+        assert [stock.images for stock in list_cache()] == [cached]
+    stopping._flag.value = False
+    run("b", "members=1", "calibrate=false")
+    stopping._flag.value = True
+    with pytest.raises(stopping.Stopped, match="after step 1 "):
+        run("a")
 
 
 def test_mc_dropout_says_that_the_encoder_does_not_drop(run):

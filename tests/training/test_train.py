@@ -14,7 +14,8 @@ from segdepth.data.layouts import open_dataset
 from segdepth.models.folder import open_model
 from segdepth.models.network import Network
 from segdepth.training import checkpoint, loop, objective
-from segdepth.training.recipe_files import read_recipe
+from segdepth.training.recipe import Recipe
+from segdepth.training.recipe_files import read_recipe, recipe_content
 from segdepth.training.train import train
 
 
@@ -103,6 +104,28 @@ def test_a_changed_recipe_or_dataset_is_refused_with_the_difference(run, streets
     assert len(logged(tmp_path / "a")) == 9
 
 
+def test_an_encoders_folder_counts_by_its_content(run, mit, tmp_path):
+    run("a", "epochs=1")
+    moved = shutil.copytree(mit, tmp_path / "moved")
+    run("a", "epochs=1", f"encoder={moved}")
+    (moved / "config.json").write_text((moved / "config.json").read_text().replace('"gelu"', '"relu"'))
+    with pytest.raises(SegdepthError, match="encoder was 'a folder with the digest"):
+        run("a", "epochs=1", f"encoder={moved}")
+
+
+def test_without_a_crop_it_has_the_shape_of_the_frames(streets, mit, tmp_path):
+    content = recipe_content("tiny") | {"encoder": str(mit), "epochs": 1, "augment": {}}
+    train(Recipe(**content | {"input": {"mode": "resize", "size": [64, 32]}}), streets, tmp_path)
+    assert open_model(tmp_path).recipe["augment"]["crop"] == [32, 64]
+
+
+def test_too_few_calibration_frames_are_named_before_the_first_step(run, stop_at, caplog):
+    stop_at(1)
+    with pytest.raises(KeyboardInterrupt):
+        run("a", "calibrate=true", "holdout.calibration=2")
+    assert "--set holdout.calibration=19" in caplog.text
+
+
 def test_members_differ_and_the_first_is_the_single_model(run):
     single, pair = run("single", "workers=1"), run("pair", "members=2")
     torch.testing.assert_close(weights(single)[0], weights(pair)[0], atol=0, rtol=0)
@@ -110,7 +133,8 @@ def test_members_differ_and_the_first_is_the_single_model(run):
     assert torch.cosine_similarity(first.flatten(), second.flatten(), dim=0).abs() < 0.3
 
 
-def test_the_best_weights_on_the_validation_frames_are_kept(run, monkeypatch):
+def test_the_best_weights_on_the_validation_frames_are_kept(run, monkeypatch, caplog):
+    caplog.set_level("INFO", "segdepth")
     seen = []
 
     def validate(network, *_):
@@ -120,6 +144,7 @@ def test_the_best_weights_on_the_validation_frames_are_kept(run, monkeypatch):
     monkeypatch.setattr(loop, "validate", validate)
     model = run("a", "epochs=3", "holdout.validation=2", "validate_every=1", "keep=best")
     torch.testing.assert_close(weights(model)[0], seen[1], atol=0, rtol=0)
+    assert "keeps epoch 2: mIoU 0.500 on 2 validation frames" in caplog.text
 
 
 def test_the_model_records_which_frames_went_where(run, streets):

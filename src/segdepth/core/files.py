@@ -95,7 +95,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:  # a plain ValueError for a number of thousands of digits
         hint = " Write a path with / or in 'single quotes'." if "\\" in text else ""
         raise SegdepthError(f"{path} is not valid TOML: {error}.{hint}") from error
 

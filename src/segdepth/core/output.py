@@ -95,7 +95,8 @@ def check_claim(path: Path, command: str, settings: Mapping[str, Any], *, overwr
 def require_apart(out: Path, inputs: Iterable[str | Path]) -> None:
     """Refuses an `out` that is or holds a folder that the command reads: --overwrite could remove its files."""
     for source in inputs:
-        if source and Path(source).is_dir() and Path(source).resolve().is_relative_to(out.resolve()):
+        is_folder = os.path.isdir(source)  # noqa: PTH112 (any length)
+        if is_folder and Path(source).resolve().is_relative_to(out.resolve()):
             raise SegdepthError(f"{source} is read from --out {out}, where it could be lost. Choose another --out.")
 
 

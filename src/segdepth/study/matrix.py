@@ -8,12 +8,7 @@ from typing import Any
 from segdepth.core.digests import json_digest
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.study.methods import DEEP_ENSEMBLE as DEEP_ENSEMBLE
-from segdepth.study.methods import SINGLE as SINGLE
-from segdepth.study.methods import STUDENT as STUDENT
-from segdepth.study.methods import SUB_ENSEMBLE as SUB_ENSEMBLE
-from segdepth.study.methods import Method as Method
-from segdepth.study.methods import methods_of, single_task_members
+from segdepth.study.methods import DEEP_ENSEMBLE, SINGLE, Method, methods_of, single_task_members
 from segdepth.study.plan import MAX_MEMBERS, Kind, Plan, Weather
 from segdepth.training.tasks import tasks_of
 

@@ -1,5 +1,6 @@
 """From a command's arguments to a study, its folder and its jobs."""
 
+import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,7 +31,8 @@ def open_study(plan_name: str, data: Path | None, out: Path, changes: Sequence[s
         raise SegdepthError(f"The plan {plan_name} names no dataset. Pass --data, or set data.folder in the plan.")
     study = Study(plan, recipe, Path(data or plan.data.folder or out / STREETS).resolve(), out.resolve(), device)
     datasets = map(Path, filter(None, ("" if study.generates_data else study.data, plan.fog.folder, plan.rain.folder)))
-    require_apart(out, [recipe.init, recipe.encoder, *(each.parent if each.is_file() else each for each in datasets)])
+    folders = [each.parent if os.path.isfile(each) else each for each in datasets]  # noqa: PTH113 (any length)
+    require_apart(out, [recipe.init, recipe.encoder, *folders])
     return study
 
 

@@ -23,7 +23,7 @@ _TEXTS = (*_PATHS, "data.train", "data.test", "fog.clear", "rain.clear", "slurm.
 
 def read_plan(name: str | Path, changes: Sequence[str] = ()) -> tuple[Plan, Recipe]:
     """The plan, and its recipe with the changes under [training]. All paths in them are absolute."""
-    file = Path(name) if Path(name).is_file() else shipped_plans().get(str(name))
+    file = Path(name) if os.path.isfile(name) else shipped_plans().get(str(name))  # noqa: PTH113 (any length)
     if file is None:
         raise SegdepthError(f"The plan {name} is no file. Name a TOML file, or one of: {', '.join(shipped_plans())}.")
     content = read_toml(file)

@@ -30,7 +30,7 @@ def run_here(study: Study, jobs: Sequence[Job]) -> None:
     while left:
         before = len(left)
         for job in ready_jobs(records, left):
-            if run_job(study, job):
+            if run_job(study, job, f" ({len(jobs) - len(left) + 1} of {len(jobs)})"):
                 left.remove(job)
         if len(left) == before:
             if awaited != (awaited := left[0]):
@@ -56,7 +56,7 @@ def forget_ended(records: Records, jobs: Sequence[Job]) -> None:
             records.tickets.remove(job.name)
 
 
-def run_job(study: Study, job: Job) -> bool:
+def run_job(study: Study, job: Job, count: str = "") -> bool:
     """False if another process is running it. A failure is recorded and logged.
 
     Only `Stopped` is raised, and an OSError of the study's disk, on which every other job would fail too.
@@ -64,6 +64,7 @@ def run_job(study: Study, job: Job) -> bool:
     records = Records(study)
     with hold(records.file(job, "lock")) as lease:
         if lease and not records.is_done(job) and all(map(records.is_done, job.needs)):
+            log.info("Running %s%s", job.name, count)
             _run(study, job, records, lease)
     return lease is not None
 
@@ -96,7 +97,6 @@ def _run(study: Study, job: Job, records: Records, lease: Lease) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
         shelf.rename(folder)
 
-    log.info("Running %s", job.name)
     began, outcome = time.monotonic(), {}
     try:
         job.run(study, folder)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,6 +12,7 @@ from lightning_fabric.plugins import Precision
 from torch import Tensor
 from torch.optim import Optimizer
 
+from segdepth.core.digests import tensors_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import atomic, check_format
 from segdepth.models.network import Network
@@ -76,17 +78,20 @@ class State:
             "kept": self.kept,
         }
         with atomic(file) as temporary, temporary.open("wb") as stream:
-            _save(content, stream)
+            _save(content | {"digest": _digest(content)}, stream)
         self._due = time.monotonic() + max(MIN_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
 
     def restore(self, file: Path) -> None:
         remedy = "Delete it to train this member from its start."
+        damaged = f"{file} is damaged, or is no checkpoint. {remedy}"
         try:
             content = torch.load(file, "cpu", weights_only=True)
-            found = content["format"]
+            found, is_whole = content["format"], content.pop("digest", None) == _digest(content)
         except Exception as error:  # a damaged pickle can raise almost anything
-            raise SegdepthError(f"{file} is damaged, or is no checkpoint. {remedy}") from error
+            raise SegdepthError(damaged) from error
         check_format(found, FORMAT, file)
+        if not is_whole:
+            raise SegdepthError(damaged)
         try:
             self._restore(content)
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -102,6 +107,21 @@ class State:
             self.precision.load_state_dict(content["scaler"])
         self.step, self.best_score, self.best = int(content["step"]), float(content["best_score"]), content["best"]
         self.kept = dict(content["kept"])
+
+
+def _digest(content: dict[str, Any]) -> str:
+    """torch.load would not notice a changed byte in a tensor."""
+    values = dict(_leaves(content))
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    return tensors_digest(tensors, {name: repr(value) for name, value in values.items() if name not in tensors})
+
+
+def _leaves(content: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in content.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _save(content: dict[str, Any], stream: BinaryIO) -> None:

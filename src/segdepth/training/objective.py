@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from segdepth.core.resizing import upsample
 from segdepth.core.errors import SegdepthError
+from segdepth.core.resizing import upsample
 from segdepth.core.sample import Sample
 from segdepth.core.scene import VOID
 from segdepth.inference.cache import FeatureCache

@@ -1,5 +1,6 @@
 """Recipes from TOML files, by path or by the name of one in the package, with changes from the command line."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ def read_recipe(name: str | Path, changes: Sequence[str] = ()) -> Recipe:
 
 def recipe_content(name: str | Path) -> dict[str, Any]:
     """The keys of a file, unchecked."""
-    file = Path(name) if Path(name).is_file() else shipped_recipes().get(str(name))
+    file = Path(name) if os.path.isfile(name) else shipped_recipes().get(str(name))  # noqa: PTH113 (any length)
     if file is None:
         raise SegdepthError(
             f"The recipe {name} is no file. Name a TOML file, or one of: {', '.join(shipped_recipes())}."
@@ -42,4 +43,5 @@ def apply_changes(content: dict[str, Any], changes: Sequence[str], source: objec
 def _beside(file: Path, name: str) -> str:
     """A path in a recipe is looked for beside the recipe first, and may be written with backslashes."""
     name = name.replace("\\", "/")
-    return str((file.parent / name).resolve()) if (file.parent / name).is_dir() else name
+    path = file.parent / name
+    return str(path.resolve()) if os.path.isdir(path) else name  # noqa: PTH112 (any length)

@@ -14,7 +14,7 @@ from segdepth.core.devices import choose_device
 from segdepth.core.files import write_json
 from segdepth.evaluation.environment import describe_environment
 
-from . import commands, inference, training
+from . import commands, engines, inference, training
 from .measuring import Row, best_product_rate
 from .setting import Setting
 
@@ -23,14 +23,14 @@ PARTS = {
     part.__name__: part
     for part in (
         *(inference.passes, inference.members, inference.dropout, training.step),
-        *(commands.scores, inference.memory, commands.predict, commands.start),
+        *(commands.scores, inference.memory, commands.predict, commands.start, engines.engines),
     )
 }
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=[name for name in PARTS if name != "engines"])
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("runs/bench.json"))
@@ -50,7 +50,7 @@ def main(arguments: list[str] | None = None) -> None:
     for name in options.only:
         for row in PARTS[name](setting):
             print(_line(row, rate), flush=True)
-            rows.append(asdict(row) | {"median": row.median, "met": row.median <= row.target})
+            rows.append(asdict(row) | {"median": row.median})
             write_json(options.out, results)
     print(f"\nWrote {options.out}")
 
@@ -61,7 +61,7 @@ def _line(row: Row, rate: float) -> str:
         row.work,
         f"{row.median:.2f}",
         f"{min(row.figures):.2f} to {max(row.figures):.2f}" if len(row.figures) > 1 else "",
-        f"{row.target:.2f}" + ("" if row.median <= row.target else " MISSED"),
+        f"{row.target:.2f}{' MISSED' * (row.median > row.target)}" if row.target else "",
         *(f"{value:.2f} {row.unit}" if value else "" for value in (ours, baseline)),
         f"{row.details['gigaflops'] / ours / rate:.0%}" if "gigaflops" in row.details else "",
     ]

@@ -22,7 +22,7 @@ class Row:
     """`ours` and `baseline` hold one figure for each round. Without a baseline, the target is in `unit`."""
 
     work: str
-    target: float
+    target: float | None
     unit: str
     ours: list[float]
     baseline: list[float] | None = None

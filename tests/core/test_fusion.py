@@ -105,10 +105,10 @@ def test_a_prediction_can_be_pickled():
 def test_a_band_equals_those_rows_of_the_whole(height, width, tall, wide, data):
     start = data.draw(st.integers(0, tall - 1))
     rows = slice(start, data.draw(st.integers(start + 1, tall)))
-    maps = torch.randn(1, 2, height, width, generator=torch.Generator().manual_seed(0))
-    np.testing.assert_allclose(
-        upsample(maps, (tall, wide), rows), enlarged(maps, (tall, wide))[..., rows, :], atol=2e-5
-    )
+    maps = torch.randn(2, 3, height, width, generator=torch.Generator().manual_seed(0))
+    for given_maps in (maps, maps.to(memory_format=torch.channels_last), maps.double()):  # the last as on a GPU
+        band = upsample(given_maps, (tall, wide), rows)
+        np.testing.assert_allclose(band, enlarged(maps, (tall, wide))[..., rows, :], atol=2e-5)
 
 
 def test_one_pass_gives_the_fusion_of_each_number_of_samples():

@@ -73,3 +73,9 @@ def test_the_seed_and_the_number_of_samples_are_followed(mit):
 def test_a_rate_of_0_is_refused(mit):
     with pytest.raises(SegdepthError, match=r"dropout rate .* is 0"):
         Predictor(tiny.network(mit), samples=10)
+
+
+@pytest.mark.parametrize("samples", [0, 2.5, 10_001])
+def test_a_count_that_no_model_could_store_is_refused(mit, samples):
+    with pytest.raises(SegdepthError, match="a whole number from 1 to 10,000"):
+        Predictor(tiny.network(mit, mc_dropout=0.2), samples=samples)

@@ -16,6 +16,7 @@ from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.essence import essence
 from segdepth.core.fusion import fuse
+from segdepth.core.limits import MAX_SAMPLES
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
 from segdepth.core.seeding import derive_seed
@@ -191,8 +192,8 @@ def describe(predictor: Predictor) -> dict[str, str]:
 
 
 def _check_samples(samples: object, models: Sequence[Model]) -> None:
-    if not isinstance(samples, int) or samples < 1:
-        raise SegdepthError(f"samples = {samples!r}: give a whole number from 1.")
+    if not isinstance(samples, int) or not 1 <= samples <= MAX_SAMPLES:
+        raise SegdepthError(f"samples = {samples!r}: give a whole number from 1 to {MAX_SAMPLES:,}.")
     if not any(member.architecture.mc_dropout for model in models for member in model.members):
         raise SegdepthError(
             f"samples = {samples} asks for MC dropout, but the dropout rate of {models[0].name} is 0, "

@@ -21,9 +21,9 @@ from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import TASKS
 from segdepth.metrics.summary import to_json
 from segdepth.report.exhibits import stored_exhibits
+from segdepth.report.labels import LABELS
 
 FORMAT = 1
-_POOLED_ONLY = ("ace", "smece", "calibration_error", "auroc", "aupr", "aurc")  # not to be had from the rows
 _TRUTH_ROUNDING = 1e-6
 
 
@@ -100,7 +100,8 @@ def _values(result: Result, rows: Rows, task: str, protocol: str) -> tuple[dict[
     """The scores that are defined, and the replicates of those that have any."""
     scoring, reported = result.scoring.under(protocol), result.scores[task]
     values = {name: each[0] for name, each in headline_scores(rows, Pool.whole(len(rows.ids)), scoring, task).items()}
-    values = to_json(values) | {name: reported.get(name) for name in _POOLED_ONLY}
+    # Some, such as AUROC, are not to be had from the rows.
+    values = to_json(values) | {name: reported.get(name) for name in LABELS if name not in values}
     defined = {name: value for name, value in values.items() if value is not None}
     return defined, replicates(rows, scoring, task, reported.get("auroc"))
 

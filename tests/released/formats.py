@@ -1,0 +1,77 @@
+"""Every format that segdepth writes, and where a file of each kind keeps its number."""
+
+import csv
+import json
+import re
+from pkgutil import resolve_name
+
+import numpy as np
+import onnx
+import torch
+from PIL import Image
+
+# The constant with each format's number, and a file of an edition that has the format.
+FORMATS = {
+    "ledger": ("core.output:FORMAT", "results/evaluated/.segdepth"),
+    "dataset.toml": ("data.description:FORMAT", "streets/dataset.toml"),
+    "generated dataset": ("data.streets.writing:FORMAT", "streets/generated.json"),
+    "recipe": ("training.recipe:FORMAT", "recipe.toml"),
+    "model": ("models.folder:FORMAT", "models/ensemble/model.json"),
+    "checkpoint": ("training.checkpoint:FORMAT", "unfinished/models/heads/checkpoint-0.pt"),
+    "training log": ("training.log:FORMAT", "models/heads/log.csv"),
+    "cached features": ("inference.cache:FORMAT", "cache/features/*/about.json"),
+    "cached answers": ("training.distillation.cache:FORMAT", None),  # the number is part of the folder's name
+    "predictions.json": ("inference.index:FORMAT", "predictions/predictions.json"),
+    "map": ("inference.maps:FORMAT", "predictions/*.png"),
+    "saved prediction": ("core.arrays:FORMAT", "predictions/*.npz"),
+    "result": ("metrics.results:FORMAT", "results/evaluated/scores.json"),
+    "state of scoring": ("evaluation.state:FORMAT", "unfinished/results/evaluated/state.npz"),
+    "exhibits": ("report.exhibits:FORMAT", "results/evaluated/exhibits.npz"),
+    "comparison": ("evaluation.comparison:FORMAT", "comparison/comparison.json"),
+    "table": ("core.spreadsheet:FORMAT", "comparison/comparison.csv"),
+    "LaTeX table": ("report.table_files:FORMAT", "results/scored/tables/*.tex"),
+    "report": ("report.page:FORMAT", "results/scored/report.html"),
+    "ONNX file": ("export.metadata:FORMAT", "model.onnx"),
+    "plan": ("study.plan:FORMAT", "plan.toml"),
+    "job": ("study.records:FORMAT", "study/jobs/models/seed-0/joint-member-01.json"),
+    "lease": ("study.lease:FORMAT", "study/jobs/models/seed-0/joint-member-01.lease/1"),
+    "running command": ("study.presence:FORMAT", None),  # it exists only while the command runs
+    "ticket": ("study.cluster.tickets:FORMAT", "study/jobs/models/seed-0/joint-member-01.ticket"),
+    "time": ("study.jobs:TIME_FORMAT", "study/times/seed-0/joint-single/time.json"),
+}
+_IN_TEXT = r'("format": |^format = |table, format |"segdepth-format" content=")(\d+)'
+
+
+def current_numbers():
+    return {name: resolve_name(f"segdepth.{constant}") for name, (constant, _) in FORMATS.items()}
+
+
+def number_in(file):
+    """Read without segdepth."""
+    if file.suffix == ".npz":
+        return int(np.load(file)["format"])
+    if file.suffix == ".pt":
+        return torch.load(file, weights_only=True)["format"]
+    if file.suffix == ".png":
+        return int(Image.open(file).info["segdepth format"])
+    if file.suffix == ".onnx":
+        return next(json.loads(entry.value) for entry in onnx.load(file).metadata_props if entry.key == "format")
+    text = file.read_text(encoding="utf-8")
+    if file.suffix == ".csv":
+        return int(next(csv.DictReader(text.splitlines()))["format"])
+    return int(re.search(_IN_TEXT, text, re.MULTILINE)[2])
+
+
+def renumber(file, number):
+    """Makes a file of a format that segdepth reads look like a later release's."""
+    if file.suffix == ".npz":
+        np.savez(file, **dict(np.load(file)) | {"format": number})
+    elif file.suffix == ".pt":
+        torch.save(torch.load(file, weights_only=True) | {"format": number}, file)
+    elif file.suffix == ".onnx":
+        model = onnx.load(file)
+        next(entry for entry in model.metadata_props if entry.key == "format").value = str(number)
+        onnx.save(model, file)
+    else:
+        text = re.sub(_IN_TEXT, rf"\g<1>{number}", file.read_text(encoding="utf-8"), count=1, flags=re.MULTILINE)
+        file.write_text(text, encoding="utf-8")

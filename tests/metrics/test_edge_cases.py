@@ -15,7 +15,7 @@ from pytest import approx
 
 import segdepth.metrics.scorer
 from segdepth import Scorer
-from segdepth.core import fusion
+from segdepth.core import bands, fusion
 
 
 def binary(confidence, right):
@@ -211,6 +211,7 @@ def test_large_probabilities_never_exist_whole(monkeypatch, samples):
     batch = {"logits": logits, "labels": torch.arange(64 * 96).view(1, 64, 96) % 300}
     expected = scores(batch, classes=300, scores=["nll", "miou"])
     monkeypatch.setattr(fusion, "_MAX_RUNNING_TOTAL", 2**20)
+    monkeypatch.setattr(bands, "_CPU_VALUES", 2**16)
     with LargestTensor() as largest:
         assert_same(scores(batch, classes=300, scores=["nll", "miou"]), expected, 1e-6)
     assert 0 < largest.values < 300 * 64 * 96 / 3

@@ -39,11 +39,11 @@ def test_order_batch_size_and_merging_change_nothing(order, cuts, merging, named
 def test_a_histogram_depends_on_its_values_alone_and_keeps_their_order(groups):
     whole, stepwise, merged = FineHistogram(), FineHistogram(), FineHistogram()
     everything = torch.tensor([value for group in groups for value in group])
-    whole.add(everything, everything > everything.median())
+    whole.add(everything, everything[everything > everything.median()])
     for values in map(torch.tensor, groups):
         alone = FineHistogram()
         for histogram in (alone, stepwise):
-            histogram.add(values, values > everything.median())
+            histogram.add(values, values[values > everything.median()])
         merged.absorb(alone.span, *alone.filled())
     keys, counts = whole.filled()
     for other in (stepwise, merged):

@@ -13,11 +13,11 @@ from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.measures import depth_uncertainty
 from segdepth.metrics.pixels import VALUES_PER_PIXEL, select
 from segdepth.metrics.rows import Row
-from segdepth.metrics.score import Counts, count_scores, finish_row
+from segdepth.metrics.score import Counts, count_scores, finish_scores
 from segdepth.metrics.scores.ause import AUSE, count_ause
-from segdepth.metrics.scores.errors import count_errors
+from segdepth.metrics.scores.basics import count_errors
 from segdepth.metrics.settings import Scoring
-from segdepth.metrics.tally import Tally
+from segdepth.metrics.tally import Tally, to_row
 from segdepth.metrics.verdicts import Verdicts
 
 _EIGEN_SIZE, _EIGEN_WINDOW = (480, 640), (slice(45, 471), slice(41, 601))
@@ -55,7 +55,6 @@ def count_depth(
         pixels = DepthPixels(
             select(depth[rows], counted), select(truth[rows], counted), select(factors, counted), variance
         )
-        _count_truth(pixels, counts)
         count_errors(pixels, counts)
         count_scores(scores, pixels, counts)
 
@@ -65,7 +64,8 @@ def count_depth(
         verdicts = Verdicts(depth_uncertainty(tally.basis.measure, replace(estimate, **maps)), valid, wrong).levelled(0)
         if AUSE in scores:
             count_ause(verdicts, (depth - truth).abs_(), counts)
-    return finish_row(scores, counts), verdicts
+    finish_scores(scores, counts)
+    return to_row(**counts.row), verdicts
 
 
 def fails_delta1(depth: Tensor, truth: Tensor) -> Tensor:
@@ -75,8 +75,3 @@ def fails_delta1(depth: Tensor, truth: Tensor) -> Tensor:
 
 def _is_depth_map(key: str, value: object) -> bool:
     return key.startswith("depth") and value is not None
-
-
-def _count_truth(pixels: DepthPixels, counts: Counts) -> None:
-    counts.add("pixels", torch.full((), len(pixels.truth), device=counts.device))
-    counts.add("truth", pixels.exact_truth.sum())

@@ -7,10 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from segdepth.core.bands import bands, upsample
+from segdepth.core.bands import upsample
 from segdepth.core.fusion import fuse
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
+from segdepth.metrics.pixels import class_parts
 
 Size = tuple[int, int]
 PLAIN_MAPS = ("entropy_epistemic", "depth_var_epistemic", "class_uncertainty", "depth_uncertainty")
@@ -76,7 +77,7 @@ def _sample(key: str, scores: Tensor) -> Sample:
 
 def _strips(key: str, scores: Tensor, size: Size) -> Iterator[Tensor]:
     small = None if scores.shape[-2:] == size else _sample(key, scores)
-    for rows in bands(size[0], scores.shape[1] * size[1], scores.device):
+    for rows in class_parts(scores.shape[1], size, scores.device):
         if small is None:
             yield _sample(key, scores[:, :, rows]).probs_at((rows.stop - rows.start, size[1]))[0]
         else:

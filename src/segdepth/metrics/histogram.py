@@ -28,10 +28,10 @@ class FineHistogram:
     def __init__(self) -> None:
         self.span: tuple[int, int] | None = None  # the least and the greatest key
         self._shift, self._first, self._knee = 0, 0, 0  # keys from the knee upwards are not merged
-        self._counts = torch.zeros(0, 2, dtype=torch.int64, device="cpu")
+        self._counts = torch.zeros(2, 0, dtype=torch.int64, device="cpu")  # all pixels, and the wrong ones
 
-    def add(self, uncertainty: Tensor, wrong: Tensor) -> None:
-        """Counts pixels by their float32 (N,) uncertainty and their bool (N,) verdict."""
+    def add(self, uncertainty: Tensor, of_wrong: Tensor) -> None:
+        """Counts pixels by their float32 (N,) uncertainty. `of_wrong` (M,) repeats the values of the wrong ones."""
         if len(uncertainty) == 0:
             return
         extremes = torch.stack(uncertainty.aminmax())
@@ -40,14 +40,17 @@ class FineHistogram:
         low, high = _keys(extremes).tolist()
         self._counts = self._counts.to(uncertainty.device)
         self._cover(low, high)
-        for values, verdicts in pieces(uncertainty, wrong):
-            add_at(self._counts, verdicts.view(torch.uint8).int().add_(self._bins(_keys(values)), alpha=2))
+        for (values,) in pieces(uncertainty):
+            add_at(self._counts[0], self._bins(_keys(values)))
+        for (values,) in pieces(of_wrong):
+            add_at(self._counts[1], self._bins(_keys(values)))
 
     def filled(self) -> tuple[Tensor, Tensor]:
         """The bins in use, ascending: their least keys, int64 (N,), and their right and wrong pixels, int64 (N, 2)."""
-        used = (self._counts[:, 0] | self._counts[:, 1]).nonzero()[:, 0]
+        used = self._counts[0].nonzero()[:, 0]
+        pixels, wrong = (counts.index_select(0, used) for counts in self._counts)
         merged = used.clamp(max=(self._knee >> self._shift) - self._first)
-        return (merged + self._first) * 2**self._shift + (used - merged), self._counts[used]
+        return (merged + self._first) * 2**self._shift + (used - merged), torch.stack([pixels - wrong, wrong], 1)
 
     def absorb(self, span: tuple[int, int], keys: Tensor, counts: Tensor) -> None:
         """Adds what another histogram, with that span, gave as `filled`."""
@@ -61,15 +64,17 @@ class FineHistogram:
         shift = next(shift for shift in range(32) if (high >> shift) - (low >> shift) < _MAX_BINS)
         knee = (high - _EXACT_KEYS) // _WIDEST_BIN * _WIDEST_BIN
         first = min(low, knee) >> shift
-        if (shift, first, knee) != (self._shift, self._first, self._knee) or len(self._counts) == 0:
+        if (shift, first, knee) != (self._shift, self._first, self._knee) or self._counts.numel() == 0:
             earlier = self.filled()
             self._shift, self._first, self._knee = shift, first, knee
-            self._counts = self._counts.new_zeros((knee >> shift) - first + _EXACT_KEYS + _WIDEST_BIN, 2)
+            self._counts = self._counts.new_zeros(2, (knee >> shift) - first + _EXACT_KEYS + _WIDEST_BIN)
             self._put(*earlier)
 
     def _put(self, keys: Tensor, counts: Tensor) -> None:
         device = self._counts.device
-        self._counts.index_add_(0, self._bins(keys.to(device)), counts.to(device))
+        bins, (right, wrong) = self._bins(keys.to(device)), counts.to(device).T
+        add_at(self._counts[0], bins, right + wrong)
+        add_at(self._counts[1], bins, wrong)
 
     def _bins(self, keys: Tensor) -> Tensor:
         merged = keys.clamp(max=self._knee)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from segdepth.core.bounds import relative_deviation
 from segdepth.core.errors import SegdepthError
+from segdepth.metrics.class_pixels import ClassPixels
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.tally import Basis
@@ -40,14 +41,14 @@ def _require(estimate: Estimate, key: str | None, measure: str) -> None:
         )
 
 
-def class_uncertainty(measure: str | None, probs: Tensor, top: Tensor, given: Tensor | None) -> Tensor:
-    """float32 (N,), from float32 (C, N) probabilities, their (N,) maxima, and the own or the epistemic map (N,)."""
+def class_uncertainty(measure: str | None, pixels: ClassPixels, given: Tensor | None) -> Tensor:
+    """float32 (N,). `given` is the own or the epistemic map (N,)."""
     if measure == "confidence":
-        return 1 - top
+        return 1 - pixels.confidence
     if measure == "total":
-        return _entropy(probs)
+        return pixels.over_classes(_entropy)
     assert given is not None
-    return (_entropy(probs) - given).clamp_(min=0) if measure == "aleatoric" else given
+    return (pixels.over_classes(_entropy) - given).clamp_(min=0) if measure == "aleatoric" else given
 
 
 def _entropy(probs: Tensor) -> Tensor:

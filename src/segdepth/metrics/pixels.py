@@ -4,17 +4,21 @@ On the host, some go through NumPy, which shares the memory and has vector instr
 """
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from segdepth.core.bands import bands
 
-# Scoring makes several float64 temporaries per pixel, and they should share the cache.
-VALUES_PER_PIXEL = 4
+# Temporaries in float64 should stay in the cache, and each step should be long enough to share among threads.
+VALUES_PER_PIXEL = 2
 _CELL_BITS = 18
+_BANDS_PER_PART = 5
+_LEAST_PER_THREAD = 2**16  # values to sort
 
 
 def working_device(device: torch.device) -> torch.device:
@@ -27,6 +31,12 @@ def pieces(*maps: Tensor) -> Iterator[tuple[Tensor, ...]]:
     first = maps[0]
     for rows in bands(len(first), VALUES_PER_PIXEL * first.shape[1:].numel(), first.device):
         yield tuple(each[rows] for each in maps)
+
+
+def class_parts(classes: int, size: tuple[int, ...], device: torch.device) -> Iterator[slice]:
+    """Rows of probabilities to score together. On a single band, a CPU's steps per pixel would be too short."""
+    per_pixel = max(classes / (_BANDS_PER_PART if device.type == "cpu" else 1), VALUES_PER_PIXEL)
+    return bands(size[0], round(per_pixel * size[1]), device)
 
 
 def holds(values: Tensor, relation: Callable[[Any, Any], Any], other: Tensor | float) -> Tensor:
@@ -52,19 +62,37 @@ def select(values: Tensor, mask: Tensor) -> Tensor:
 
 def ordered(values: Tensor, mask: Tensor) -> Tensor:
     """As `select`, in ascending order."""
-    return _sort(select(values, mask), "quicksort")
+    return sort_(select(values, mask))
+
+
+def sort_(values: Tensor) -> Tensor:
+    """Sorts a contiguous (N,) tensor in place."""
+    if not _on_host(values):
+        return values.copy_(values.sort().values)
+    _sort(values.numpy(), min(torch.get_num_threads(), len(values) // _LEAST_PER_THREAD))
+    return values
+
+
+def _sort(values: NDArray[Any], threads: int) -> None:
+    """In place. NumPy sorts on one thread, but the lower and the upper half can each have their own."""
+    if threads < 2:
+        values.sort()
+        return
+    middle = len(values) // 2
+    values.partition(middle)
+    with ThreadPoolExecutor(1) as other:
+        lower = other.submit(_sort, values[:middle], threads // 2)
+        _sort(values[middle:], threads // 2)
+        lower.result()
 
 
 def merged(first: Tensor, second: Tensor) -> Tensor:
     """Two ascending (N,) tensors as one."""
-    return _sort(torch.cat([first, second]), "stable")  # this kind finds the two runs and only merges them
-
-
-def _sort(values: Tensor, kind: Any) -> Tensor:
-    if _on_host(values):
-        values.numpy().sort(kind=kind)
-        return values
-    return values.sort().values
+    both = torch.cat([first, second])
+    if not _on_host(both):
+        return both.sort().values
+    both.numpy().sort(kind="stable")  # this kind finds the two runs and only merges them
+    return both
 
 
 def _on_host(values: Tensor) -> bool:

@@ -42,7 +42,9 @@ class Rows:
         """Stacks rows in an order that does not depend on their arrival, so that no resampling does."""
         ids = sorted(filter(is_named, rows))
         ids += sorted((image for image in rows if not is_named(image)), key=lambda image: _content(rows[image]))
-        return cls(ids, {name: np.stack([rows[image][name] for image in ids]) for name in rows[ids[0]]})
+        # A run that a later release resumed may have a new column for only some images, and then that score is null.
+        names = [name for name in rows[ids[0]] if all(name in row for row in rows.values())]
+        return cls(ids, {name: np.stack([rows[image][name] for image in ids]) for name in names})
 
     @property
     def groups(self) -> Array:

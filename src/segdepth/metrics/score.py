@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segdepth.metrics.rows import Array, Pool, Row, Rows, ratio
-from segdepth.metrics.tally import Tally, to_row
+from segdepth.metrics.rows import Array, Pool, Rows, ratio
+from segdepth.metrics.tally import Tally
 
 Pixels = TypeVar("Pixels")
 
@@ -21,14 +21,12 @@ class Counts:
 
     Attributes:
         tally: Its tables run on over all images.
-        bins: The number of ECE's bins.
         edges: Metres, the ends of the distance bands.
         row: What is kept of this image alone, by the name of the column.
     """
 
     tally: Tally
     device: torch.device
-    bins: int = 1
     edges: tuple[float, ...] = ()
     row: dict[str, Tensor] = field(default_factory=dict)
 
@@ -116,7 +114,6 @@ def count_scores(scores: Iterable[Score[Pixels]], pixels: Pixels, counts: Counts
         count(pixels, counts)
 
 
-def finish_row(scores: Iterable[Score[Pixels]], counts: Counts) -> Row:
+def finish_scores(scores: Iterable[Score[Pixels]], counts: Counts) -> None:
     for finish in dict.fromkeys(score.finish for score in scores if score.finish):
         finish(counts)
-    return to_row(**counts.row)

@@ -11,7 +11,6 @@ from segdepth.core.settings import differences
 from segdepth.metrics.depth import count_depth, scored_window
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.measures import class_basis, depth_basis
-from segdepth.metrics.pixels import select
 from segdepth.metrics.promises import count_class_promises, count_depth_promises
 from segdepth.metrics.rows import Row
 from segdepth.metrics.segmentation import count_classes
@@ -115,10 +114,9 @@ class Scoreboard:
     def _count_uncertainty(self, task: str, verdicts: Verdicts, row: Row, jointly: bool) -> Tensor | None:
         """Extends the row. Returns the thresholds, if any were needed."""
         wanted = self.scoring.wanted(task)
-        if self._is_ranked(task):
-            valid = verdicts.valid
-            self.tallies[task].histogram.add(select(verdicts.uncertainty, valid), select(verdicts.wrong, valid))
         keeps_counts = not wanted.isdisjoint(THRESHOLDED) or {"auroc", "intervals"} <= wanted
+        if self._is_ranked(task):  # where thresholds need the sort anyway, it spares the histogram its cache misses
+            self.tallies[task].histogram.add(*(verdicts.ascending if keeps_counts else verdicts.counted))
         if not keeps_counts and not jointly:
             return None
         counts, cuts = count_certain(verdicts, self.scoring, task)

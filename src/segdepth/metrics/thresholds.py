@@ -22,11 +22,11 @@ _MAD_OF_A_NORMAL = 0.6745
 
 def count_certain(verdicts: Verdicts, scoring: Scoring, task: str) -> tuple[Tensor, Tensor]:
     """The counts of one image, and the float32 (protocols, cuts) thresholds behind them."""
-    wrong = ordered(verdicts.uncertainty, verdicts.wrong)
-    masked = paper = _count(verdicts, verdicts.ascending, [wrong], scoring, task)
-    if len(verdicts.ascending) < verdicts.valid.numel():
+    valid, wrong = verdicts.ascending
+    masked = paper = _count(verdicts, valid, [wrong], scoring, task)
+    if len(valid) < verdicts.valid.numel():
         invalid = ordered(verdicts.uncertainty, ~verdicts.valid)  # the others are sorted already
-        paper = _count(verdicts.under("paper"), merged(verdicts.ascending, invalid), [wrong, invalid], scoring, task)
+        paper = _count(verdicts.under("paper"), merged(valid, invalid), [wrong, invalid], scoring, task)
     return torch.stack([masked[0], paper[0]]), torch.stack([masked[1], paper[1]])
 
 
@@ -51,8 +51,8 @@ def _count(
     cuts = _cuts(ascending if len(ascending) else ascending.new_zeros(1), scoring, task)
     counts = [_certain(cuts, ascending, inaccurate)]
     if "patches" in scoring.wanted(task):
-        units = patches(verdicts)
-        counts.append(_certain(cuts, units.ascending, [ordered(units.uncertainty, units.wrong)]))
+        valid, wrong = patches(verdicts).ascending
+        counts.append(_certain(cuts, valid, [wrong]))
     return torch.stack(counts), cuts
 
 

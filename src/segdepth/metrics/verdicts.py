@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from segdepth.metrics.pixels import ordered, select
+from segdepth.metrics.pixels import select, sort_
 
 _ROUNDING = 1e-6
 
@@ -31,9 +31,14 @@ class Verdicts:
         return cls(*(like.new_empty(like.shape, dtype=dtype) for dtype in (torch.float32, torch.bool, torch.bool)))
 
     @cached_property
-    def ascending(self) -> Tensor:
-        """float32 (N,): the sorted uncertainties of the valid pixels."""
-        return ordered(self.uncertainty, self.valid)
+    def counted(self) -> tuple[Tensor, Tensor]:
+        """The uncertainties of the valid pixels and those of the wrong ones, float32 (N,) and (M,), in any order."""
+        return select(self.uncertainty, self.valid), select(self.uncertainty, self.wrong)
+
+    @cached_property
+    def ascending(self) -> tuple[Tensor, Tensor]:
+        """The same tensors, sorted in place."""
+        return sort_(self.counted[0]), sort_(self.counted[1])
 
     def __getitem__(self, window: tuple[slice, slice]) -> "Verdicts":
         return Verdicts(self.uncertainty[window], self.valid[window], self.wrong[window])
@@ -50,7 +55,7 @@ class Verdicts:
         `scale` is the size of the numbers that the uncertainty was computed from, where it can be far smaller.
         `share` is the most that rounding can change it by, relative to itself.
         """
-        values = select(self.uncertainty, self.valid)
+        values, _ = self.counted
         if len(values) == 0:
             return self
         low, high = torch.stack(values.aminmax()).tolist()

@@ -18,11 +18,12 @@ _MANTISSA = 23
 
 def _count(pixels: ClassPixels, counts: Counts) -> None:
     """For each class and bin: all pixels, and those whose label is that class."""
-    classes = len(pixels.probs)
     # The bins' width adds an error that falls as 1 / classes, so many classes need fewer.
-    bins = _OCTAVES << min(10, 14 - (classes - 1).bit_length())
-    every, labelled = counts.table("odds", (2, classes, bins), torch.int64)
-    every.scatter_add_(1, _odds_bin(pixels.probs, bins).long(), pixels.weights.expand_as(pixels.probs))
+    bins = _OCTAVES << min(10, 14 - (pixels.classes - 1).bit_length())
+    every, labelled = counts.table("odds", (2, pixels.classes, bins), torch.int64)
+    for band in pixels.bands():
+        cells = _odds_bin(pixels.probs[:, band], bins).long()
+        every.scatter_add_(1, cells, pixels.weights[band].expand_as(cells))
     add_at(labelled, _odds_bin(pixels.of_label, bins).add_(pixels.labels, alpha=bins), pixels.weights)
 
 

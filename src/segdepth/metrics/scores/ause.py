@@ -19,7 +19,7 @@ _STEPS = 50
 def count_ause(verdicts: Verdicts, error: Tensor, counts: Counts) -> None:
     """`error` is float (H, W), metres, without its sign."""
     total = counts.table("sparsification", (2, _STEPS + 1), torch.float64)
-    if len(verdicts.ascending) == 0:
+    if len(verdicts.counted[0]) == 0:
         counts.add("ause", total.new_tensor(math.nan))
         return
     curves = torch.stack([_by_uncertainty(verdicts, error), _by_error(ordered(error, verdicts.valid))])
@@ -28,11 +28,12 @@ def count_ause(verdicts: Verdicts, error: Tensor, counts: Counts) -> None:
 
 
 def _by_uncertainty(verdicts: Verdicts, error: Tensor) -> Tensor:
-    cuts = quantiles(verdicts.ascending, _STEPS)[1:]
+    ascending, _ = verdicts.ascending
+    cuts = quantiles(ascending, _STEPS)[1:]
     step, squares = Buckets(cuts), error.new_zeros(_STEPS + 1, dtype=torch.float64)
     for uncertainty, errors, valid in pieces(verdicts.uncertainty, error, verdicts.valid):
         add_at(squares, step(select(uncertainty, valid)), select(errors, valid).double().square_())
-    return _curve(squares[:-1], at_most(cuts, verdicts.ascending))
+    return _curve(squares[:-1], at_most(cuts, ascending))
 
 
 def _by_error(ascending: Tensor) -> Tensor:

@@ -4,19 +4,9 @@ import numpy as np
 import torch
 
 from segdepth.core.bounds import LEAST_DEPTH
-from segdepth.metrics.depth_pixels import DepthPixels, within
-from segdepth.metrics.pixels import count_true
+from segdepth.metrics.depth_pixels import DepthPixels
 from segdepth.metrics.rows import Array, Pool, Rows, ratio
 from segdepth.metrics.score import Counts, Formula, Score, per_pixel
-
-_POWERS = (1, 2, 3)
-
-
-def count_errors(pixels: DepthPixels, counts: Counts) -> None:
-    """Counted for every image, whichever scores are wanted."""
-    counts.add("squared", pixels.squared.sum())
-    counts.add("relative", pixels.relative.sum())
-    counts.add("within", torch.stack([count_true(within(pixels.factor, power)) for power in _POWERS]))
 
 
 def _count_logs(pixels: DepthPixels, counts: Counts) -> None:
@@ -47,5 +37,5 @@ SCORES: tuple[Score[DepthPixels], ...] = (
     Score("abs_rel", "lower", formula=per_pixel("relative")),
     Score("rmse_log", "lower", _count_logs, formula=Formula("logs", _rmse_log)),
     Score("silog", "lower", _count_logs, formula=Formula("logs", _silog)),
-    *(Score(f"delta{power}", "higher", formula=per_pixel("within", power - 1)) for power in _POWERS),
+    *(Score(f"delta{power}", "higher", formula=per_pixel("within", power - 1)) for power in (1, 2, 3)),
 )

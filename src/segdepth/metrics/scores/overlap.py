@@ -6,20 +6,14 @@ import numpy as np
 import torch
 
 from segdepth.metrics.class_pixels import ClassPixels
-from segdepth.metrics.pixels import add_at
 from segdepth.metrics.rows import Array, Pool, Rows, ratio
 from segdepth.metrics.score import Counted, Counts, Formula, Score, per_pixel
 
 
-def _count(pixels: ClassPixels, counts: Counts) -> None:
-    outcomes = counts.column("overlap", (len(pixels.probs), 3), torch.int64)
-    add_at(outcomes, pixels.outcome.add(pixels.predicted, alpha=3))
-
-
 def _finish(counts: Counts) -> None:
     """Leaves (2, C): the intersection and the union."""
-    _, right, wrong = counts.row["overlap"].T
-    counts.row["overlap"] = torch.stack([right, counts.row["truth"] + wrong])
+    _, right, wrong = counts.row["outcomes"].sum(1).T
+    counts.add("overlap", torch.stack([right, right + wrong + counts.row["missed"]]))
 
 
 def _miou(rows: Rows, pool: Pool) -> Array:
@@ -31,5 +25,5 @@ def _per_class(counted: Counted) -> dict[str, Any]:
     return {"per_class": {"iou": ratio(*counted.rows["overlap"].sum(0, dtype=np.int64))}}
 
 
-MIOU = Score("miou", "higher", _count, _finish, Formula("overlap", _miou), _per_class)
+MIOU: Score[ClassPixels] = Score("miou", "higher", None, _finish, Formula("overlap", _miou), _per_class)
 PIXEL_ACCURACY: Score[ClassPixels] = Score("pixel_accuracy", "higher", formula=per_pixel("right"))

@@ -7,7 +7,7 @@ _LEAST_PROBABILITY = 1e-12
 
 
 def _count_brier(pixels: ClassPixels, counts: Counts) -> None:
-    squares = (pixels.probs * pixels.probs).sum(0).double()
+    squares = pixels.over_classes(lambda probs: (probs * probs).sum(0)).double()
     counts.add("brier", pixels.total(squares.sub_(pixels.of_label.double(), alpha=2).add_(1).clamp_(min=0)))
 
 

@@ -6,16 +6,15 @@ import torch
 from segdepth.metrics.class_pixels import ClassPixels
 from segdepth.metrics.pixels import add_at
 from segdepth.metrics.score import Counted, Counts, Score
-from segdepth.metrics.scores.ece import confidence_bin
 
 _BINS = 2**13
 
 
 def _count(pixels: ClassPixels, counts: Counts) -> None:
     """Sums confidence minus correctness in equal bins of confidence."""
-    confidence, right = pixels.confidence.double(), pixels.valid ^ pixels.wrong
-    residuals = (confidence * pixels.weights).sub_(right.view(torch.uint8))
-    add_at(counts.table("residuals", (_BINS,), torch.float64), confidence_bin(confidence, _BINS), residuals)
+    right = (pixels.valid ^ pixels.wrong).view(torch.uint8).double()
+    residuals = (pixels.exact_confidence * pixels.exact_weights).sub_(right)
+    add_at(counts.table("residuals", (_BINS,), torch.float64), pixels.confidence_bin(_BINS), residuals)
 
 
 def _smece(counted: Counted) -> float:

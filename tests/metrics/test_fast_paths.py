@@ -1,0 +1,66 @@
+"""Each shortcut against the plain way to the same answer."""
+
+import numpy as np
+import pytest
+import torch
+from metrics import brute_force
+from metrics.made_up import DEPTH_RANGE, assert_same, only, predictions, scores
+from pytest import approx
+
+from segdepth.core import bands
+from segdepth.metrics import pixels
+from segdepth.metrics.thresholds import _deviation
+
+ODD = [0.0, -0.0, 1e-45, -1e-45, 1e-300, 3e38, 1e300, np.inf, -np.inf, -2.5]
+
+
+@pytest.mark.parametrize("right", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("cuts", [[], [0.0], [-3, -1, 0.5, 0.5, 0.5001, 2, np.inf], np.geomspace(1e-3, 80, 50)])
+def test_buckets_are_those_of_a_binary_search(cuts, dtype, right):
+    cuts = torch.tensor(cuts, dtype=dtype)
+    near = [cuts, cuts.nextafter(cuts + 1), cuts.nextafter(cuts - 1), cuts * 1.001]
+    spread = torch.randn(5000, dtype=dtype, generator=torch.manual_seed(0)) ** 5
+    values = torch.cat([*near, spread, torch.tensor(ODD, dtype=torch.float64).to(dtype)])
+    expected = np.searchsorted(cuts.numpy(), values.numpy(), "right" if right else "left")
+    assert pixels.Buckets(cuts, right)(values).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("threads", [2, 3, 8])
+def test_a_sort_that_threads_share_is_a_sort(monkeypatch, threads):
+    monkeypatch.setattr(pixels, "_LEAST_PER_THREAD", 10)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    values = torch.randn(2001, generator=torch.manual_seed(0)).round(decimals=2)
+    chosen = torch.arange(2001) % 7 > 0
+    first, second = pixels.ordered(values, chosen), pixels.ordered(values, ~chosen)
+    assert first.tolist() == sorted(values[chosen].tolist())
+    assert pixels.merged(first, second).tolist() == sorted(values.tolist())
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 10, 99, 1000])
+@pytest.mark.parametrize("shape", [np.exp, np.round, lambda x: -np.exp(3 * x), np.sign])
+def test_the_coarse_search_finds_the_deviation_at_any_rank(count, shape):
+    values = np.sort(shape(np.random.default_rng(count).normal(size=count))).astype(np.float32)
+    centre = np.median(values.astype(np.float64))
+    expected = np.sort(np.abs(values - centre))
+    for rank in {0, count // 3, (count - 1) // 2, count // 2, count - 1}:
+        assert _deviation(torch.from_numpy(values), torch.tensor(centre), rank) == expected[rank]
+
+
+@pytest.mark.parametrize("values", [50, 700, 5000])
+def test_the_size_of_the_bands_changes_nothing(monkeypatch, values):
+    batch = predictions(images=2, size=(23, 30))
+    expected = scores(batch)
+    monkeypatch.setattr(bands, "_CPU_VALUES", values)
+    assert_same(scores(batch), expected, 1e-7)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 9), (10, 5)])
+def test_incomplete_patches_count_with_the_pixels_that_they_have(size):
+    batch = only(predictions(images=30, size=size), "depth", "depth_var", "true_depth")
+    batch["depth"] *= 1.2  # about half the patches are then inaccurate
+    batch["true_depth"][:, 0, 0] = 7  # the grid starts in the corner
+    for protocol in ("masked", "paper"):
+        found = scores(batch, protocol=protocol, scores=["patches"])["depth"]["patches"]["thresholds"]["robust1"]
+        expected = brute_force.patch_scores(*brute_force.depth(batch, DEPTH_RANGE), brute_force.robust(1), protocol)
+        assert found == approx(expected)

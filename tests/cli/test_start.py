@@ -127,3 +127,14 @@ def test_bash_completes_with_the_script_that_is_shown():
     path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
     done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=os.environ | {"PATH": path})
     assert done.stdout == "demo\n", done.stderr
+
+
+def test_ctrl_c_before_a_command_starts_is_no_traceback(cli, monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("segdepth.cli.app.app", interrupted)
+    try:
+        assert cli("show").code == 130
+    except KeyboardInterrupt:
+        pytest.fail("Ctrl-C was not caught")

@@ -5,6 +5,7 @@ import doctest
 import importlib
 import logging
 import re
+import runpy
 import tomllib
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -13,6 +14,7 @@ import pytest
 from docs.commands import parameters
 from docs.pages import PAGES, ROOT, blocks
 from docs.stand_ins import BROUGHT, MADE_EARLIER, StandIns, blank_drawing, run
+from typer import TyperException
 
 from segdepth.core.settings import parse
 from segdepth.data.description import Description
@@ -124,6 +126,17 @@ def test_toml_passes_its_reader(block, tmp_path):
         parse(Description, keys, block.place)
     else:
         (read_plan if "recipe" in keys else read_recipe)(file)
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("docs/pictures/*.py")), ids=lambda script: script.stem)
+def test_the_script_of_a_picture_imports_what_exists(script):
+    assert callable(runpy.run_path(str(script))["main"])
+
+
+def test_a_wrong_command_is_noticed():
+    for words in (["studdy"], ["study", "demo", "--out=x", "--gpu=all"], ["data", "check"]):
+        with pytest.raises((AssertionError, TyperException)):
+            parameters(words)
 
 
 @pytest.mark.parametrize("file", SOURCES, ids=lambda file: file.stem)

@@ -78,6 +78,8 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with watching(console.show_progress):
             app(arguments, prog_name="segdepth")
+    except KeyboardInterrupt:  # typer sees to it only once it has built the commands
+        sys.exit(130)
     except SegdepthError as error:
         _fail(str(error))
     except OSError as error:

@@ -9,6 +9,7 @@ from pytest import approx
 
 from segdepth.core import bands
 from segdepth.metrics import pixels
+from segdepth.metrics.buckets import Buckets
 from segdepth.metrics.thresholds import _deviation
 
 ODD = [0.0, -0.0, 1e-45, -1e-45, 1e-300, 3e38, 1e300, np.inf, -np.inf, -2.5]
@@ -23,7 +24,7 @@ def test_buckets_are_those_of_a_binary_search(cuts, dtype, right):
     spread = torch.randn(5000, dtype=dtype, generator=torch.manual_seed(0)) ** 5
     values = torch.cat([*near, spread, torch.tensor(ODD, dtype=torch.float64).to(dtype)])
     expected = np.searchsorted(cuts.numpy(), values.numpy(), "right" if right else "left")
-    assert pixels.Buckets(cuts, right)(values).tolist() == expected.tolist()
+    assert Buckets(cuts, right)(values).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("threads", [2, 3, 8])

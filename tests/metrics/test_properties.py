@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from metrics.made_up import assert_same, leaves, only, part, predictions, scorer, scores
 
 from segdepth.metrics import depth, pixels, scoreboard, segmentation
+from segdepth.metrics.buckets import Buckets
 from segdepth.metrics.histogram import FineHistogram
 from segdepth.metrics.scores import ace
 from segdepth.metrics.settings import SCORES
@@ -126,6 +127,7 @@ def test_an_accelerator_gives_the_scores_of_the_cpu(expected, device):
 
 def test_the_code_for_accelerators_agrees_and_follows_the_device_of_its_input(expected, monkeypatch):
     monkeypatch.setattr(pixels, "_on_host", lambda _: False)
+    monkeypatch.setattr(Buckets, "__call__", Buckets._search)
     counting = scorer()
     with torch.device("meta"):  # a tensor made without a device would now hold no values
         counting.update(**NAMED)

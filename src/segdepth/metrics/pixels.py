@@ -16,7 +16,6 @@ from segdepth.core.bands import bands
 
 # Temporaries in float64 should stay in the cache, and each step should be long enough to share among threads.
 VALUES_PER_PIXEL = 2
-_CELL_BITS = 18
 _BANDS_PER_PART = 5
 _LEAST_PER_THREAD = 2**16  # values to sort
 
@@ -113,35 +112,3 @@ def add_at(table: Tensor, cells: Tensor, amounts: Tensor | None = None) -> None:
     """Adds `amounts` (N,), or ones, to the int32 or int64 `cells` (N,) of a contiguous table that is taken as flat."""
     amounts = table.new_ones(1).expand(len(cells)) if amounts is None else amounts.to(table.dtype)
     table.view(-1).index_add_(0, cells, amounts)
-
-
-class Buckets:
-    """`torch.bucketize` of many values by the same ascending float (K,) `cuts`.
-
-    A CPU is slow at a binary search. So the leading bits of a value name a cell, whose bucket is looked up, and only
-    the values that share their cell with a cut are searched for.
-    """
-
-    def __init__(self, cuts: Tensor, right: bool = False) -> None:
-        self._cuts, self._right = cuts, right
-        if _on_host(cuts):
-            cells, marks = _cell(cuts), cuts.new_zeros(2**_CELL_BITS, dtype=torch.int32)
-            add_at(marks, cells)
-            self._by_cell = marks.cumsum_(0).index_fill_(0, cells.long(), -1)
-
-    def __call__(self, values: Tensor) -> Tensor:
-        """int32 (N,), for (N,) values of the cuts' type."""
-        if not _on_host(values):
-            return self._search(values)
-        found = self._by_cell.index_select(0, _cell(values))
-        doubtful = np.flatnonzero(found.numpy() < 0)
-        found.numpy()[doubtful] = self._search(torch.from_numpy(values.numpy()[doubtful])).numpy()
-        return found
-
-    def _search(self, values: Tensor) -> Tensor:
-        return torch.bucketize(values, self._cuts, right=self._right, out_int32=True)
-
-
-def _cell(values: Tensor) -> Tensor:
-    """int32, never lower for a higher value. All negative values share the first cell."""
-    return values.float().view(torch.int32).clamp(min=0).bitwise_right_shift_(31 - _CELL_BITS)

@@ -1,6 +1,7 @@
 """The running count behind `Scorer`, `score` and `evaluate`: images in, tallies out."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -58,24 +59,16 @@ class Scoreboard:
         jointly = len(bases) == 2 and bases["depth"].measure is not None and bool(self.scoring.wanted("joint"))
         judged = {}
         for task, basis in bases.items():
-            tally, wanted = self.tallies[task], self.scoring.wanted(task)
+            tally = self.tallies[task]
             tally.basis = basis
-            judge = jointly or self._is_ranked(task) or not wanted.isdisjoint((*THRESHOLDED, "ause"))
-            if task == "segmentation":
-                assert labels is not None
-                row, verdicts = count_classes(estimate, labels, len(self.domain.classes), self.scoring, tally, judge)
-                if "overlap" in row:
-                    row["overlap"][:, self.unlabelled] = 0
-                if estimate.calibrated:
-                    row |= count_class_promises(estimate.calibrated, labels)
-            else:
-                assert depth is not None
-                row, verdicts = count_depth(estimate, depth, self.depth_range, self.scoring, tally, judge)
-                if estimate.calibrated:
-                    window = scored_window(depth.shape, self.scoring, estimate.source)
-                    row |= count_depth_promises(estimate.calibrated, depth, self.depth_range, window)
+            judge = jointly or self._is_ranked(task) or bool(self.scoring.wanted(task) & {*THRESHOLDED, "ause"})
+            count, truth = (self._count_classes, labels) if task == "segmentation" else (self._count_depth, depth)
+            assert truth is not None
+            row, verdicts = count(estimate, truth, judge)
             if verdicts is not None:
-                judged[task] = verdicts, self._count_uncertainty(task, verdicts, row, jointly)
+                cuts = self._count_uncertainty(task, verdicts, row, jointly)
+                verdicts = replace(verdicts)  # lets go of its sorted values before the next task makes its own
+                judged[task] = verdicts, cuts
             tally.rows[image] = row
         if jointly:
             self.tallies["joint"].rows[image] = self._joint_row(judged, estimate.source)
@@ -110,6 +103,22 @@ class Scoreboard:
 
     def _is_ranked(self, task: str) -> bool:
         return any(score.ranked for score in self.scoring.chosen(task))
+
+    def _count_classes(self, estimate: Estimate, labels: Tensor, judge: bool) -> tuple[Row, Verdicts | None]:
+        classes, tally = len(self.domain.classes), self.tallies["segmentation"]
+        row, verdicts = count_classes(estimate, labels, classes, self.scoring, tally, judge)
+        if "overlap" in row:
+            row["overlap"][:, self.unlabelled] = 0
+        if estimate.calibrated:
+            row |= count_class_promises(estimate.calibrated, labels)
+        return row, verdicts
+
+    def _count_depth(self, estimate: Estimate, truth: Tensor, judge: bool) -> tuple[Row, Verdicts | None]:
+        row, verdicts = count_depth(estimate, truth, self.depth_range, self.scoring, self.tallies["depth"], judge)
+        if estimate.calibrated:
+            window = scored_window(truth.shape, self.scoring, estimate.source)
+            row |= count_depth_promises(estimate.calibrated, truth, self.depth_range, window)
+        return row, verdicts
 
     def _count_uncertainty(self, task: str, verdicts: Verdicts, row: Row, jointly: bool) -> Tensor | None:
         """Extends the row. Returns the thresholds, if any were needed."""

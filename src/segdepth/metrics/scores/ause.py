@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from segdepth.metrics.buckets import Buckets
 from segdepth.metrics.depth_pixels import DepthPixels
-from segdepth.metrics.pixels import Buckets, add_at, at_most, ordered, pieces, quantiles, select
+from segdepth.metrics.pixels import add_at, at_most, ordered, pieces, quantiles, select
 from segdepth.metrics.rows import ratio
 from segdepth.metrics.score import Counted, Counts, Formula, Score
 from segdepth.metrics.verdicts import Verdicts
@@ -39,7 +40,12 @@ def _by_uncertainty(verdicts: Verdicts, error: Tensor) -> Tensor:
 def _by_error(ascending: Tensor) -> Tensor:
     kept = at_most(quantiles(ascending, _STEPS)[1:], ascending)
     runs = ascending.tensor_split(kept[:-1].tolist())
-    return _curve(torch.stack([run.double().square().sum() for run in runs]), kept)
+    return _curve(torch.stack([_squares(run) for run in runs]), kept)
+
+
+def _squares(errors: Tensor) -> Tensor:
+    sums = (piece.double().square().sum() for (piece,) in pieces(errors))
+    return sum(sums, errors.new_zeros((), dtype=torch.float64))
 
 
 def _curve(squares: Tensor, kept: Tensor) -> Tensor:

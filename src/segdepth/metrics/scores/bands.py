@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from segdepth.metrics.buckets import Buckets
 from segdepth.metrics.depth_pixels import DepthPixels, within
-from segdepth.metrics.pixels import Buckets, add_at
+from segdepth.metrics.pixels import add_at
 from segdepth.metrics.rows import ratio
 from segdepth.metrics.score import Counted, Counts, Score
 

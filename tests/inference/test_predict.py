@@ -37,7 +37,7 @@ def index(tmp_path):
 def test_the_files_hold_the_prediction(predict, photos, trained, tmp_path):
     finished, out = predict(photos, "--arrays"), tmp_path / "out"
     assert finished.code == 0
-    assert "The arrays need 400.4 kB" in finished.err
+    assert "The arrays need 397.6 kB" in finished.err
     assert (index(tmp_path)["format"], list(index(tmp_path)["images"])) == (1, ["a.v2", "trip/B"])
 
     predictor = segdepth.load(trained, device="cpu")

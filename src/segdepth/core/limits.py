@@ -21,9 +21,6 @@ def check_class_limit(classes: int, source: object) -> None:
         raise SegdepthError(f"{source} has {classes} classes, and the limit is {MAX_CLASSES}. Merge some of them.")
 
 
-check_classes = check_class_limit
-
-
 def check_probabilities(classes: int, height: int, width: int, source: object) -> None:
     if classes * height * width > MAX_PROBABILITIES:
         raise SegdepthError(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
@@ -47,7 +47,7 @@ def find_images(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def open_picture(path: Path) -> Iterator[Image.Image]:
+def open_picture(path: Path) -> Iterator[ImageFile.ImageFile]:
     """The file with its header read and its size checked. Any failure to decode it in the block names the file."""
     require_file(path)
     with _decoding(path), Image.open(path, formats=_FORMATS) as picture:

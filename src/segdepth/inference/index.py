@@ -1,6 +1,7 @@
 """What a folder of predictions holds, and from which images and models."""
 
 import hashlib
+import json
 import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from pydantic import ConfigDict, Field
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import read_versioned_json, write_json
+from segdepth.core.files import atomic, read_versioned_json
 from segdepth.core.output import OutputFolder
 from segdepth.core.progress import track
 from segdepth.core.settings import Record, Settings, parse
@@ -31,11 +32,14 @@ class _Tables(Settings):
 
 
 class Index:
-    """predictions.json. An image is listed only while its files are whole."""
+    """predictions.json, with one line for each image. An image is listed only while its files are whole."""
 
     def __init__(self, folder: OutputFolder, predictor: Predictor) -> None:
         self.folder, self.file = folder, folder.file(INDEX_FILE)
-        self.models, self.images = _read_tables(self.file) if self.file.exists() else ({}, {})
+        self.models, images = _read_tables(self.file) if self.file.exists() else ({}, {})
+        # As text, an entry takes a fifth of the memory, and saving the file is mere copying.
+        self._entries = {id: json.dumps(entry) for id, entry in images.items()}
+        self._model_of = {id: entry["model"] for id, entry in images.items()}
         about = describe(predictor)
         self.model = about.pop("digest")
         self.models[self.model] = about | {"classes": predictor.domain.classes}
@@ -43,11 +47,15 @@ class Index:
             self.models[self.model]["calibration"] = calibration.model_dump()
         self.saved = time.monotonic()
 
+    def entry(self, id: str) -> dict[str, Any]:
+        """Empty for an image that is not listed."""
+        return json.loads(self._entries.get(id, "{}"))
+
     def review(
         self, images: Mapping[str, Path], kinds: Collection[str], overwrite: bool
     ) -> tuple[dict[str, Path], list[str]]:
         """The images that are to be predicted, and the ids among them whose files, if any, are outdated."""
-        listed = [id for id in images if id in self.images]
+        listed = [id for id in images if id in self._entries]
         current, done = set(), set()
         for id in track(listed, "Comparing with earlier predictions") if listed else ():
             digest = _file_digest(images[id])
@@ -65,31 +73,37 @@ class Index:
     def forget(self, ids: Collection[str]) -> None:
         """Removes their files too, or the arrays of an earlier model could stay beside the pictures of this one."""
         for id in ids:
-            self.images.pop(id, None)
+            self._entries.pop(id, None)
         self.save()
         for name in filter(self.folder.has, (id + ending for id in ids for ending in ENDINGS.values())):
             self.folder.file(name).unlink()
 
     def add(self, id: str, entry: dict[str, Any]) -> None:
         """The `files` of the entry join those that are listed for the image already."""
-        self.images[id] = entry | {"files": self.images.get(id, {}).get("files", {}) | entry["files"]}
+        files = self.entry(id).get("files", {}) | entry["files"]
+        self._model_of[id], self._entries[id] = self.model, json.dumps(entry | {"files": files}, allow_nan=False)
         # The wait grows with the file, so that saving it stays a small share of the time.
-        if time.monotonic() - self.saved > _SECONDS_BETWEEN_SAVES + len(self.images) / 1000:
+        if time.monotonic() - self.saved > _SECONDS_BETWEEN_SAVES + len(self._entries) / 10_000:
             self.save()
 
     def save(self) -> None:
-        used = {entry["model"] for entry in self.images.values()}
+        used = {self._model_of[id] for id in self._entries}
         models = {digest: about for digest, about in self.models.items() if digest in used}
-        write_json(self.file, {"format": FORMAT, "models": models, "images": self.images})
+        with atomic(self.file) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as file:
+            file.write(f'{{"format": {FORMAT},\n"models": {json.dumps(models, allow_nan=False)},\n"images": {{')
+            for number, (id, entry) in enumerate(self._entries.items()):
+                file.write(f"{',' * bool(number)}\n {json.dumps(id)}: {entry}")
+            file.write("\n}}\n")
         self.saved = time.monotonic()
 
     def _difference(self, id: str, digest: str | None) -> str | None:
-        if self.images[id]["model"] != self.model:
+        if self._model_of[id] != self.model:
             return "model"
-        return "image" if digest and digest != self.images[id].get("sha256") else None
+        return "image" if digest and digest != self.entry(id).get("sha256") else None
 
     def _has_files(self, id: str, kinds: Collection[str]) -> bool:
-        return all(kind in self.images[id]["files"] and self.folder.has(id + ENDINGS[kind]) for kind in kinds)
+        listed = self.entry(id)["files"]
+        return all(kind in listed and self.folder.has(id + ENDINGS[kind]) for kind in kinds)
 
 
 def _read_tables(file: Path) -> tuple[dict[str, dict[str, Any]], dict[str, dict[str, Any]]]:

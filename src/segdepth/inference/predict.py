@@ -61,7 +61,7 @@ def predict_files(
                 failed = _Run(predictor, index, kinds, pool).predict_all(todo)
         finally:
             index.save()
-    unfamiliar = sum(index.images.get(id, {}).get("unfamiliar") is True for id in images)
+    unfamiliar = sum(index.entry(id).get("unfamiliar") is True for id in images)
     return Outcome(len(todo) - failed, len(images) - len(todo), failed, unfamiliar)
 
 

@@ -85,6 +85,14 @@ def test_truncated_weights_are_named(stock, tmp_path):
         segdepth.load(tmp_path)
 
 
+@pytest.mark.parametrize("values", [{"num_encoder_blocks": 2}, {"depths": [1, 1, 1, 1]}])
+def test_no_stored_layer_is_silently_left_out(tmp_path, values):
+    tiny.checkpoint(tmp_path, task="ForSemanticSegmentation", depths=[1, 2, 1, 1])
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | values))
+    with pytest.raises(SegdepthError, match=r"more layers than its config\.json says"):
+        segdepth.load(tmp_path)
+
+
 def test_a_classifier_is_no_finished_model(mit):
     with pytest.raises(SegdepthError, match="without SegFormer's decoder"):
         segdepth.load(mit)

@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import transformers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from segdepth.core.errors import SegdepthError, first_line
@@ -106,7 +106,7 @@ def instantiate(
 ) -> Any:
     """A float32 model with these tensors. transformers renames them from their names on disk.
 
-    A missing tensor is an error, unless its name starts with `fresh`.
+    A missing tensor is an error, unless its name starts with `fresh`. Without `fresh`, so is a layer too many.
     """
     with building_for(tensors, source), quiet():
         model, report = kind.from_pretrained(
@@ -118,6 +118,8 @@ def instantiate(
             ignore_mismatched_sizes=True,
         )
         _check_report(report, source, fresh)
+        if not fresh:
+            _check_layers(report["unexpected_keys"], model, source)
         try_out(model, config)
     return model
 
@@ -129,6 +131,13 @@ def _check_report(report: dict[str, Any], source: object, fresh: str) -> None:
     if report["mismatched_keys"]:
         name, found, expected = min(report["mismatched_keys"])
         raise SegdepthError(f"In {source}, {name} has the shape {list(found)}, but {CONFIG} implies {list(expected)}.")
+
+
+def _check_layers(unused: Iterable[str], model: nn.Module, source: object) -> None:
+    """A head's tensors may be left over, but none that differs from a used one only in its layer's number."""
+    used = tuple({re.sub(r"\d+", "N", name) for name in model.state_dict()})
+    if spare := sorted(name for name in unused if re.sub(r"\d+", "N", name).endswith(used)):
+        raise SegdepthError(f"{source} has more layers than its {CONFIG} says, such as {spare[0]}. Restore that file.")
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from pydantic import Field
 from safetensors.torch import save
 from torch import Tensor
 
+from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import atomic, read_json, write_json, write_text
 from segdepth.core.output import OutputFolder
@@ -69,8 +70,8 @@ def read_members(path: Path, count: int) -> tuple[Network, ...]:
     networks = []
     for index in range(count):
         file = path / f"member-{index}.json"
-        member = parse(StoredMember, read_json(file), file)
-        key = member.encoder.model_dump_json()
+        content = read_json(file)
+        member, key = parse(StoredMember, content, file), json_digest(content["encoder"], 64)
         encoder = frozen.get(key) or _read_encoder(path, member.encoder)
         if encoder.frozen:
             frozen[key] = encoder

@@ -133,8 +133,8 @@ def test_another_mat_file_is_refused(tmp_path):
         open_dataset(tmp_path)
 
 
-def test_without_h5py_the_extra_is_named(tmp_path, monkeypatch):
+def test_without_h5py_the_remedy_is_named(tmp_path, monkeypatch):
     nyu_mat(tmp_path)
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(SegdepthError, match=r"segdepth\[mat\]"):
+    with pytest.raises(SegdepthError, match="pip install h5py"):
         open_dataset(tmp_path)

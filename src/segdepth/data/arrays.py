@@ -10,7 +10,8 @@ from PIL import Image, ImageOps
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import check_pixels
-from segdepth.data.images import open_picture, require_file
+from segdepth.data.images import open_picture
+from segdepth.data.listing import require_file
 
 MAP_ENDINGS = (".png", ".tif", ".tiff", ".bmp", ".webp", ".npy", ".pfm")
 _PFM_HEADER = re.compile(rb"P([Ff])\s+(\d{1,9})\s+(\d{1,9})\s+([-+]?[\d.]+(?:[eE][-+]?\d+)?)[ \t]*\r?\n")

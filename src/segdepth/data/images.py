@@ -13,7 +13,7 @@ from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import MAX_PIXELS, check_pixels
-from segdepth.data.listing import natural_key, walk
+from segdepth.data.listing import natural_key, require_file, walk
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp")
@@ -53,13 +53,6 @@ def open_picture(path: Path) -> Iterator[ImageFile.ImageFile]:
     with _decoding(path), Image.open(path, formats=_FORMATS) as picture:
         check_pixels(picture.height, picture.width, path)
         yield picture
-
-
-def require_file(path: Path) -> None:
-    """Refuses what is missing, and pipes and devices too, which could block a reader for ever."""
-    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-        state = "is not a file" if os.path.exists(path) else "does not exist"  # noqa: PTH110
-        raise SegdepthError(f"{path} {state}. Check the path.")
 
 
 @contextmanager

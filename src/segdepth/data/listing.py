@@ -16,6 +16,13 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
+def require_file(path: Path) -> None:
+    """Refuses what is missing, and pipes and devices too, which could block a reader for ever."""
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        state = "is not a file" if os.path.exists(path) else "does not exist"  # noqa: PTH110
+        raise SegdepthError(f"{path} {state}. Check the path.")
+
+
 def subfolders(folder: Path) -> list[Path]:
     """The folders directly in `folder`, in natural order."""
     return [folder / entry.name for entry in _entries(folder) if os.path.isdir(entry)]  # noqa: PTH112

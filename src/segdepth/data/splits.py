@@ -7,8 +7,7 @@ from pathlib import Path
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import read_text
-from segdepth.data.images import require_file
-from segdepth.data.listing import natural_key
+from segdepth.data.listing import natural_key, require_file
 from segdepth.data.patterns import Pattern, plain
 
 _FRAMES_PER_ROUND, _MOST_ROUNDS = 200, 10

@@ -1,7 +1,8 @@
 """Building networks from stored settings, which may describe anything."""
 
+import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,6 +46,18 @@ def building_for(tensors: Mapping[str, Tensor], source: object) -> Iterator[None
         ) from error
 
 
+def check_loading(model: nn.Module, report: Mapping[str, Any], source: object, fresh: str) -> None:
+    """Raises what transformers would only warn of in its `report`. Names that start with `fresh` may be missing."""
+    missing = sorted(name for name in report["missing_keys"] if not (fresh and name.startswith(fresh)))
+    if missing:
+        raise SegdepthError(f"{source} lacks {len(missing)} of its tensors, such as {missing[0]}. Restore its weights.")
+    if report["mismatched_keys"]:
+        name, found, expected = min(report["mismatched_keys"])
+        raise SegdepthError(f"In {source}, {name} has the shape {list(found)}, not {list(expected)} as in config.json.")
+    if not fresh:  # a finished model, and not an encoder that someone may have shortened on purpose
+        _check_layers(report["unexpected_keys"], model, source)
+
+
 @torch.no_grad()
 def try_out(backbone: Any, config: PreTrainedConfig) -> None:
     """Strides and numbers of heads shape no weight, so only a pass shows whether they make sense."""
@@ -54,3 +67,10 @@ def try_out(backbone: Any, config: PreTrainedConfig) -> None:
         side = getattr(config, "image_size", None)
         side = side if isinstance(side, int) and 0 < side <= _LARGEST_TRIAL else _USUAL_SIDE
         backbone(torch.zeros(1, 3, side, side))
+
+
+def _check_layers(unused: Iterable[str], model: nn.Module, source: object) -> None:
+    """A head's tensors may be left over, but none that differs from a used one only in its layer's number."""
+    used = tuple({re.sub(r"\d+", "N", name) for name in model.state_dict()})
+    if spare := sorted(name for name in unused if re.sub(r"\d+", "N", name).endswith(used)):
+        raise SegdepthError(f"{source} has more layers than its config.json says, such as {spare[0]}. Restore it.")

@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,12 @@ import transformers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from segdepth.core.errors import SegdepthError, first_line
 from segdepth.core.files import read_json
-from segdepth.models.building import building_for, try_out
+from segdepth.models.building import building_for, check_loading, try_out
 
 log = logging.getLogger(__name__)
 
@@ -117,27 +117,9 @@ def instantiate(
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-        _check_report(report, source, fresh)
-        if not fresh:
-            _check_layers(report["unexpected_keys"], model, source)
+        check_loading(model, report, source, fresh)
         try_out(model, config)
     return model
-
-
-def _check_report(report: dict[str, Any], source: object, fresh: str) -> None:
-    missing = sorted(name for name in report["missing_keys"] if not (fresh and name.startswith(fresh)))
-    if missing:
-        raise SegdepthError(f"{source} lacks {len(missing)} of its tensors, such as {missing[0]}. Restore its weights.")
-    if report["mismatched_keys"]:
-        name, found, expected = min(report["mismatched_keys"])
-        raise SegdepthError(f"In {source}, {name} has the shape {list(found)}, but {CONFIG} implies {list(expected)}.")
-
-
-def _check_layers(unused: Iterable[str], model: nn.Module, source: object) -> None:
-    """A head's tensors may be left over, but none that differs from a used one only in its layer's number."""
-    used = tuple({re.sub(r"\d+", "N", name) for name in model.state_dict()})
-    if spare := sorted(name for name in unused if re.sub(r"\d+", "N", name).endswith(used)):
-        raise SegdepthError(f"{source} has more layers than its {CONFIG} says, such as {spare[0]}. Restore that file.")
 
 
 @contextmanager

@@ -11,11 +11,10 @@ from segdepth.core.files import check_format, read_toml
 from segdepth.core.settings import Settings, parse
 from segdepth.data.dataset import Dataset
 from segdepth.data.description import FORMAT, Description, PathText
-from segdepth.data.images import require_file
 from segdepth.data.layouts import cityscapes, nyuv2_mat, nyuv2_mtan, nyuv2_vainf
 from segdepth.data.layouts.described import open_described
 from segdepth.data.layouts.layout import Layout
-from segdepth.data.listing import subfolders
+from segdepth.data.listing import require_file, subfolders
 from segdepth.data.starter import starter_toml
 
 # The first that recognises a folder opens it.

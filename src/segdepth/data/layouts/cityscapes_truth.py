@@ -10,8 +10,8 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.files import read_json
 from segdepth.core.scene import VOID
 from segdepth.data.depth import read_depth_values, to_metres
-from segdepth.data.images import require_file
 from segdepth.data.labels import LabelCode
+from segdepth.data.listing import require_file
 
 # By label id, in the order of the train ids.
 _SCORED = {

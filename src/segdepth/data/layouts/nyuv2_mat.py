@@ -18,10 +18,11 @@ from segdepth.data.dataset import Dataset, Index
 from segdepth.data.depth import to_metres
 from segdepth.data.fetch import NYUV2
 from segdepth.data.frame import Frame, Part
-from segdepth.data.images import read_image, require_file
+from segdepth.data.images import read_image
 from segdepth.data.labels import LabelCode
 from segdepth.data.layouts import nyuv2
 from segdepth.data.layouts.layout import Layout
+from segdepth.data.listing import require_file
 
 log = logging.getLogger(__name__)
 _REMEDY = "Get the official file with `segdepth data fetch nyuv2 --out DIR`."

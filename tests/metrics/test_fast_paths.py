@@ -65,3 +65,14 @@ def test_incomplete_patches_count_with_the_pixels_that_they_have(size):
         found = scores(batch, protocol=protocol, scores=["patches"])["depth"]["patches"]["thresholds"]["robust1"]
         expected = brute_force.patch_scores(*brute_force.depth(batch, DEPTH_RANGE), brute_force.robust(1), protocol)
         assert found == approx(expected)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("count", [0, 5, 1000, 1025])
+def test_sums_in_copies_of_a_table_are_the_plain_sums(monkeypatch, threads, count):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    random = np.random.default_rng(0)
+    cells, amounts = random.integers(6, size=count, dtype=np.int32), random.random(count)
+    table = torch.ones(2, 3, dtype=torch.float64)
+    pixels.sum_at(table, torch.from_numpy(cells), torch.from_numpy(amounts))
+    assert table.flatten().tolist() == approx(1 + np.bincount(cells, amounts, 6), rel=1e-12)

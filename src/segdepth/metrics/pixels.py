@@ -5,6 +5,7 @@ On the host, some go through NumPy, which shares the memory and has vector instr
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from segdepth.core.bands import bands
 # Temporaries in float64 should stay in the cache, and each step should be long enough to share among threads.
 VALUES_PER_PIXEL = 2
 _BANDS_PER_PART = 5
+_TURNS = 4
 _LEAST_PER_THREAD = 2**16  # values to sort
 
 
@@ -112,3 +114,25 @@ def add_at(table: Tensor, cells: Tensor, amounts: Tensor | None = None) -> None:
     """Adds `amounts` (N,), or ones, to the int32 or int64 `cells` (N,) of a contiguous table that is taken as flat."""
     amounts = table.new_ones(1).expand(len(cells)) if amounts is None else amounts.to(table.dtype)
     table.view(-1).index_add_(0, cells, amounts)
+
+
+def sum_at(table: Tensor, cells: Tensor, amounts: Tensor) -> None:
+    """`add_at` for a small float64 table, int32 cells and float64 amounts.
+
+    Neighbouring pixels mostly share a cell, and on a CPU each addition would wait for the one before. So they take
+    turns at copies of the table, and each thread has its own copies.
+    """
+    threads = torch.get_num_threads()
+    shared = len(cells) // threads * threads
+    if not _on_host(table) or shared < 2 * threads * _TURNS * table.numel():
+        return add_at(table, cells, amounts)
+    copies = table.new_zeros(threads, table.numel() * _TURNS)
+    places = _turns(shared.bit_length())[:shared].add(cells[:shared], alpha=_TURNS).long()
+    copies.scatter_add_(1, places.view(threads, -1), amounts[:shared].view(threads, -1))
+    table += copies.sum(0).view(*table.shape, _TURNS).sum(-1)
+    return add_at(table, cells[shared:], amounts[shared:])
+
+
+@lru_cache(maxsize=4)
+def _turns(bits: int) -> Tensor:
+    return torch.arange(2**bits, dtype=torch.int32, device="cpu") % _TURNS

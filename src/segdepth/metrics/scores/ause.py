@@ -9,7 +9,7 @@ from torch import Tensor
 
 from segdepth.metrics.buckets import Buckets
 from segdepth.metrics.depth_pixels import DepthPixels
-from segdepth.metrics.pixels import add_at, at_most, ordered, pieces, quantiles, select
+from segdepth.metrics.pixels import at_most, ordered, pieces, quantiles, select, sum_at
 from segdepth.metrics.rows import ratio
 from segdepth.metrics.score import Counted, Counts, Formula, Score
 from segdepth.metrics.verdicts import Verdicts
@@ -33,7 +33,7 @@ def _by_uncertainty(verdicts: Verdicts, error: Tensor) -> Tensor:
     cuts = quantiles(ascending, _STEPS)[1:]
     step, squares = Buckets(cuts), error.new_zeros(_STEPS + 1, dtype=torch.float64)
     for uncertainty, errors, valid in pieces(verdicts.uncertainty, error, verdicts.valid):
-        add_at(squares, step(select(uncertainty, valid)), select(errors, valid).double().square_())
+        sum_at(squares, step(select(uncertainty, valid)), select(errors, valid).double().square_())
     return _curve(squares[:-1], at_most(cuts, ascending))
 
 

@@ -8,7 +8,7 @@ import torch
 
 from segdepth.metrics.buckets import Buckets
 from segdepth.metrics.depth_pixels import DepthPixels, within
-from segdepth.metrics.pixels import add_at
+from segdepth.metrics.pixels import add_at, sum_at
 from segdepth.metrics.rows import ratio
 from segdepth.metrics.score import Counted, Counts, Score
 
@@ -21,8 +21,8 @@ def _bands(edges: tuple[float, ...], dtype: torch.dtype, device: torch.device) -
 def _count(pixels: DepthPixels, counts: Counts) -> None:
     bands, band = len(counts.edges) - 1, _bands(counts.edges, pixels.truth.dtype, counts.device)(pixels.truth)
     table = counts.table("bands", (4, bands), torch.float64)
-    add_at(table[1], band, pixels.squared)
-    add_at(table[2], band, pixels.relative)
+    sum_at(table[1], band, pixels.squared)
+    sum_at(table[2], band, pixels.relative)
     by_verdict = table.new_zeros(2, bands, dtype=torch.int64)
     add_at(by_verdict, band.add_(within(pixels.factor).view(torch.uint8), alpha=bands))
     table[0] += by_verdict.sum(0)

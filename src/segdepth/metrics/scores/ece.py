@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from segdepth.metrics.class_pixels import ClassPixels
-from segdepth.metrics.pixels import add_at
+from segdepth.metrics.pixels import sum_at
 from segdepth.metrics.rows import Array, ratio
 from segdepth.metrics.score import Counted, Counts, Formula, Score
 
 
 def _count(pixels: ClassPixels, counts: Counts) -> None:
     sums = counts.column("confidence", (pixels.classes, pixels.bins, 3), torch.float64)
-    add_at(sums, pixels.outcome, pixels.exact_confidence)
+    sum_at(sums, pixels.outcome, pixels.exact_confidence)
 
 
 def _finish(counts: Counts) -> None:

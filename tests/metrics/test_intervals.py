@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from metrics import brute_force
-from metrics.made_up import DEPTH_RANGE, part, predictions, scores
+from metrics.made_up import DEPTH_RANGE, assert_same, part, predictions, scores
 from pytest import approx
 from scipy import stats
+
+from segdepth.metrics import rows
 
 IMAGES = 24
 BATCH = predictions(images=IMAGES, size=(16, 20)) | {"ids": np.array([f"{index:02}" for index in range(IMAGES)])}
@@ -47,3 +49,8 @@ def test_the_worst_images_are_named(found):
     assert found["depth"]["worst"] == [{"id": image, "rmse": approx(errors[image])} for image in worst]
     _, valid, wrong = brute_force.classes(BATCH)
     assert int(found["segmentation"]["worst"][0]["id"]) == ((wrong & valid).sum((1, 2)) / valid.sum((1, 2))).argmax()
+
+
+def test_the_draws_do_not_depend_on_how_many_are_made_at_a_time(found, monkeypatch):
+    monkeypatch.setattr(rows, "_MAX_WEIGHTS", 37 * IMAGES)
+    assert_same(scores(BATCH), found, 1e-12)

@@ -74,14 +74,12 @@ def replicates(rows: Rows, scoring: Scoring, task: str, exact_auroc: float | Non
 
 def _coarse_histograms(rows: Rows, rules: int) -> Array:
     """float64 (images, bins, 2): each image's right and wrong pixels, moved from its own percentiles to common bins."""
-    cuts = rows["cuts"][:, rules:-1].astype(np.float64)
-    below = rows["certain"][:, 0, 0, rules:-1].astype(np.float64)
-    below[..., 0] -= below[..., 1]
+    cuts, below = rows["cuts"][:, rules:-1], rows["certain"][:, 0, 0, rules:-1]
     edges = np.quantile(cuts[rows["pixels"] > 0], np.linspace(0, 1, _COARSE_BINS), method="lower")
-    moved = [
-        [np.interp(edges, own, side, left=0) for side in counts.T] for own, counts in zip(cuts, below, strict=True)
-    ]
-    return np.diff(np.array(moved), prepend=0).swapaxes(1, 2)
+    moved = np.empty((len(cuts), 2, _COARSE_BINS))
+    for into, own, (pixels, wrong) in zip(moved, cuts, below.swapaxes(1, 2), strict=True):
+        into[:] = np.diff([np.interp(edges, own, side, left=0) for side in (pixels - wrong, wrong)], prepend=0)
+    return moved.swapaxes(1, 2)
 
 
 def interval(values: Array, groups: int) -> list[float] | None:

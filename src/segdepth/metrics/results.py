@@ -1,5 +1,7 @@
 """A result folder: the scores, and the per-image rows that intervals and comparisons need."""
 
+import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from segdepth.core.arrays import read_versioned, write_arrays
+from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import check_format, read_json, write_json
 from segdepth.core.output import OutputFolder
@@ -40,7 +43,7 @@ class Result:
         arrays = {"format": np.array(FORMAT)}
         for part, rows in self.rows.items():
             arrays |= flatten_rows(rows, part)
-        write_arrays(out.file(_ROWS_FILE), arrays)
+        write_arrays(out.file(_ROWS_FILE), arrays | {"seal": np.array(_seal(self.scores, arrays))})
         self._write_table(out.file(_TABLE_FILE))
         write_json(out.file(SCORES_FILE), self.scores)
 
@@ -65,14 +68,20 @@ def read_result(folder: Path) -> Result:
     check_format(scores.get("format"), FORMAT, folder / SCORES_FILE)
     parse(Scoring, scores.get("settings", "missing"), f"{folder / SCORES_FILE}, settings")
     arrays = read_versioned(folder / _ROWS_FILE, FORMAT)
-    rows = {part: each for part in SCORES if (each := gather_rows(arrays, part))}
-    for part in SCORES:
-        block, found = scores.get(part), rows.get(part)
-        claimed = block.get("images") if isinstance(block, dict) else None
-        lengths = {len(found.ids), *(column.shape[0] for column in found.columns.values())} if found else {None}
-        if lengths != {claimed}:
-            raise SegdepthError(f"{folder / _ROWS_FILE} does not belong to the {SCORES_FILE} beside it. Score again.")
-    return Result(scores, rows)
+    if str(arrays.pop("seal", None)) != _seal(scores, arrays):
+        raise SegdepthError(
+            f"{folder / _ROWS_FILE} does not belong to the {folder / SCORES_FILE} beside it, or one of them has been "
+            "changed. Score again."
+        )
+    return Result(scores, {part: each for part in SCORES if (each := gather_rows(arrays, part))})
+
+
+def _seal(scores: Any, arrays: Mapping[str, Array]) -> str:
+    """A digest of both files' content. Whoever reads a result relies on every key and shape being as it was written."""
+    described = {
+        name: [each.dtype.str, each.shape, hashlib.sha256(each.tobytes()).hexdigest()] for name, each in arrays.items()
+    }
+    return json_digest([scores, described], 32)
 
 
 def flatten_rows(rows: Rows, part: str) -> dict[str, Array]:

@@ -12,7 +12,7 @@ Array = NDArray[Any]
 Row = dict[str, Array]
 
 REPLICATES = 1000
-_MAX_WEIGHTS = 2**21
+_MAX_WEIGHTS = 2**18
 _UNNAMED = "\0"
 
 

@@ -1,5 +1,6 @@
 """Small studies, jobs that do little and scripts in place of Slurm, in a module that other processes can import."""
 
+import errno
 import json
 import os
 import shlex
@@ -106,6 +107,8 @@ class Act:
             os.kill(os.getpid(), signal.SIGKILL)
         elif verb == "fail":
             raise SegdepthError("It was told to fail.")
+        elif verb == "fill":
+            raise OSError(errno.ENOSPC, "No space left on device", str(out))
         elif verb == "linger":
             until(stop_requested)
             (out / "saved").touch()

@@ -17,6 +17,7 @@ from segdepth.study.cluster import gpus as runner
 from segdepth.study.cluster.gpus import choose_seats, run_on_seats
 from segdepth.study.cluster.worker import Seat
 from segdepth.study.records import Records
+from segdepth.study.running import run_here
 
 SEATS = [Seat("GPU 0", "cpu", "5"), Seat("GPU 1", "cpu", "7")]
 PARENT = """
@@ -91,6 +92,14 @@ def test_jobs_run_side_by_side_and_a_death_or_a_failure_stops_no_other(study, ca
     assert [(study.out / job.name / "result").read_text() for job in pair] == ["cpu 5", "cpu 7"]
     assert {"[GPU 0] Running left", "[GPU 1] Running right"} <= set(caplog.messages)
     assert os.environ.get("CUDA_VISIBLE_DEVICES") not in ("5", "7")
+
+
+@pytest.mark.parametrize("run", [run_here, lambda study, jobs: run_on_seats(study, jobs, SEATS[:1])])
+def test_a_full_disk_ends_the_study_and_fails_no_job(study, run):
+    jobs = [Act("first", "fill"), Act("second")]
+    with pytest.raises((OSError, SegdepthError), match="No space left on device"):
+        run(study, jobs)
+    assert [Records(study).status(job).state for job in jobs] == ["stopped", "to do"]
 
 
 def test_the_command_runs_its_jobs_on_the_gpus_that_it_names(four_gpus, quick, cli, no_report, monkeypatch):

@@ -1,5 +1,6 @@
 """Real processes, which import no torch. Another host is one with another name, whose locks therefore mean nothing."""
 
+import errno
 import json
 import os
 import signal
@@ -211,3 +212,15 @@ def test_a_torn_term_expires_and_a_newer_format_is_refused(path):
     (folder / "9").write_text('{"format": 2}')
     with pytest.raises(SegdepthError, match="Upgrade"):
         is_held(path)
+
+
+def test_a_term_that_a_full_disk_left_empty_holds_up_no_later_run(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"job\.lease"):
+        patch.setattr(os, "write", full)
+        with lease.hold(tmp_path / "job.lock"):
+            pass
+    with lease.hold(tmp_path / "job.lock") as ours:
+        assert ours

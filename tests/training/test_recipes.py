@@ -68,6 +68,12 @@ def test_a_wrong_setting_is_named(change, message):
         read_recipe("tiny", [change])
 
 
+def test_a_character_that_an_editor_does_not_show_is_quoted(tmp_path):
+    (tmp_path / "recipe.toml").write_text("epochs = 1\nseed =\xa02\n", encoding="utf-8")
+    with pytest.raises(SegdepthError, match=r"That line is 'seed =\\xa02'"):
+        read_recipe(tmp_path / "recipe.toml")
+
+
 def test_a_recipe_as_saved_on_windows(tmp_path):
     folder = tmp_path / "mes modèles [v2]"
     (folder / "runs" / "first").mkdir(parents=True)

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import tomllib
 import uuid
 from collections.abc import Iterator
@@ -97,7 +98,14 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:  # a plain ValueError for a number of thousands of digits
         hint = " Write a path with / or in 'single quotes'." if "\\" in text else ""
-        raise SegdepthError(f"{path} is not valid TOML: {error}.{hint}") from error
+        raise SegdepthError(f"{path} is not valid TOML: {error}.{_quoted_line(text, error)}{hint}") from error
+
+
+def _quoted_line(text: str, error: Exception) -> str:
+    """As repr has it, which shows what an editor does not, such as a no-break space."""
+    number = re.search(r"at line (\d+)", str(error))
+    lines = text.split("\n")
+    return f" That line is {lines[int(number[1]) - 1]!r:.120}." if number else ""
 
 
 def read_json(path: Path) -> dict[str, Any]:

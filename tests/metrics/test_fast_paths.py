@@ -1,5 +1,8 @@
 """Each shortcut against the plain way to the same answer."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,8 @@ from metrics.made_up import DEPTH_RANGE, assert_same, only, predictions, scores
 from pytest import approx
 
 from segdepth.core import bands
-from segdepth.metrics import pixels
+from segdepth.core.errors import SegdepthError
+from segdepth.metrics import aside, pixels
 from segdepth.metrics.buckets import Buckets
 from segdepth.metrics.thresholds import _deviation
 
@@ -76,3 +80,39 @@ def test_sums_in_copies_of_a_table_are_the_plain_sums(monkeypatch, threads, coun
     table = torch.ones(2, 3, dtype=torch.float64)
     pixels.sum_at(table, torch.from_numpy(cells), torch.from_numpy(amounts))
     assert table.flatten().tolist() == approx(1 + np.bincount(cells, amounts, 6), rel=1e-12)
+
+
+@pytest.fixture
+def three_threads(monkeypatch):
+    monkeypatch.setattr(aside, "_LEAST_PIXELS", 0)
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    after = torch.get_num_threads()
+    with ThreadPoolExecutor(1) as pool:
+        of_a_new_thread = pool.submit(torch.get_num_threads).result()
+    torch.set_num_threads(before)
+    assert (after, of_a_new_thread) == (3, 3)
+
+
+def test_a_job_aside_shares_the_threads_until_it_is_done(three_threads):
+    with aside.Aside(lambda: (threading.get_ident(), torch.get_num_threads()), torch.ones(1)) as other:
+        assert torch.get_num_threads() == 2
+        wait([other._running])
+        other.regain_threads()
+        assert torch.get_num_threads() == 3
+    assert other.outcome[0] != threading.get_ident() and other.outcome[1] == 1
+
+
+def test_tasks_counted_side_by_side_give_the_same_scores(three_threads, monkeypatch):
+    found = scores(predictions())
+    monkeypatch.setattr(aside, "_LEAST_PIXELS", 2**30)
+    assert_same(found, scores(predictions()))
+
+
+@pytest.mark.parametrize("key", ["probs", "depth_var"])
+def test_an_error_in_either_task_arrives_and_leaves_the_threads_as_they_were(three_threads, key):
+    batch = predictions(images=1)
+    batch[key][:] = np.nan
+    with pytest.raises(SegdepthError, match="uncertainty is NaN"):
+        scores(batch, check=False)

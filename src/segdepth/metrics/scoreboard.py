@@ -1,7 +1,8 @@
 """The running count behind `Scorer`, `score` and `evaluate`: images in, tallies out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.settings import differences
+from segdepth.metrics.aside import Aside
 from segdepth.metrics.depth import count_depth, scored_window
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.measures import class_basis, depth_basis
@@ -19,6 +21,14 @@ from segdepth.metrics.settings import SCORES, TASKS, THRESHOLDED, Scoring
 from segdepth.metrics.tally import Basis, Snapshot, Tally, to_row
 from segdepth.metrics.thresholds import count_certain, count_jointly
 from segdepth.metrics.verdicts import Verdicts
+
+
+class _Counted(NamedTuple):
+    """One task on one image. The joint scores need its verdicts and its thresholds."""
+
+    row: Row
+    verdicts: Verdicts | None = None
+    cuts: Tensor | None = None
 
 
 class Scoreboard:
@@ -57,21 +67,24 @@ class Scoreboard:
         """
         bases = self.bases(image, estimate, labels, depth)
         jointly = len(bases) == 2 and bases["depth"].measure is not None and bool(self.scoring.wanted("joint"))
-        judged = {}
         for task, basis in bases.items():
-            tally = self.tallies[task]
-            tally.basis = basis
-            judge = jointly or self._is_ranked(task) or bool(self.scoring.wanted(task) & {*THRESHOLDED, "ause"})
-            count, truth = (self._count_classes, labels) if task == "segmentation" else (self._count_depth, depth)
-            assert truth is not None
-            row, verdicts = count(estimate, truth, judge)
-            if verdicts is not None:
-                cuts = self._count_uncertainty(task, verdicts, row, jointly)
-                verdicts = replace(verdicts)  # lets go of its sorted values before the next task makes its own
-                judged[task] = verdicts, cuts
-            tally.rows[image] = row
+            self.tallies[task].basis = basis
+        counted: dict[str, _Counted] = {}
+        if len(bases) == 2:
+            assert depth is not None
+            with Aside(lambda: self._count_depth(estimate, depth, jointly), depth) as aside:
+                counted["segmentation"] = self._count_classes(estimate, labels, jointly, aside.regain_threads)
+            counted["depth"] = aside.outcome
+        elif "segmentation" in bases:
+            counted["segmentation"] = self._count_classes(estimate, labels, jointly, lambda: None)
+        elif "depth" in bases:
+            counted["depth"] = self._count_depth(estimate, depth, jointly)
+        for task, each in counted.items():
+            self.tallies[task].rows[image] = each.row
         if jointly:
-            self.tallies["joint"].rows[image] = self._joint_row(judged, estimate.source)
+            self.tallies["joint"].rows[image] = self._joint_row(
+                counted["segmentation"], counted["depth"], estimate.source
+            )
 
     def snapshot(self) -> dict[str, Snapshot]:
         return {part: tally.snapshot() for part, tally in self.tallies.items()}
@@ -104,38 +117,47 @@ class Scoreboard:
     def _is_ranked(self, task: str) -> bool:
         return any(score.ranked for score in self.scoring.chosen(task))
 
-    def _count_classes(self, estimate: Estimate, labels: Tensor, judge: bool) -> tuple[Row, Verdicts | None]:
+    def _is_judged(self, task: str, jointly: bool) -> bool:
+        return jointly or self._is_ranked(task) or bool(self.scoring.wanted(task) & {*THRESHOLDED, "ause"})
+
+    def _count_classes(
+        self, estimate: Estimate, labels: Tensor | None, jointly: bool, between: Callable[[], None]
+    ) -> _Counted:
+        assert labels is not None
         classes, tally = len(self.domain.classes), self.tallies["segmentation"]
-        row, verdicts = count_classes(estimate, labels, classes, self.scoring, tally, judge)
+        judge = self._is_judged("segmentation", jointly)
+        row, verdicts = count_classes(estimate, labels, classes, self.scoring, tally, judge, between)
         if "overlap" in row:
             row["overlap"][:, self.unlabelled] = 0
         if estimate.calibrated:
             row |= count_class_promises(estimate.calibrated, labels)
-        return row, verdicts
+        return self._count_uncertainty("segmentation", row, verdicts, jointly)
 
-    def _count_depth(self, estimate: Estimate, truth: Tensor, judge: bool) -> tuple[Row, Verdicts | None]:
+    def _count_depth(self, estimate: Estimate, truth: Tensor | None, jointly: bool) -> _Counted:
+        assert truth is not None
+        judge = self._is_judged("depth", jointly)
         row, verdicts = count_depth(estimate, truth, self.depth_range, self.scoring, self.tallies["depth"], judge)
         if estimate.calibrated:
             window = scored_window(truth.shape, self.scoring, estimate.source)
             row |= count_depth_promises(estimate.calibrated, truth, self.depth_range, window)
-        return row, verdicts
+        return self._count_uncertainty("depth", row, verdicts, jointly)
 
-    def _count_uncertainty(self, task: str, verdicts: Verdicts, row: Row, jointly: bool) -> Tensor | None:
-        """Extends the row. Returns the thresholds, if any were needed."""
+    def _count_uncertainty(self, task: str, row: Row, verdicts: Verdicts | None, jointly: bool) -> _Counted:
+        if verdicts is None:
+            return _Counted(row)
         wanted = self.scoring.wanted(task)
         keeps_counts = not wanted.isdisjoint(THRESHOLDED) or {"auroc", "intervals"} <= wanted
         if self._is_ranked(task):  # where thresholds need the sort anyway, it spares the histogram its cache misses
             self.tallies[task].histogram.add(*(verdicts.ascending if keeps_counts else verdicts.counted))
         if not keeps_counts and not jointly:
-            return None
+            return _Counted(row)
         counts, cuts = count_certain(verdicts, self.scoring, task)
         if keeps_counts:
-            row.update(to_row(certain=counts, cuts=cuts[0]))
-        return cuts
+            row |= to_row(certain=counts, cuts=cuts[0])
+        return _Counted(row, replace(verdicts), cuts)  # the copy lets go of the sorted values
 
-    def _joint_row(self, judged: Mapping[str, tuple[Verdicts, Tensor | None]], source: str) -> Row:
-        (classes, class_cuts), (depth, depth_cuts) = judged["segmentation"], judged["depth"]
-        assert class_cuts is not None and depth_cuts is not None
-        classes = classes[scored_window(classes.valid.shape, self.scoring, source)]
+    def _joint_row(self, classes: _Counted, depth: _Counted, source: str) -> Row:
+        assert classes.verdicts and depth.verdicts and classes.cuts is not None and depth.cuts is not None
+        inside = classes.verdicts[scored_window(classes.verdicts.valid.shape, self.scoring, source)]
         rules = len(self.scoring.rules("joint"))
-        return to_row(certain=count_jointly(classes, class_cuts[:, :rules], depth, depth_cuts[:, :rules]))
+        return to_row(certain=count_jointly(inside, classes.cuts[:, :rules], depth.verdicts, depth.cuts[:, :rules]))

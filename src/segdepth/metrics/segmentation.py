@@ -1,7 +1,7 @@
 """One pass over the class probabilities of an image."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -21,11 +21,17 @@ from segdepth.metrics.verdicts import Verdicts
 
 
 def count_classes(
-    estimate: Estimate, labels: Tensor, classes: int, scoring: Scoring, tally: Tally, judge: bool
+    estimate: Estimate,
+    labels: Tensor,
+    classes: int,
+    scoring: Scoring,
+    tally: Tally,
+    judge: bool,
+    between: Callable[[], None] = lambda: None,
 ) -> tuple[Row, Verdicts | None]:
     """Adds an image to the tally's totals. Returns its row, and with `judge` its verdicts.
 
-    `labels` is an integer (H, W) map that is negative where void.
+    `labels` is an integer (H, W) map that is negative where void. `between` is called before each part of it.
     """
     assert tally.basis is not None
     measure, scores = tally.basis.measure, scoring.chosen("segmentation")
@@ -33,6 +39,7 @@ def count_classes(
     counts = Counts(tally, labels.device)
     verdicts = Verdicts.empty(labels) if judge else None
     for rows, probs in _parts(estimate, classes, labels.device):
+        between()
         pixels = ClassPixels(probs, labels[rows], scoring.bins if ECE in scores else 1)
         count_outcomes(pixels, counts)
         count_scores(scores, pixels, counts)

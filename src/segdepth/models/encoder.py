@@ -14,7 +14,7 @@ from segdepth.core.digests import json_digest, tensors_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.essence import essence
 from segdepth.core.files import read_json
-from segdepth.core.settings import Settings
+from segdepth.core.settings import Record, Settings
 from segdepth.models import hub
 from segdepth.models.fast.mit import mit_maps, takes_fast_path
 from segdepth.models.mit import MIT_NAMES, mit_config
@@ -31,7 +31,7 @@ class Origin(Settings):
 
     name: str
     sha256: str
-    config: dict[str, Any]
+    config: Record
 
 
 class Encoder(nn.Module):

@@ -24,6 +24,7 @@ from io import StringIO
 from pathlib import Path
 from typing import get_args
 from unittest.mock import patch
+from zipfile import ZipFile
 
 import torch
 from mishaps import Ending, Kind, Mishap, run
@@ -95,6 +96,9 @@ def _content(file: Path) -> object:
         return None
     if file.suffix == ".json":
         return {key: value for key, value in json.loads(file.read_bytes()).items() if key not in ("time", "seconds")}
+    if file.name == "images.npz":  # its seal covers the time in scores.json
+        with ZipFile(file) as arrays:
+            return {name: arrays.read(name) for name in arrays.namelist() if name != "seal.npy"}
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 

@@ -56,6 +56,7 @@ def test_set_takes_toml_and_bare_words():
         ("epochs.x=1", "epochs is a single value"),
         ("optimizer.learning_rate=nan", "finite"),
         ("devices=3", "multiple of devices × accumulate = 3"),
+        ("samples=20000", "samples = 20000: input should be less"),
         ("samples=5", "mc_dropout = 0"),
         ("keep=best", r"needs frames in holdout\.validation"),
         ("augment.views=2", "needs frozen = true"),

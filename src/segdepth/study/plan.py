@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
+from segdepth.core.limits import MAX_SAMPLES
 from segdepth.core.settings import Settings
 from segdepth.metrics.settings import Scoring
 from segdepth.models.model import DEFAULT_SAMPLES
@@ -47,7 +48,7 @@ class Methods(Settings):
     """
 
     mc_dropout: tuple[Annotated[float, Field(ge=0.001, lt=1)], ...] = (0.2, 0.5)
-    samples: int = Field(10, ge=2)
+    samples: int = Field(10, ge=2, le=MAX_SAMPLES)
     heads: int = Field(10, ge=0, le=MAX_HEADS)
     members: int = Field(10, ge=0, le=MAX_MEMBERS)
     single_task_members: Members | None = None

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from segdepth.core.calibration import Targets
 from segdepth.core.essence import essence
+from segdepth.core.limits import MAX_SAMPLES
 from segdepth.core.settings import Settings
 from segdepth.models.intake import Intake, Side
 from segdepth.models.model import DEFAULT_SAMPLES
@@ -103,7 +104,7 @@ class Recipe(Settings):
     folds: int = Field(0, ge=0)
     heads: int = Field(1, ge=1, le=MAX_HEADS)
     mc_dropout: float = Field(0, ge=0, lt=1)
-    samples: int = Field(DEFAULT_SAMPLES, ge=1)
+    samples: int = Field(DEFAULT_SAMPLES, ge=1, le=MAX_SAMPLES)
 
     epochs: int = Field(100, ge=1)
     batch_size: int = Field(8, ge=1)

@@ -1,9 +1,9 @@
-"""Shows that `predict`, `score` and `data check` take time in proportion to the frames, and no more memory.
+"""Shows that `predict`, `score` and `data check` take time in proportion to the frames, and keep no maps.
 
     python benchmarks/many_frames.py [--frames 300] [--size 48x64]
 
 Each command runs on that many generated frames, on a tenth and on ten times as many, each time in a process of its own.
-The exit status says whether the CPU time for each further frame and the peak memory stayed level.
+The exit status says whether the CPU time for each further frame stayed level, and its memory small.
 """
 
 import argparse
@@ -27,7 +27,8 @@ from segdepth.evaluation import saved  # noqa: F401 (importing is not what is me
 from segdepth.inference import predict  # noqa: F401
 
 FACTOR, DIFFERENT_FRAMES = 10, 20
-TIME_TOLERANCE, MEMORY_TOLERANCE = 1.5, 1.15
+TIME_TOLERANCE = 1.5
+KIB_A_FRAME = 32  # room for a frame's row of counts, which intervals need, and not for its maps
 TINY = ["epochs=1", "batch_size=4", "input.size=[32,64]", "augment.crop=[32,64]"]
 
 
@@ -95,9 +96,10 @@ def main() -> int:
         for name in commands(root, root):
             seconds, peaks = np.array([apart(run, commands(root, root / str(count))[name]) for count in counts]).T
             each = 1000 * np.diff(seconds) / np.diff(counts)  # the differences leave out what is done only once
-            grew |= each[1] > TIME_TOLERANCE * each[0] or peaks[2] > MEMORY_TOLERANCE * peaks[1]
+            kept = 1024 * (peaks[2] - peaks[1]) / (counts[2] - counts[1])
+            grew |= each[1] > TIME_TOLERANCE * each[0] or kept > KIB_A_FRAME
             line = "{}: {:.1f}, {:.1f}, {:.1f} s ({:.1f}, then {:.1f} ms a frame); peak {:.0f}, {:.0f}, {:.0f} MiB"
-            print(line.format(name, *seconds, *each, *peaks), flush=True)
+            print(line.format(name, *seconds, *each, *peaks), f"({kept:.1f} KiB a frame)", flush=True)
     return int(grew)
 
 

@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segdepth.core.resizing import upsample as upsample
-
 # A CPU is fastest when a band stays in its cache; an accelerator wants few, large operations.
 _CPU_VALUES = 2**19
 _ACCELERATOR_VALUES = 2**27

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from segdepth.core.calibration import Calibration
-from segdepth.core.fusion import entropy, temper
 from segdepth.core.prediction import Prediction
+from segdepth.core.probabilities import TINY, entropy, temper
 from segdepth.core.sample import Sample
-
-_TINY = torch.finfo(torch.float32).tiny
 
 
 def fuse_whole(samples: Sequence[Sample], size: tuple[int, int], calibration: Calibration | None) -> Prediction:
@@ -29,7 +27,7 @@ def _classes(samples: Sequence[Sample], size: tuple[int, int], temperature: floa
     total = entropy(probs)
     epistemic = (total - _mean(map(entropy, each))).clamp(min=0) if len(each) > 1 else torch.zeros_like(total)
     if temperature != 1:
-        share = (epistemic / total.clamp(min=_TINY)).clamp(max=1)
+        share = (epistemic / total.clamp(min=TINY)).clamp(max=1)
         probs = temper(probs, temperature)
         total = entropy(probs)
         epistemic = share * total

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from segdepth.core.bands import bands
-from segdepth.core.fusion import top_class
+from segdepth.core.probabilities import top_class
 from segdepth.metrics.pixels import holds
 
 

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from segdepth.core.bands import upsample
 from segdepth.core.fusion import fuse
 from segdepth.core.prediction import Prediction
+from segdepth.core.resizing import upsample
 from segdepth.core.sample import Sample
 from segdepth.metrics.pixels import class_parts
 

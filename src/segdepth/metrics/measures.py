@@ -5,12 +5,11 @@ from torch import Tensor
 
 from segdepth.core.bounds import relative_deviation
 from segdepth.core.errors import SegdepthError
+from segdepth.core.probabilities import TINY
 from segdepth.metrics.class_pixels import ClassPixels
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.tally import Basis
-
-_TINY = torch.finfo(torch.float32).tiny
 
 
 def class_basis(estimate: Estimate, scoring: Scoring) -> Basis:
@@ -53,7 +52,7 @@ def class_uncertainty(measure: str | None, pixels: ClassPixels, given: Tensor | 
 
 def _entropy(probs: Tensor) -> Tensor:
     # Summed in float32, the same probabilities in another order or place would differ in the last bit and not tie.
-    return probs.clamp(min=_TINY).log_().mul_(probs).sum(0, dtype=torch.float64).neg_().float()
+    return probs.clamp(min=TINY).log_().mul_(probs).sum(0, dtype=torch.float64).neg_().float()
 
 
 def depth_uncertainty(measure: str, estimate: Estimate) -> Tensor:

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from segdepth.core.bounds import LEAST_DEPTH
 from segdepth.core.scene import VOID
 
 VARIANCE_FLOOR = 1e-6
-LEAST_DEPTH = 1e-3
 _VARIANCE_WEIGHT = 1 / 60  # small, so that the layers that both outputs share serve the mean
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from segdepth.core.bounds import LEAST_DEPTH
 from segdepth.core.errors import SegdepthError
 from segdepth.core.resizing import upsample
 from segdepth.core.sample import Sample
@@ -14,7 +15,7 @@ from segdepth.inference.cache import FeatureCache
 from segdepth.models.intake import to_pixels
 from segdepth.models.network import Network
 from segdepth.training.batches import Batch
-from segdepth.training.losses import LEAST_DEPTH, cross_entropy, gaussian_nll, log_depth_loss
+from segdepth.training.losses import cross_entropy, gaussian_nll, log_depth_loss
 from segdepth.training.recipe import Loss
 
 

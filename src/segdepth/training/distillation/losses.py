@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
+from segdepth.core.probabilities import TINY
 from segdepth.training.losses import LEAST_DEPTH, VARIANCE_FLOOR
-
-_TINY = torch.finfo(torch.float32).tiny
 
 
 def kl_divergence(logits: Tensor, target: Tensor, shown: Tensor) -> Tensor:
     """Σ q ln(q / p) in nats, summed over pixels, for the student's logits and the teacher's q, each (B, C, H, W)."""
-    surprise = target.clamp(min=_TINY).log() - logits.float().log_softmax(1)
+    surprise = target.clamp(min=TINY).log() - logits.float().log_softmax(1)
     return (target * surprise).sum(1).where(shown, 0).sum()
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from segdepth.core.bands import upsample
+from segdepth.core.resizing import upsample
 from segdepth.core.sample import Sample
 from segdepth.models.intake import to_pixels
 from segdepth.models.network import Network

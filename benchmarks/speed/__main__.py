@@ -30,12 +30,13 @@ PARTS = {
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=[name for name in PARTS if name != "engines"])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=[])
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--out", type=Path, default=Path("runs/bench.json"))
+    parser.add_argument("--out", type=Path, help="default: runs/bench.json, with the names of --only in it")
     parser.add_argument("--small", action="store_true", help="tiny sizes, only to see that everything runs")
     options = parser.parse_args(arguments)
+    out = options.out or Path("runs", "-".join(["bench", *options.only]) + ".json")
     setting = Setting(choose_device(options.device), options.rounds)
     if options.small:
         setting = replace(setting, encoder="mit-b0", size=(64, 96), large=(96, 128), count=2)
@@ -46,13 +47,13 @@ def main(arguments: list[str] | None = None) -> None:
     results |= {"environment": describe_environment(), "product_gigaflops_per_second": rate, "rows": rows}
     print(f"{setting.encoder} on {setting.device}, {torch.get_num_threads()} threads, {rate:.0f} GFLOP/s at best\n")
     print("| work | median | range | target | ours | baseline | of the best rate |\n" + "|---" * 7 + "|")
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    for name in options.only:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    for name in options.only or [name for name in PARTS if name != "engines"]:
         for row in PARTS[name](setting):
             print(_line(row, rate), flush=True)
             rows.append(asdict(row) | {"median": row.median})
-            write_json(options.out, results)
-    print(f"\nWrote {options.out}")
+            write_json(out, results)
+    print(f"\nWrote {out}")
 
 
 def _line(row: Row, rate: float) -> str:

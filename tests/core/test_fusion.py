@@ -127,3 +127,12 @@ def test_neighbours_that_disagree_by_any_amount_are_fused_exactly(monkeypatch, s
     fused, tolerance = fuse(samples, size), max(2e-5, 1e-6 * spread)
     np.testing.assert_allclose(fused.probs, probs.mean(0), atol=tolerance)
     np.testing.assert_allclose(fused.entropy_aleatoric, entropy(probs, axis=2).mean(0), atol=tolerance)
+
+
+@pytest.mark.parametrize("masked", [-torch.inf, torch.finfo().min])
+@pytest.mark.parametrize("size", [(5, 7), (20, 28)])
+def test_a_class_that_is_masked_out_counts_as_absent(masked, size):
+    [sample] = draws(1)
+    logits = torch.cat([sample.logits, torch.full_like(sample.logits[:, :1], masked)], 1)
+    found, expected = fuse([Sample(logits=logits)], size), fuse([sample], size)
+    torch.testing.assert_close((found.probs[:, :-1], found.entropy), (expected.probs, expected.entropy))

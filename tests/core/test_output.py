@@ -59,3 +59,13 @@ def test_no_other_command_replaces_a_fetched_dataset(tmp_path):
     with pytest.raises(SegdepthError, match="holds a dataset"), claim(tmp_path, "train", {}, overwrite=True):
         pass
     assert (tmp_path / "frames.mat").read_text() == "frames"
+
+
+def test_a_name_that_was_asked_for_and_never_written_is_free_for_the_user(tmp_path):
+    with pytest.raises(KeyboardInterrupt), claim(tmp_path, "train", {}) as folder:
+        folder.file("written.txt").write_text("ours")
+        folder.file("planned.txt")
+        raise KeyboardInterrupt
+    (tmp_path / "planned.txt").write_text("theirs")
+    with claim(tmp_path, "train", {}, overwrite=True):
+        assert [file.name for file in tmp_path.glob("*.txt")] == ["planned.txt"]

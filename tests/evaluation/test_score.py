@@ -221,3 +221,13 @@ def test_a_result_stays_until_it_is_overwritten(score, saved, tmp_path):
     assert result.stat().st_mtime_ns == written
     again = score(saved, "--scores", "rmse", "--overwrite")
     assert (again.code, again.out != first.out) == (0, True)
+
+
+def test_changed_truth_of_the_same_size_is_noticed_in_any_frame(score, saved, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("segdepth.evaluation.identity._DIGESTED_SCENES", 1)
+    copy = shutil.copytree(data, tmp_path / "copy")
+    assert score(saved, "--scores", "rmse", data=copy).code == 0
+    [file] = copy.rglob("c.1.npy")
+    np.save(file, 2 * np.load(file))
+    finished = score(saved, "--scores", "rmse", data=copy)
+    assert (finished.code, "data.content was" in finished.err) == (1, True)

@@ -1,4 +1,5 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
@@ -79,3 +80,14 @@ def test_a_rate_of_0_is_refused(mit):
 def test_a_count_that_no_model_could_store_is_refused(mit, samples):
     with pytest.raises(SegdepthError, match="a whole number from 1 to 10,000"):
         Predictor(tiny.network(mit, mc_dropout=0.2), samples=samples)
+
+
+@pytest.mark.parametrize(("rate", "training"), [(0, True), (0, False), (0.3, False)])
+def test_threads_that_share_a_predictor_get_the_answers_of_one_thread(mit, rate, training):
+    network, images = tiny.network(mit, mc_dropout=rate).train(training), tiny.images(12)
+    predictor, before = Predictor(network, samples=2 if rate else None), copy.deepcopy(network.state_dict())
+    expected = [predictor(image).probs for image in images]
+    with ThreadPoolExecutor(3) as pool:
+        torch.testing.assert_close([each.probs for each in pool.map(predictor, images)], expected)
+    torch.testing.assert_close(network.state_dict(), before, atol=0, rtol=0)
+    assert {module.training for module in network.modules()} == {training}

@@ -136,3 +136,10 @@ def test_running_out_of_memory_gets_one_message(predict, photos, monkeypatch):
     monkeypatch.setattr(segdepth.Predictor, "__call__", exhausted)
     finished = predict(photos)
     assert (finished.code, finished.err.splitlines()[-1].startswith("Error: Out of memory")) == (1, True)
+
+
+def test_a_model_with_other_class_names_is_another_model(predict, photos, trained, tmp_path):
+    predict(photos)
+    file = shutil.copytree(trained, tmp_path / "renamed") / "model.json"
+    file.write_text(file.read_text().replace('"road"', '"street"'))
+    assert "from another model" in predict(photos, model=file.parent).err

@@ -98,10 +98,18 @@ def three_threads(monkeypatch):
 def test_a_job_aside_shares_the_threads_until_it_is_done(three_threads):
     with aside.Aside(lambda: (threading.get_ident(), torch.get_num_threads()), torch.ones(1)) as other:
         assert torch.get_num_threads() == 2
+        with ThreadPoolExecutor(1) as users:
+            assert users.submit(torch.get_num_threads).result() == 3
         wait([other._running])
         other.regain_threads()
         assert torch.get_num_threads() == 3
     assert other.outcome[0] != threading.get_ident() and other.outcome[1] == 1
+
+
+def test_an_accelerator_is_used_from_one_thread_only(three_threads):
+    with aside.Aside(threading.get_ident, torch.ones(1), torch.ones(1, device="meta")) as other:
+        pass
+    assert other.outcome == threading.get_ident()
 
 
 def test_tasks_counted_side_by_side_give_the_same_scores(three_threads, monkeypatch):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from segdepth import Predictor
+from segdepth import Predictor, SegdepthError
 from segdepth.core import bands
 from segdepth.core.devices import suits_fast_paths
 from segdepth.core.seeding import seeded
@@ -151,6 +151,61 @@ def test_hooks_are_called(mit):
     hooked = Predictor(network)(tiny.images()[0])
     assert called == modules
     torch.testing.assert_close((hooked.probs, hooked.depth), (fast.probs, fast.depth), **CLOSE)
+
+
+class Shifted(torch.nn.Conv2d):
+    def forward(self, maps):
+        return super().forward(maps) + 1
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("output", Shifted(10, 3, 1)),
+        ("output", torch.nn.Conv2d(10, 3, 1, bias=False)),
+        ("norm", torch.nn.GroupNorm(2, 10)),
+        ("norm", torch.nn.Identity()),
+        ("norm", torch.nn.BatchNorm2d(10, track_running_stats=False)),
+        ("dropout", torch.nn.Dropout2d(0.5)),
+    ],
+)
+def test_a_layer_of_another_kind_is_respected(name, layer, training):
+    head, features, results = decoder(), pyramid(), []
+    setattr(head, name, layer)
+    for run in (lambda: Decoding(features)(head.train(training)), lambda: head(features)):
+        with torch.set_grad_enabled(training), seeded(0):
+            results.append(run())
+    torch.testing.assert_close(*results, **CLOSE)
+
+
+def test_gradients_are_those_of_the_weights_and_the_mode_of_the_forward_pass(mit):
+    network, other = tiny.network(mit, mc_dropout=0.3), tiny.network(mit, seed=1, mc_dropout=0.3)
+    pixels, weights = tiny.images(2).permute(0, 3, 1, 2) / 255, dict(other.named_parameters())
+
+    def gradients(forward):
+        with seeded(0):
+            sample = forward()
+        network.eval()
+        return torch.autograd.grad(sample.logits.square().mean() + sample.depth.mean(), list(weights.values()))
+
+    borrowed = gradients(lambda: torch.func.functional_call(network, weights, pixels))
+    torch.testing.assert_close(borrowed, gradients(lambda: other(pixels)), **CLOSE)
+
+
+def test_function_transforms_and_checkpointing_get_the_definitions(mit):
+    network, pixels = tiny.network(mit).eval(), tiny.images().permute(0, 3, 1, 2) / 255
+    by_transform = torch.func.grad(lambda x: network(x).logits.mean())(pixels)
+    torch.testing.assert_close(
+        [by_transform], torch.autograd.grad(network(pixels.requires_grad_()).logits.mean(), pixels)
+    )
+    network.encoder.backbone.activation_checkpointing_enable()
+    assert not takes_fast_path(network.encoder.backbone, pixels)
+
+
+def test_a_network_in_half_precision_is_told_of_autocast(mit):
+    with pytest.raises(SegdepthError, match=r"bfloat16.*torch\.autocast"):
+        Predictor(tiny.network(mit).bfloat16())
 
 
 def test_other_devices_and_precisions_run_the_definitions(mit):

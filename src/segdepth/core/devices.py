@@ -32,7 +32,10 @@ def synchronise(device: torch.device) -> None:
 def suits_fast_paths(tensor: torch.Tensor) -> bool:
     """Whether work on `tensor` may take the paths that are tuned for a CPU's caches, in place of the definitions.
 
-    An accelerator is better served by the definitions' few large operations, and a tracer or compiler must see them.
+    An accelerator is better served by the definitions' few large operations, and whatever traces, compiles or
+    transforms a model must see them.
     """
-    captured = torch.jit.is_tracing() or torch.compiler.is_compiling()
-    return not captured and tensor.is_cpu and tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if torch.jit.is_tracing() or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype == torch.float32
+    return plain and not torch.is_autocast_enabled("cpu")

@@ -83,7 +83,11 @@ def claim(
             _remove(path, files)
             files = []
             write_text(path / _LEDGER, json.dumps(header))
-        yield OutputFolder(path, set(files))
+        try:
+            yield OutputFolder(path, set(files))
+        finally:
+            with suppress(OSError, SegdepthError):  # a full disk must not hide the error that ended the work
+                _release_unused_names(path)
 
 
 def check_claim(path: Path, command: str, settings: Mapping[str, Any], *, overwrite: bool = False) -> None:
@@ -152,6 +156,14 @@ def _read_ledger(path: Path) -> tuple[dict[str, Any] | None, list[str]]:
         raise SegdepthError(f"{path / _LEDGER} is damaged. Choose another --out, or delete that folder.")
     check_format(entries[0].get("format"), FORMAT, path / _LEDGER)
     return entries[0], [name for name in entries[1:] if isinstance(name, str)]
+
+
+def _release_unused_names(path: Path) -> None:
+    """Or a file that the user later gives such a name would count as ours."""
+    header, files = _read_ledger(path)
+    used = [name for name in files if os.path.lexists(path / name)]
+    if used != files:
+        write_text(path / _LEDGER, "\n".join(map(json.dumps, [header, *used])))
 
 
 def _remove_leftovers(path: Path, files: list[str]) -> None:

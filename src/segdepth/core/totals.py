@@ -14,7 +14,7 @@ from segdepth.core.resizing import Band
 from segdepth.core.sample import Sample
 
 _LARGER_BANDS = 2  # the work on a band is many small operations, whose calls would add up
-_LEAST_BITS = -100  # keeps a logit of −∞ from making NaN, and the products clear of slow subnormal numbers
+_LEAST_BITS = -100  # keeps the products clear of slow subnormal numbers
 
 
 class Totals:
@@ -66,7 +66,7 @@ class _ClassTotals:
         """Some rows of the upsampled logits in base 2, each pixel's moved to lie between `_LEAST_BITS` and 0."""
         band = Band(logits.shape[2], self.size, rows)
         part = logits[:, :, band.source].float().contiguous()
-        part = (part - part.amax(1, keepdim=True)).mul_(1 / math.log(2))
+        part = (part - part.amax(1, keepdim=True)).mul_(1 / math.log(2)).clamp_(min=-1e30)  # or 0 × −∞ is NaN
         bits = band.resize(part)
         if part.is_cpu and part.amin() >= _LEAST_BITS:  # interpolation stays within its sources' range
             return bits

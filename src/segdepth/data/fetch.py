@@ -1,6 +1,5 @@
 """Downloads that resume and are checked."""
 
-import hashlib
 import logging
 import os
 import shutil
@@ -11,6 +10,7 @@ from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from ssl import SSLError
 
+from segdepth.core.digests import file_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import writing
 from segdepth.core.output import FETCH, claim
@@ -122,5 +122,4 @@ def _require_expected(download: Download, response: HTTPResponse, position: int)
 
 def _sha256(path: Path) -> str:
     logger.info(f"Checking the SHA-256 of {path}")
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_digest(path)

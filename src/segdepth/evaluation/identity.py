@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from segdepth.core.digests import json_digest, tensors_digest
+from segdepth.core.digests import file_digest, json_digest, tensors_digest
 from segdepth.core.essence import essence
 from segdepth.data.dataset import Split
 from segdepth.metrics.settings import Scoring
@@ -26,9 +26,13 @@ def split_identity(split: Split) -> dict[str, Any]:
 
 def _content(split: Split) -> str:
     """Changes with the files and with how they are read, such as their unit, but not when they are moved or copied."""
-    parts = (part for frame in split.frames() for part in (frame.image, frame.labels, frame.depth) if part)
+    frames = list(split.frames())
     scenes = [
         tensors_digest({role: value for role, value in vars(scene).items() if isinstance(value, torch.Tensor)})
         for scene in split[:: 1 + (len(split) - 1) // _DIGESTED_SCENES]
     ]
-    return json_digest([scenes, [part.path.stat().st_size for part in parts]])
+    parts = (part for frame in frames for part in (frame.labels, frame.depth) if part)
+    truth = dict.fromkeys(path for part in parts for path in (part.path, *part.needs))  # frames may share a file
+    # Images are most of the bytes, and compressed, so their size tells a change. Truth is often stored raw.
+    sizes = [frame.image.path.stat().st_size for frame in frames]
+    return json_digest([scenes, sizes, [file_digest(path) for path in truth if path.is_file()]])

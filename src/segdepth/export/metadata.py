@@ -22,7 +22,7 @@ _PRODUCER = "segdepth"
 
 def export_digest(predictor: Predictor, graph: Graph) -> str:
     """Changes with anything that changes the file's outputs or their meaning."""
-    return json_digest([FORMAT, describe(predictor)["digest"], _domain(predictor), graph.fixed, graph.probs], 20)
+    return json_digest([FORMAT, describe(predictor)["digest"], graph.fixed, graph.probs], 20)
 
 
 def write_metadata(model: onnx.ModelProto, predictor: Predictor, graph: Graph) -> None:

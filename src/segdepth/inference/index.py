@@ -1,6 +1,5 @@
 """What a folder of predictions holds, and from which images and models."""
 
-import hashlib
 import json
 import time
 from collections.abc import Collection, Mapping
@@ -9,6 +8,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
+from segdepth.core.digests import file_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import atomic, read_versioned_json
 from segdepth.core.output import OutputFolder
@@ -58,7 +58,7 @@ class Index:
         listed = [id for id in images if id in self._entries]
         current, done = set(), set()
         for id in track(listed, "Comparing with earlier predictions") if listed else ():
-            digest = _file_digest(images[id])
+            digest = _readable_digest(images[id])
             if not (other := self._difference(id, digest)):
                 current.add(id)
                 if digest and not overwrite and self._has_files(id, kinds):
@@ -118,12 +118,9 @@ def _read_tables(file: Path) -> tuple[dict[str, dict[str, Any]], dict[str, dict[
     return tables.models, tables.images
 
 
-def _file_digest(file: Path) -> str | None:
+def _readable_digest(file: Path) -> str | None:
     """None if it cannot be read. That is reported when its turn comes, and its earlier prediction stays."""
     try:
-        if not file.is_file():  # a pipe would block
-            return None
-        with file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+        return file_digest(file) if file.is_file() else None  # a pipe would block
     except OSError:
         return None

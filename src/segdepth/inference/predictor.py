@@ -25,6 +25,7 @@ from segdepth.inference.cache import FeatureCache
 from segdepth.inference.inputs import Inputs
 from segdepth.inference.joining import joint_calibration, joint_domain, share_frozen_encoders, warn_of_twins
 from segdepth.inference.samplers import DeepEnsemble, EveryHead, McDropout, Sampler
+from segdepth.inference.turns import taking_turns
 from segdepth.inference.windows import Windows, tiles
 from segdepth.models.bundle import DEFAULT_MODEL
 from segdepth.models.folder import open_model
@@ -45,7 +46,7 @@ class Predictor:
 
     Args:
         models: Networks from `segdepth.build`; several make a deep ensemble. They run on the device that they are
-            on, and are left in the mode that they were in.
+            on, and are left in the mode that they were in. Several threads may share a predictor.
         samples: How many passes a network with MC dropout makes. Default: ten, or what its model records.
         seed: For MC dropout.
 
@@ -60,6 +61,7 @@ class Predictor:
         if samples is not None:
             _check_samples(samples, self._models)
             self._models = [replace(model, samples=samples) for model in self._models]
+        _check_precision(self._models)
         self._seed = seed
         self.domain = joint_domain(self._models)
         self._calibration = joint_calibration(self._models)
@@ -140,11 +142,12 @@ def draw_samples(predictor: Predictor, images: Tensor, cache: FeatureCache | Non
 @torch.no_grad()
 def predict_batch(predictor: Predictor, images: Tensor, cache: FeatureCache | None = None) -> Prediction:
     inputs, calibration = Inputs(images.to(predictor.device), cache), predictor._calibration
-    fused = fuse(predictor._sampler(inputs)(inputs), (images.shape[1], images.shape[2]), calibration)
     unfamiliarity = None
-    if predictor._reference:
-        predictor._reference = predictor._reference.to(predictor.device)  # the networks may have been moved
-        unfamiliarity = predictor._reference.unfamiliarity(predictor._signature(inputs))
+    with taking_turns(member for model in predictor._models for member in model.members):
+        fused = fuse(predictor._sampler(inputs)(inputs), (images.shape[1], images.shape[2]), calibration)
+        if predictor._reference:
+            predictor._reference = predictor._reference.to(predictor.device)  # the networks may have been moved
+            unfamiliarity = predictor._reference.unfamiliarity(predictor._signature(inputs))
     return replace(fused, unfamiliarity=unfamiliarity, calibration=calibration)
 
 
@@ -172,7 +175,7 @@ def models_of(predictor: Predictor) -> Sequence[Model]:
 
 def describe(predictor: Predictor) -> dict[str, str]:
     """For results: its `name`, its `method` in words, and a `digest` of all that shapes its answers."""
-    models = predictor._models
+    models, domain = predictor._models, predictor.domain
     methods = ", ".join(dict.fromkeys(model.method for model in models))
     calibration = predictor._calibration and essence(predictor._calibration)
     members = [
@@ -187,7 +190,7 @@ def describe(predictor: Predictor) -> dict[str, str]:
     return {
         "name": " + ".join(model.name for model in models),
         "method": methods if len(models) == 1 else f"deep ensemble of {len(models)} models ({methods})",
-        "digest": json_digest([members, calibration], 20),
+        "digest": json_digest([members, calibration, domain.classes, domain.colours, domain.depth_range], 20),
     }
 
 
@@ -204,6 +207,12 @@ def _check_samples(samples: object, models: Sequence[Model]) -> None:
             "%s was calibrated with %d samples, so its promises do not hold for %d. Calibrate it with --samples %d.",
             *(models[0].name, models[0].samples, samples, samples),
         )
+
+
+def _check_precision(models: Sequence[Model]) -> None:
+    for dtype in (member.encoder.mean.dtype for model in models for member in model.members):
+        if dtype.itemsize < 4:
+            raise SegdepthError(f"The network is in {dtype}. Keep it in float32, and predict inside torch.autocast.")
 
 
 def _intake(model: Model, inputs: Inputs) -> Intake:

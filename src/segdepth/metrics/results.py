@@ -71,7 +71,7 @@ def read_result(folder: Path) -> Result:
     if str(arrays.pop("seal", None)) != _seal(scores, arrays):
         raise SegdepthError(
             f"{folder / _ROWS_FILE} does not belong to the {folder / SCORES_FILE} beside it, or one of them has been "
-            "changed. Score again."
+            "changed. Score again, with --overwrite."
         )
     return Result(scores, {part: each for part in SCORES if (each := gather_rows(arrays, part))})
 

@@ -71,8 +71,8 @@ class Scoreboard:
             self.tallies[task].basis = basis
         counted: dict[str, _Counted] = {}
         if len(bases) == 2:
-            assert depth is not None
-            with Aside(lambda: self._count_depth(estimate, depth, jointly), depth) as aside:
+            assert depth is not None and estimate.depth is not None
+            with Aside(lambda: self._count_depth(estimate, depth, jointly), depth, estimate.depth) as aside:
                 counted["segmentation"] = self._count_classes(estimate, labels, jointly, aside.regain_threads)
             counted["depth"] = aside.outcome
         elif "segmentation" in bases:

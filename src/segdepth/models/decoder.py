@@ -1,6 +1,7 @@
 """SegFormer's all-MLP decoder, folded."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -43,5 +44,6 @@ class Decoder(nn.Module):
     def fold(self) -> tuple[list[Tensor], Tensor]:
         """For each stage, finest first, its weight (width, channels[i]); and the bias (width,) of their sum."""
         blocks = self.fuse.weight.split(self.fuse.out_features, dim=1)[::-1]
-        weights = [block @ layer.weight for block, layer in zip(blocks, self.projections, strict=True)]
-        return weights, self.fuse(torch.cat([layer.get_parameter("bias") for layer in reversed(self.projections)]))
+        layers = cast(Sequence[nn.Linear], self.projections)
+        weights = [block @ layer.weight for block, layer in zip(blocks, layers, strict=True)]
+        return weights, self.fuse(torch.cat([layer.bias for layer in reversed(layers)]))

@@ -1,13 +1,12 @@
 """Running one job, wherever that is, and running all of them in this process."""
 
-import hashlib
 import logging
 import time
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from segdepth.core.digests import json_digest
+from segdepth.core.digests import file_digest, json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import DISK_FULL, explain, write_json, write_text
 from segdepth.core.stopping import Stopped
@@ -124,11 +123,8 @@ def set_aside(study: Study, job: Job, label: str) -> Path:
 
 def stamp_of(folder: Path, key: str) -> str:
     """Training on a GPU does not repeat bit for bit, so the key alone does not name the weights."""
-    digests = [key]
-    for file in sorted([*folder.glob("encoder-*/*.safetensors"), *folder.glob("member-[0-9].safetensors")]):
-        with file.open("rb") as stream:
-            digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
-    return json_digest(digests)
+    files = sorted([*folder.glob("encoder-*/*.safetensors"), *folder.glob("member-[0-9].safetensors")])
+    return json_digest([key, *map(file_digest, files)])
 
 
 def _shelf(study: Study, job: Job, label: str) -> Path:

@@ -1,11 +1,10 @@
 """A name for the weights that a recipe starts from, which stays the same wherever their folder lies."""
 
-import hashlib
 import os
 from functools import cache
 from pathlib import Path
 
-from segdepth.core.digests import json_digest
+from segdepth.core.digests import file_digest, json_digest
 
 _ENDINGS = (".json", ".safetensors", ".bin")
 
@@ -23,5 +22,4 @@ def weights_identity(name: str) -> str:
 @cache
 def _digest(file: Path, size: int, modified: int) -> str:
     """A study asks for every job, again and again. `size` and `modified` tell when to read anew."""
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+    return file_digest(file)

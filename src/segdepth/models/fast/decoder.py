@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from segdepth.core.bands import bands, fresh
 from segdepth.core.resizing import taps
 from segdepth.models.decoder import Decoder
-from segdepth.models.fast.hooks import has_hooks
 from segdepth.models.fast.masks import masks_of
+from segdepth.models.fast.stock import is_stock
 from segdepth.models.fast.training import normalise_and_score
 from segdepth.models.neck import channels_first, channels_last
 
@@ -41,7 +41,8 @@ class Decoding:
     def __call__(self, head: nn.Module) -> Tensor:
         """What `head(features)` gives."""
         assert isinstance(head, Decoder)
-        if head.norm.training != torch.is_grad_enabled() or has_hooks(head):  # neither plain training nor predicting
+        trains_or_predicts = head.norm.training == torch.is_grad_enabled()
+        if not (trains_or_predicts and type(head.norm) is nn.BatchNorm2d and is_stock(head)):
             return head(self.features)
         return channels_first((self._train if head.norm.training else self._predict)(head).view(self._shape))
 
@@ -109,4 +110,5 @@ def _folded(head: Decoder, keep: bool) -> tuple[list[Tensor], Tensor]:
 def _fingerprint(head: Decoder) -> Tensor:
     """Made from the values, since torch's version counters miss changes through `.data` and BatchNorm's own."""
     tensors = [tensor for tensor in (*head.parameters(), *head.buffers()) if tensor.ndim in (1, 2)]
-    return torch.cat([t if t.ndim == 1 else t @ torch.linspace(1, 2, t.shape[1], device=t.device) for t in tensors])
+    sums = [t if t.ndim == 1 else t @ torch.linspace(1, 2, t.shape[1], out=t.new_empty(0)) for t in tensors]
+    return torch.cat([*sums, sums[0].new_tensor([head.norm.eps])])

@@ -18,13 +18,17 @@ class Masks:
     """
 
     def __init__(self, rate: float, seed: int | None = None) -> None:
-        self.rate, self._dropped = rate, min(round(rate * _LEVELS), _LEVELS - 1)
+        self._rate, self._dropped = rate, min(round(rate * _LEVELS), _LEVELS - 1)
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu")) if self._dropped else 0
-        self.seed, self._bits = seed, np.random.SFC64(seed) if self._dropped else None
+        self._seed, self._bits = seed, np.random.SFC64(seed) if self._dropped else None
 
     def __bool__(self) -> bool:
         return self._bits is not None
+
+    def again(self) -> "Masks":
+        """The same masks, from the first."""
+        return Masks(self._rate, self._seed)
 
     def draw(self, shape: torch.Size) -> Tensor:
         """float32: 0 for each of the next values that is dropped, and the factor that keeps the mean for the rest."""

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from segdepth.core.bands import bands
 from segdepth.core.devices import suits_fast_paths
-from segdepth.models.fast.hooks import has_hooks
 from segdepth.models.fast.masks import Masks, masks_of
+from segdepth.models.fast.stock import is_stock
 from segdepth.models.neck import channels_first, channels_last
 
 _BLOCK = {"layernorm_before", "attention", "hidden_dropout", "drop_path", "layernorm_after", "mlp"}
@@ -24,7 +24,8 @@ _FEED_BANDS = 4
 
 
 def takes_fast_path(backbone: Any, pixels: Tensor) -> bool:
-    return suits_fast_paths(pixels) and _has_known_layout(backbone) and not has_hooks(backbone)
+    recomputes = any(getattr(module, "gradient_checkpointing", False) for module in backbone.modules())
+    return suits_fast_paths(pixels) and _has_known_layout(backbone) and is_stock(backbone) and not recomputes
 
 
 def _has_known_layout(backbone: Any) -> bool:
@@ -77,15 +78,18 @@ def _attend_with_dropout(queries: Tensor, keys: Tensor, values: Tensor, masks: M
 
 
 def _feed(mlp: Any, cells: Tensor) -> Tensor:
+    # Taken now: by the time that backward calls `finish` again, the modules may have another mode or other weights.
+    masks, spatial, output = masks_of(mlp.dropout), _tensors(mlp.dwconv.dwconv), _tensors(mlp.fc2)
+
     def finish(hidden: Tensor, rows: slice, masks: Masks) -> Tensor:
-        return mlp.fc2(masks(mlp.activation_fn(_convolve(mlp.dwconv.dwconv, hidden)[:, rows])))
+        mixed = channels_last(F.conv2d(channels_first(hidden), *spatial, padding=1, groups=hidden.shape[3]))
+        return F.linear(masks(mlp.activation_fn(mixed[:, rows])), *output)
 
     if cells.requires_grad:
         # The maps after the convolution are nearly half of what a step would keep, and are cheap to make again.
-        whole = slice(None)
-        return checkpoint(lambda x: finish(x, whole, masks_of(mlp.dropout)), mlp.fc1(cells), use_reentrant=False)
+        return checkpoint(lambda x: finish(x, slice(None), masks.again()), mlp.fc1(cells), use_reentrant=False)
 
-    fed, masks = torch.empty_like(cells), masks_of(mlp.dropout)
+    fed = torch.empty_like(cells)
     batch, height, width = cells.shape[:3]
     values = width * mlp.fc1.out_features // _FEED_BANDS
     for images in bands(batch, height * values, cells.device):
@@ -98,6 +102,10 @@ def _feed(mlp: Any, cells: Tensor) -> Tensor:
 
 def _convolve(convolution: nn.Module, cells: Tensor) -> Tensor:
     return channels_last(convolution(channels_first(cells)))
+
+
+def _tensors(layer: Any) -> tuple[Tensor, Tensor]:
+    return layer.weight, layer.bias
 
 
 def _parts(module: nn.Module) -> set[str]:

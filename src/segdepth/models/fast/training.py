@@ -8,7 +8,7 @@ from torch.autograd.function import Function, once_differentiable
 
 from segdepth.core.bands import bands, fresh
 from segdepth.models.decoder import Decoder
-from segdepth.models.fast.masks import Masks, masks_of
+from segdepth.models.fast.masks import masks_of
 
 
 def normalise_and_score(head: Decoder, total: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ class _Tail(Function):
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         total, gain, shift, weight, bias, mean, precision, masks = inputs
         ctx.save_for_backward(total, gain, shift, weight, mean, precision)
-        ctx.masks = masks.rate, masks.seed
+        ctx.masks = masks
         scale, scores = gain * precision, total.new_empty(len(total), len(weight))
         for run in _runs(total):
             hidden = torch.addcmul(shift, total[run] - mean, scale).relu_()
@@ -53,7 +53,7 @@ class _Tail(Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         total, gain, shift, weight, mean, precision = ctx.saved_tensors
-        scale, masks, upstream = gain * precision, Masks(*ctx.masks), upstream.contiguous()
+        scale, masks, upstream = gain * precision, ctx.masks.again(), upstream.contiguous()
         d_total = fresh(total.shape, total.device)
         d_gain, d_shift, d_weight = map(torch.zeros_like, (gain, shift, weight))
         for run in _runs(total):

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from segdepth.core.bounds import LEAST_DEPTH
 from segdepth.core.probabilities import TINY
-from segdepth.training.losses import LEAST_DEPTH, VARIANCE_FLOOR
+from segdepth.training.losses import VARIANCE_FLOOR
 
 
 def kl_divergence(logits: Tensor, target: Tensor, shown: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Each shortcut against the plain way to the same answer."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -95,21 +95,20 @@ def three_threads(monkeypatch):
     assert (after, of_a_new_thread) == (3, 3)
 
 
-def test_a_job_aside_shares_the_threads_until_it_is_done(three_threads):
-    with aside.Aside(lambda: (threading.get_ident(), torch.get_num_threads()), torch.ones(1)) as other:
-        assert torch.get_num_threads() == 2
-        with ThreadPoolExecutor(1) as users:
-            assert users.submit(torch.get_num_threads).result() == 3
-        wait([other._running])
-        other.regain_threads()
-        assert torch.get_num_threads() == 3
-    assert other.outcome[0] != threading.get_ident() and other.outcome[1] == 1
+def test_a_second_thread_takes_one_job_at_a_time_on_its_share_of_the_threads(three_threads):
+    release, here = threading.Event(), threading.get_ident()
+    with aside.second_thread() as other, ThreadPoolExecutor(1) as users:
+        first = other.offer(lambda: (release.wait(30), threading.get_ident() != here, torch.get_num_threads()))
+        assert other.offer(threading.get_ident)() == here
+        assert (torch.get_num_threads(), users.submit(torch.get_num_threads).result()) == (2, 3)
+        release.set()
+        assert first() == (True, True, 1)
+        assert other.offer(threading.get_ident)() != here
 
 
 def test_an_accelerator_is_used_from_one_thread_only(three_threads):
-    with aside.Aside(threading.get_ident, torch.ones(1), torch.ones(1, device="meta")) as other:
-        pass
-    assert other.outcome == threading.get_ident()
+    assert aside.pays(torch.ones(1), torch.ones(1))
+    assert not aside.pays(torch.ones(1), torch.ones(1, device="meta"))
 
 
 def test_tasks_counted_side_by_side_give_the_same_scores(three_threads, monkeypatch):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.scene import Scene
+from segdepth.metrics.aside import Aside
 from segdepth.metrics.depth import count_depth, scored_window
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.measures import class_basis, depth_basis
@@ -28,7 +29,9 @@ _WITH_A_UNIT = ("total", "aleatoric", "epistemic")  # entropies of the classes, 
 def class_view(estimate: Estimate, scene: Scene, domain: Domain, scoring: Scoring, size: Size) -> View:
     assert scene.labels is not None and estimate.probs is not None
     basis = class_basis(estimate, scoring)
-    _, verdicts = count_classes(estimate, scene.labels, len(domain.classes), _BARE, _tally(basis), judge=True)
+    _, verdicts = count_classes(
+        estimate, scene.labels, len(domain.classes), _BARE, _tally(basis), judge=True, aside=Aside()
+    )
     assert verdicts is not None
     top = torch.cat([strip.max(0).indices.cpu() for strip in estimate.probs()])
     truth, predicted = (pick(labels, size).long().numpy() for labels in (scene.labels, top))

@@ -1,10 +1,10 @@
 """Work on a second thread. Much of scoring, such as sorting, uses one core however many torch has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Generic, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
@@ -14,45 +14,39 @@ Outcome = TypeVar("Outcome")
 _LEAST_PIXELS = 2**20  # on fewer, the two threads lose at the interpreter's lock what they gain
 
 
-class Aside(Generic[Outcome]):
-    """Runs a job during a `with` block, on half of torch's threads. The block has the other half.
+class Aside:
+    """Takes one job at a time. Without a pool it takes none."""
 
-    For small `maps`, any on an accelerator, or a single thread, the job simply runs after the block.
-    """
+    def __init__(self, pool: ThreadPoolExecutor | None = None) -> None:
+        self._pool = pool
+        self._last: Future[Any] | None = None
 
-    outcome: Outcome
-
-    def __init__(self, job: Callable[[], Outcome], *maps: Tensor) -> None:
-        self._job, self._threads = job, torch.get_num_threads()
-        self._pays = self._threads > 1 and all(each.is_cpu and each.numel() >= _LEAST_PIXELS for each in maps)
-        self._running: Future[Outcome] | None = None
-        self._sharing = ExitStack()
-
-    def __enter__(self) -> Self:
-        if self._pays:
-            self._running = self._sharing.enter_context(ThreadPoolExecutor(1)).submit(self._run)
-            self._sharing.enter_context(_limited(self._threads - self._threads // 2))
-        return self
-
-    def regain_threads(self) -> None:
-        """Gives the block all threads once the job is done. Only a thread itself can change its number."""
-        if self._running and self._running.done():
-            self._sharing.close()
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self._sharing.close()
-        if error is None:
-            self.outcome = self._running.result() if self._running else self._job()
-
-    @torch.inference_mode()
-    def _run(self) -> Outcome:
-        torch.get_num_threads()  # a thread's first call takes on the process's number, which would undo the limit
-        with _limited(self._threads // 2):
-            return self._job()
+    def offer(self, job: Callable[[], Outcome]) -> Callable[[], Outcome]:
+        """Starts the job on the second thread if that is free, or else does it now. Call the result to await it."""
+        if self._pool is None or (self._last and not self._last.done()):
+            outcome = job()
+            return lambda: outcome
+        self._last = self._pool.submit(torch.inference_mode()(job))
+        return self._last.result
 
 
-def _limited(threads: int) -> AbstractContextManager[object]:
-    """For the calling thread alone. `torch.set_num_threads` would also reach any that start meanwhile."""
+def pays(*maps: Tensor | None) -> bool:
+    """Not for small maps, nor for any on an accelerator, which only one thread should use."""
+    large = (each is not None and each.is_cpu and each.numel() >= _LEAST_PIXELS for each in maps)
+    return torch.get_num_threads() > 1 and all(large)
+
+
+@contextmanager
+def second_thread() -> Iterator[Aside]:
+    """Meanwhile it has half of torch's threads, and the caller has the other half."""
+    threads = torch.get_num_threads()
+    with _limit(threads - threads // 2), ThreadPoolExecutor(1, initializer=_limit, initargs=(threads // 2,)) as pool:
+        yield Aside(pool)
+
+
+def _limit(threads: int) -> AbstractContextManager[object]:
+    """At once, and for the calling thread alone. `torch.set_num_threads` would also reach any that start meanwhile."""
+    torch.get_num_threads()  # a thread's first call takes on the process's number, which would undo the limit
     return _openmp().limit(limits=threads)
 
 

@@ -1,7 +1,8 @@
 """The running count behind `Scorer`, `score` and `evaluate`: images in, tallies out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.settings import differences
-from segdepth.metrics.aside import Aside
+from segdepth.metrics.aside import Aside, pays, second_thread
 from segdepth.metrics.depth import count_depth, scored_window
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.measures import class_basis, depth_basis
@@ -21,6 +22,8 @@ from segdepth.metrics.settings import SCORES, TASKS, THRESHOLDED, Scoring
 from segdepth.metrics.tally import Basis, Snapshot, Tally, to_row
 from segdepth.metrics.thresholds import count_certain, count_jointly
 from segdepth.metrics.verdicts import Verdicts
+
+_Pass = tuple[Row, Verdicts | None]  # what one pass over a task's pixels leaves
 
 
 class _Counted(NamedTuple):
@@ -69,16 +72,15 @@ class Scoreboard:
         jointly = len(bases) == 2 and bases["depth"].measure is not None and bool(self.scoring.wanted("joint"))
         for task, basis in bases.items():
             self.tallies[task].basis = basis
-        counted: dict[str, _Counted] = {}
-        if len(bases) == 2:
-            assert depth is not None and estimate.depth is not None
-            with Aside(lambda: self._count_depth(estimate, depth, jointly), depth, estimate.depth) as aside:
-                counted["segmentation"] = self._count_classes(estimate, labels, jointly, aside.regain_threads)
-            counted["depth"] = aside.outcome
-        elif "segmentation" in bases:
-            counted["segmentation"] = self._count_classes(estimate, labels, jointly, lambda: None)
-        elif "depth" in bases:
-            counted["depth"] = self._count_depth(estimate, depth, jointly)
+        # ACE is the one score that is enough work to keep a second thread busy once it is done with the depth.
+        if len(bases) == 2 and "ace" in self.scoring.wanted("segmentation") and pays(depth, estimate.depth):
+            counted = self._count_side_by_side(estimate, labels, depth, jointly)
+        else:
+            passes = {
+                "segmentation": partial(self._count_classes, estimate, labels, jointly, Aside()),
+                "depth": partial(self._count_depth, estimate, depth, jointly),
+            }
+            counted = {task: self._count_uncertainty(task, *passes[task](), jointly) for task in bases}
         for task, each in counted.items():
             self.tallies[task].rows[image] = each.row
         if jointly:
@@ -120,27 +122,34 @@ class Scoreboard:
     def _is_judged(self, task: str, jointly: bool) -> bool:
         return jointly or self._is_ranked(task) or bool(self.scoring.wanted(task) & {*THRESHOLDED, "ause"})
 
-    def _count_classes(
-        self, estimate: Estimate, labels: Tensor | None, jointly: bool, between: Callable[[], None]
-    ) -> _Counted:
+    def _count_side_by_side(
+        self, estimate: Estimate, labels: Tensor | None, depth: Tensor | None, jointly: bool
+    ) -> dict[str, _Counted]:
+        with second_thread() as aside:
+            depth_pass = aside.offer(partial(self._count_depth, estimate, depth, jointly))
+            class_pass = self._count_classes(estimate, labels, jointly, aside)
+            of_depth = aside.offer(partial(self._count_uncertainty, "depth", *depth_pass(), jointly))
+            return {"segmentation": self._count_uncertainty("segmentation", *class_pass, jointly), "depth": of_depth()}
+
+    def _count_classes(self, estimate: Estimate, labels: Tensor | None, jointly: bool, aside: Aside) -> _Pass:
         assert labels is not None
         classes, tally = len(self.domain.classes), self.tallies["segmentation"]
         judge = self._is_judged("segmentation", jointly)
-        row, verdicts = count_classes(estimate, labels, classes, self.scoring, tally, judge, between)
+        row, verdicts = count_classes(estimate, labels, classes, self.scoring, tally, judge, aside)
         if "overlap" in row:
             row["overlap"][:, self.unlabelled] = 0
         if estimate.calibrated:
             row |= count_class_promises(estimate.calibrated, labels)
-        return self._count_uncertainty("segmentation", row, verdicts, jointly)
+        return row, verdicts
 
-    def _count_depth(self, estimate: Estimate, truth: Tensor | None, jointly: bool) -> _Counted:
+    def _count_depth(self, estimate: Estimate, truth: Tensor | None, jointly: bool) -> _Pass:
         assert truth is not None
         judge = self._is_judged("depth", jointly)
         row, verdicts = count_depth(estimate, truth, self.depth_range, self.scoring, self.tallies["depth"], judge)
         if estimate.calibrated:
             window = scored_window(truth.shape, self.scoring, estimate.source)
             row |= count_depth_promises(estimate.calibrated, truth, self.depth_range, window)
-        return self._count_uncertainty("depth", row, verdicts, jointly)
+        return row, verdicts
 
     def _count_uncertainty(self, task: str, row: Row, verdicts: Verdicts | None, jointly: bool) -> _Counted:
         if verdicts is None:

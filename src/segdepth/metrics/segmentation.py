@@ -1,11 +1,13 @@
 """One pass over the class probabilities of an image."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from segdepth.metrics.aside import Aside
 from segdepth.metrics.checks import check_class_count
 from segdepth.metrics.class_pixels import ClassPixels
 from segdepth.metrics.estimate import Estimate
@@ -13,6 +15,7 @@ from segdepth.metrics.measures import class_uncertainty
 from segdepth.metrics.pixels import class_parts
 from segdepth.metrics.rows import Row
 from segdepth.metrics.score import Counts, count_scores, finish_scores
+from segdepth.metrics.scores.ace import ACE
 from segdepth.metrics.scores.basics import count_outcomes, finish_outcomes
 from segdepth.metrics.scores.ece import ECE
 from segdepth.metrics.settings import Scoring
@@ -27,27 +30,29 @@ def count_classes(
     scoring: Scoring,
     tally: Tally,
     judge: bool,
-    between: Callable[[], None] = lambda: None,
+    aside: Aside,
 ) -> tuple[Row, Verdicts | None]:
     """Adds an image to the tally's totals. Returns its row, and with `judge` its verdicts.
 
-    `labels` is an integer (H, W) map that is negative where void. `between` is called before each part of it.
+    `labels` is an integer (H, W) map that is negative where void.
     """
     assert tally.basis is not None
     measure, scores = tally.basis.measure, scoring.chosen("segmentation")
     given = estimate.class_uncertainty if measure == "own" else estimate.entropy_epistemic
     counts = Counts(tally, labels.device)
+    heavy, light = [each for each in scores if each is ACE], [each for each in scores if each is not ACE]
     verdicts = Verdicts.empty(labels) if judge else None
     for rows, probs in _parts(estimate, classes, labels.device):
-        between()
         pixels = ClassPixels(probs, labels[rows], scoring.bins if ECE in scores else 1)
+        await_ace = aside.offer(partial(count_scores, heavy, pixels, counts))
         count_outcomes(pixels, counts)
-        count_scores(scores, pixels, counts)
+        count_scores(light, pixels, counts)
         if verdicts is not None:
             extra = None if given is None else given[rows].flatten().to(labels.device)
             verdicts.uncertainty[rows].view(-1).copy_(class_uncertainty(measure, pixels, extra))
             verdicts.valid[rows].view(-1).copy_(pixels.valid)
             verdicts.wrong[rows].view(-1).copy_(pixels.wrong)
+        await_ace()
     finish_scores(scores, counts)
     finish_outcomes(counts)
     # However small an entropy is, most of it comes from the small probabilities, and they keep their digits.

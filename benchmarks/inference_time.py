@@ -14,11 +14,13 @@ from segdepth.evaluation.timing import time_in_turns
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+")
-    models = parser.parse_args().models
+    parser.add_argument("--size", type=lambda text: tuple(map(int, text.split("x"))), default=(480, 640))
+    options = parser.parse_args()
+    models, size = options.models, options.size
     reuse_freed_memory()
 
-    times = time_in_turns([segdepth.load(*names.split(",")) for names in models], [street_scene(0, (480, 640))])
-    print("480×640 on {device}, {threads} threads, {runs} runs".format_map(times[0]))
+    times = time_in_turns([segdepth.load(*names.split(",")) for names in models], [street_scene(0, size)])
+    print(f"{size[0]}×{size[1]}", "on {device}, {threads} threads, {runs} runs".format_map(times[0]))
     for name, time in zip(models, times, strict=True):
         print(f"{name}:", "{mean_ms:.0f} ± {std_ms:.0f} ms, {ratio:.2f} ± {ratio_std:.2f} × the first".format_map(time))
 

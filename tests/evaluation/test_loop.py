@@ -60,7 +60,8 @@ def test_a_stopped_run_resumes_to_the_scores_of_a_scorer(split, tmp_path, monkey
         | {"environment": found["environment"], "data": {"name": "Tiny", "split": "test"}, "timing": {"mean": 1.5}},
     )
     assert {path.name for path in tmp_path.glob("[!.]*")} == {"scores.json", "images.npz", "images.csv"}
-    (tmp_path / "state.npz").touch()  # as a kill just after scores.json leaves it
+    with claim(tmp_path, "evaluate", claim_settings(split, Scoring())) as out:
+        out.file("state.npz").touch()  # as a kill just after scores.json leaves it
     assert run(split, Model(dies_after=0), tmp_path) == found == read(tmp_path)
     assert not (tmp_path / "state.npz").exists()
 

@@ -17,6 +17,7 @@ from segdepth.core.settings import differences
 FORMAT = 1
 FETCH = "data fetch"  # the one command whose folder is the input of others
 # JSON lines: a header with the command and its settings, then the name of each file, added before it is written.
+# A list of names gives those up again.
 _LEDGER = ".segdepth"
 _LOCK = ".segdepth.lock"
 _IGNORED = {_LEDGER, _LOCK, ".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -46,8 +47,7 @@ class OutputFolder:
 
     def adopt(self, name: str) -> None:
         """Records a file as ours that a library has just made under a name of its own choosing."""
-        with writing(self._root / _LEDGER), (self._root / _LEDGER).open("a", encoding="utf-8") as ledger:
-            ledger.write("\n" + json.dumps(self._prefix + name))
+        _append(self._root, self._prefix + name)
         self._files.add(self._prefix + name)
 
     def has(self, name: str) -> bool:
@@ -155,15 +155,24 @@ def _read_ledger(path: Path) -> tuple[dict[str, Any] | None, list[str]]:
     if not entries or not isinstance(entries[0], dict) or not isinstance(entries[0].get("settings"), dict):
         raise SegdepthError(f"{path / _LEDGER} is damaged. Choose another --out, or delete that folder.")
     check_format(entries[0].get("format"), FORMAT, path / _LEDGER)
-    return entries[0], [name for name in entries[1:] if isinstance(name, str)]
+    files: dict[str, None] = {}
+    for entry in entries[1:]:
+        if isinstance(entry, str):
+            files[entry] = None
+        for name in entry if isinstance(entry, list) else ():
+            files.pop(str(name), None)
+    return entries[0], list(files)
 
 
 def _release_unused_names(path: Path) -> None:
     """Or a file that the user later gives such a name would count as ours."""
-    header, files = _read_ledger(path)
-    used = [name for name in files if os.path.lexists(path / name)]
-    if used != files:
-        write_text(path / _LEDGER, "\n".join(map(json.dumps, [header, *used])))
+    if unused := [name for name in _read_ledger(path)[1] if not os.path.lexists(path / name)]:
+        _append(path, unused)
+
+
+def _append(path: Path, entry: str | list[str]) -> None:
+    with writing(path / _LEDGER), (path / _LEDGER).open("a", encoding="utf-8") as ledger:
+        ledger.write("\n" + json.dumps(entry))
 
 
 def _remove_leftovers(path: Path, files: list[str]) -> None:

@@ -82,7 +82,7 @@ def promise_scores(rows: Rows, task: str, with_intervals: bool) -> dict[str, Any
 
 def alarm_scores(by_image: Mapping[str, Row], originals: Mapping[str, str] | None) -> dict[str, Any]:
     """{"unfamiliar": ...} for the top level, or nothing if the model has no alarm."""
-    alarms = {image: {"alarm": row["alarm"]} for image, row in by_image.items() if "alarm" in row}
+    alarms = {image: {"alarm": row["alarm"].copy()} for image, row in by_image.items() if "alarm" in row}
     if not alarms:
         return {}
     rows = Rows.of(alarms)

@@ -42,9 +42,13 @@ class Rows:
         """Stacks rows in an order that does not depend on their arrival, so that no resampling does."""
         ids = sorted(filter(is_named, rows))
         ids += sorted((image for image in rows if not is_named(image)), key=lambda image: _content(rows[image]))
-        # A run that a later release resumed may have a new column for only some images, and then that score is null.
-        names = [name for name in rows[ids[0]] if all(name in row for row in rows.values())]
-        return cls(ids, {name: np.stack([rows[image][name] for image in ids]) for name in names})
+        columns = {name: np.empty((len(ids), *each.shape), each.dtype) for name, each in rows[ids[0]].items()}
+        for index, row in enumerate(map(rows.__getitem__, ids)):
+            # A run that a later release resumed may have a new column for only some images. That score is then null.
+            columns = {name: column for name, column in columns.items() if name in row}
+            for name, column in columns.items():
+                np.copyto(column[index, ...], row[name])
+        return cls(ids, columns)
 
     @property
     def groups(self) -> Array:

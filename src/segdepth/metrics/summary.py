@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ def summarise(board: Scoreboard, scoring: Scoring, originals: Mapping[str, str] 
     for task in TASKS:
         scores[task] = _task(board, scoring, task, rows[task]) if task in rows else None
     scores["joint"] = _joint(rows["joint"], scoring) if "joint" in rows else None
-    scores |= alarm_scores(board.tallies["segmentation"].rows | board.tallies["depth"].rows, originals)
+    scores |= alarm_scores(ChainMap(board.tallies["depth"].rows, board.tallies["segmentation"].rows), originals)
     scores["settings"] = scoring.model_dump()
     return Result(to_json(scores), rows)
 

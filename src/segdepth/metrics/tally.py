@@ -1,5 +1,6 @@
 """Everything that is remembered of one task: totals of a fixed size, and a row per image."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
 from segdepth.metrics.histogram import FineHistogram
+from segdepth.metrics.packed import PackedRows
 from segdepth.metrics.rows import Array, Row
 
 
@@ -27,7 +29,7 @@ class Snapshot:
     """A tally on the host and without its empty cells, to be stored or sent."""
 
     basis: Basis | None
-    rows: dict[str, Row]
+    rows: Mapping[str, Row]
     totals: dict[str, tuple[tuple[int, ...], Array, Array]]  # the shape, the flat cells in use and their values
     histogram: tuple[tuple[int, int], Array, Array] | None  # the span, the keys and the counts
 
@@ -41,7 +43,7 @@ class Snapshot:
 @dataclass
 class Tally:
     basis: Basis | None = None
-    rows: dict[str, Row] = field(default_factory=dict)
+    rows: PackedRows = field(default_factory=PackedRows)
     totals: dict[str, Tensor] = field(default_factory=dict)
     histogram: FineHistogram = field(default_factory=FineHistogram)
 
@@ -68,7 +70,7 @@ class Tally:
             totals[name] = (tuple(table.shape), cells.cpu().numpy(), table.view(-1)[cells].cpu().numpy())
         keys, counts = (each.cpu().numpy() for each in self.histogram.filled())
         histogram = None if self.histogram.span is None else (self.histogram.span, keys, counts)
-        return Snapshot(self.basis, dict(self.rows), totals, histogram)
+        return Snapshot(self.basis, self.rows.copy(), totals, histogram)
 
     def add(self, other: Snapshot) -> None:
         """Takes in the counts of other images."""

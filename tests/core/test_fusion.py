@@ -136,3 +136,12 @@ def test_a_class_that_is_masked_out_counts_as_absent(masked, size):
     logits = torch.cat([sample.logits, torch.full_like(sample.logits[:, :1], masked)], 1)
     found, expected = fuse([Sample(logits=logits)], size), fuse([sample], size)
     torch.testing.assert_close((found.probs[:, :-1], found.entropy), (expected.probs, expected.entropy))
+
+
+@pytest.mark.parametrize("size", [(19, 30), (5, 30), (5, 7), (2, 3)])
+def test_an_accelerators_way_of_resizing_fuses_alike(monkeypatch, size):
+    expected = fuse(draws(3), size)
+    monkeypatch.setattr("segdepth.core.resizing.suits_fast_paths", lambda maps: False)
+    found = fuse(draws(3), size)
+    for name in MAPS:
+        torch.testing.assert_close(getattr(found, name), getattr(expected, name), msg=name)

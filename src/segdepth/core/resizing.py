@@ -28,24 +28,34 @@ class Band:
 
     def __init__(self, height: int, size: tuple[int, int], rows: slice) -> None:
         sources, self._weights = (part[rows] for part in taps(height, size[0]))
-        self.source = rows if height == size[0] else slice(int(sources[0, 0]), int(sources[-1, 1]) + 1)
-        self._sources, self._width = None if height == size[0] else sources - self.source.start, size[1]
+        self._size, self._whole, self._same_height = size, len(sources) == size[0], height == size[0]
+        first, stop = (0, height) if self._whole else (int(sources[0, 0]), int(sources[-1, 1]) + 1)
+        self.source, self._sources = rows if self._same_height else slice(first, stop), sources - first
 
     def resize(self, part: Tensor) -> Tensor:
         """The `source` rows, float (B, C, k, w), to the band (B, C, rows, W)."""
-        batch, channels, count, width = part.shape
-        if width != self._width:
-            part = F.interpolate(part.flatten(1, 2), self._width, mode="linear").unflatten(1, (channels, count))
-        if self._sources is None:
+        return self._on_a_cpu(part) if suits_fast_paths(part) else self._anywhere(part)
+
+    def _anywhere(self, part: Tensor) -> Tensor:
+        if self._whole:  # the usual case on an accelerator: one operation, and nothing comes from the host
+            return upsample(part, self._size)
+        part = upsample(part, (part.shape[2], self._size[1]))
+        if self._same_height:
             return part
-        if not suits_fast_paths(part):
-            above, below = (part.index_select(2, index) for index in self._sources.to(part.device).unbind(1))
-            return above.lerp_(below, self._weights[:, 1:].to(part.device, part.dtype))
-        # The same in one pass over the result, in place of three.
+        above, below = (part.index_select(2, index) for index in self._sources.to(part.device).unbind(1))
+        return above.lerp_(below, self._weights[:, 1:].to(part.device, part.dtype))
+
+    def _on_a_cpu(self, part: Tensor) -> Tensor:
+        (batch, channels, count, _), width = part.shape, self._size[1]
+        if part.shape[3] != width:
+            part = F.interpolate(part.flatten(1, 2), width, mode="linear").unflatten(1, (channels, count))
+        if self._same_height:
+            return part
+        # One pass over the result, in place of three.
         starts = torch.arange(0, batch * channels * count, count, device=part.device).view(-1, 1, 1)
         sources, weights = (starts + self._sources).view(-1, 2), self._weights.repeat(len(starts), 1)
         mixed = F.embedding_bag(sources, part.flatten(0, 2), per_sample_weights=weights, mode="sum")
-        return mixed.view(batch, channels, -1, self._width)
+        return mixed.view(batch, channels, -1, width)
 
 
 @lru_cache(64)

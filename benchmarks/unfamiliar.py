@@ -11,7 +11,7 @@ from pathlib import Path
 import segdepth
 from segdepth.data.layouts import open_dataset
 from segdepth.data.shifts import make_shift
-from segdepth.data.streets import street_scene
+from segdepth.data.streets import street_example
 from segdepth.inference.cache import FeatureCache
 from segdepth.inference.predictor import calibration_of, models_of, signatures
 
@@ -25,7 +25,7 @@ def conditions(split, every, streets):
         frames = split[:: every if grade in LIGHT_FOG else 1]
         yield f"fog:{grade}", len(frames), map(make_shift(f"fog:{grade}", split, seed=0), frames)
     size = tuple(split[0].image.shape[:2])
-    yield "generated streets", streets, (street_scene(seed, size) for seed in range(streets))
+    yield "generated streets", streets, (street_example(seed, size) for seed in range(streets))
 
 
 def main():

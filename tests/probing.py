@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 
 from segdepth.data.layouts import open_dataset
 from segdepth.models.modes import set_dropout
-from segdepth.training.batches import Views
-from segdepth.training.loop import MemberTraining
+from segdepth.training.batches import TrainDataset
+from segdepth.training.loop import Trainer
 from segdepth.training.objective import Objective
 
 
@@ -15,9 +15,9 @@ def training_of(fabric, recipe, data, folder):
     dataset = open_dataset(data)
     network = tiny.network(recipe.encoder, classes=10, heads=3)
     network.start_depth_at(20)
-    views = Views(dataset.split("train"), dataset.domain, recipe, 1)
+    views = TrainDataset(dataset.split("train"), dataset.domain, recipe, 1)
     objective = Objective(network, recipe.loss, torch.linspace(1, 2, 10), None)
-    training = MemberTraining(fabric, objective, views, views.split[:0], folder, 0)
+    training = Trainer(fabric, objective, views, views.split[:0], folder, 0)
     return training, network, training.batches()
 
 

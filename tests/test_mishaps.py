@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from segdepth.report.drawing import Drawing, Part
+from segdepth.report.drawing import Drawing, DrawnPanel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and limits the size of files")
 
@@ -22,7 +22,7 @@ NOBODY = 65534
 
 
 def blank_drawing(chart, *_):
-    return Drawing(bytes(6000), "", [Part("", "")] * len(chart.panels), {})
+    return Drawing(bytes(6000), "", [DrawnPanel("", "")] * len(chart.panels), {})
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from PIL import Image
 
 from segdepth import Predictor
 from segdepth.data.images import read_image
-from segdepth.data.streets import street_scene
+from segdepth.data.streets import street_example
 from segdepth.inference.naming import name_images
 from segdepth.inference.predict import predict_files
 
@@ -40,7 +40,7 @@ def workloads(predictor: Predictor, images: int = 20) -> Iterator[dict[str, Call
 
 
 def _write_photo(folder: Path, seed: int) -> Path:
-    street = street_scene(seed, SIZE).image.numpy()
+    street = street_example(seed, SIZE).image.numpy()
     noisy = street + np.random.default_rng(seed).normal(0, NOISE, street.shape)
     path = folder / f"street-{seed}.jpg"
     Image.fromarray(noisy.round().clip(0, 255).astype(np.uint8)).save(path, quality=92)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import segdepth
 from segdepth.core.seeding import seeded
-from segdepth.data.streets import street_scene
+from segdepth.data.streets import street_example
 from segdepth.models.network import Network
 
 CLASSES = 40
@@ -43,4 +43,4 @@ class Setting:
     def images(self, batch: int = 1, large: bool = False) -> Tensor:
         """Generated streets, uint8 (batch, H, W, 3)."""
         size = self.large if large else self.size
-        return torch.stack([street_scene(seed, size).image for seed in range(batch)]).to(self.device)
+        return torch.stack([street_example(seed, size).image for seed in range(batch)]).to(self.device)

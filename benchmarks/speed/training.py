@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from segdepth.training.batches import Batch
+from segdepth.training.batches import TrainBatch
 from segdepth.training.objective import Objective
 from segdepth.training.optimizer import make_optimizer
 from segdepth.training.recipe_files import read_recipe
@@ -33,7 +33,7 @@ def _peak(make: Callable[[Setting], Work], setting: Setting) -> float:
 def _ours(setting: Setting) -> Work:
     recipe, network, (images, labels, depth) = read_recipe("paper-nyuv2"), setting.network().train(), _batch(setting)
     objective = Objective(network, recipe.loss, torch.ones(CLASSES, device=setting.device), None)
-    batch = Batch(images, labels.short(), depth)
+    batch = TrainBatch(images, labels.short(), depth)
     return _stepping(
         lambda: (objective(batch, 0)[:-1] / objective.divisors(batch)).sum(), make_optimizer(network, recipe.optimizer)
     )

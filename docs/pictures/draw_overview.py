@@ -6,7 +6,7 @@ The streets and the model stay in runs/picture, so a second run only draws.
 from pathlib import Path
 
 import segdepth
-from segdepth.data.streets import street_scene, write_streets
+from segdepth.data.streets import street_example, write_streets
 from segdepth.report.overview import draw_overview
 from segdepth.training.recipe_files import read_recipe
 from segdepth.training.train import train
@@ -29,7 +29,7 @@ STREET = 3  # a seed that no training frame has
 def main():
     write_streets(WORK / "streets", train=140, test=0, size=SIZE)
     train(read_recipe("own-data", CHANGES), WORK / "streets", WORK / "model")
-    predictor, image = segdepth.load(WORK / "model"), street_scene(STREET, SIZE).image
+    predictor, image = segdepth.load(WORK / "model"), street_example(STREET, SIZE).image
     overview = draw_overview(image, predictor(image), predictor.domain)
     overview.save(Path(__file__).with_name("overview.jpg"), quality=88, subsampling=0)
 

@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 
 from segdepth.data.layouts import open_dataset
 from segdepth.data.shifts import make_shift
-from segdepth.data.streets import street_scene, write_streets
+from segdepth.data.streets import street_example, write_streets
 from segdepth.report.compose import column, grid, text, with_margin
 from segdepth.report.thumbnails import photo
 
@@ -24,7 +24,7 @@ def panel(name, scene, split):
 
 
 def main():
-    scene = street_scene(3, (2 * HEIGHT, 2 * WIDTH))
+    scene = street_example(3, (2 * HEIGHT, 2 * WIDTH))
     with TemporaryDirectory() as folder:
         write_streets(Path(folder), train=0, test=32)
         split = open_dataset(Path(folder)).split("test")

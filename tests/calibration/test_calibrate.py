@@ -13,22 +13,22 @@ from PIL import Image
 import segdepth
 from segdepth.calibration.calibrate import calibrate, calibrated
 from segdepth.core import fusion
-from segdepth.core.calibration import Calibration, Targets
+from segdepth.core.calibration import Calibration, CalibrationTargets
 from segdepth.data.layouts import open_dataset
 from segdepth.data.streets import DOMAIN, write_streets
 from segdepth.evaluation.state import read_state, write_state
 from segdepth.inference.predictor import signatures
 from segdepth.metrics.estimate import Estimate
-from segdepth.metrics.scoreboard import Scoreboard
+from segdepth.metrics.scoreboard import MetricCollection
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.summary import summarise
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import open_model
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 from segdepth.models.model import Model
 from segdepth.training.recipe_files import read_recipe
 
-LOOSE = Targets(level=0.7, class_risk=0.5, depth_risk=0.87, false_alarms=0.2)
+LOOSE = CalibrationTargets(level=0.7, class_risk=0.5, depth_risk=0.87, false_alarms=0.2)
 OPTIONS = ["--level", 0.7, "--risk", 0.5, "--depth-risk", 0.87, "--false-alarms", 0.2]
 
 
@@ -105,7 +105,7 @@ def test_evaluate_reports_what_the_predictions_reach(cli, model, data, tmp_path)
 
 def test_the_counts_survive_a_kill_and_are_absent_without_a_calibration(model, data, tmp_path):
     predictor, split, scoring = segdepth.load(model), open_dataset(data).split(), Scoring(scores=("miou", "rmse"))
-    whole, resumed, plain = (Scoreboard(split.domain, scoring) for _ in range(3))
+    whole, resumed, plain = (MetricCollection(split.domain, scoring) for _ in range(3))
     for index, scene in enumerate(split[:3]):
         answer, truths = predictor(scene.image), (scene.labels, scene.depth)
         whole.add(scene.id, Estimate.of_prediction(answer, ""), *truths)
@@ -232,9 +232,9 @@ def test_stock_checkpoints_are_joined_into_one_folder(cli, trained, data, tmp_pa
 @pytest.mark.parametrize(
     ("intake", "settings", "passes"),
     [
-        (Intake(), {}, 1),
-        (Intake(mode="windows", size=(48, 64)), {}, 2),
-        (Intake(), {"mc_dropout": 0.3}, 2 + 1),
+        (Preprocess(), {}, 1),
+        (Preprocess(mode="windows", size=(48, 64)), {}, 2),
+        (Preprocess(), {"mc_dropout": 0.3}, 2 + 1),
     ],
 )
 def test_unfamiliarity_is_free_of_dropout_and_of_needless_passes(mit, data, monkeypatch, intake, settings, passes):
@@ -263,5 +263,5 @@ def test_a_reference_of_another_model_is_refused_and_an_earlier_folder_opens(mod
 
 
 def test_only_targets_that_were_changed_tell_runs_apart():
-    assert "calibration" not in read_recipe("tiny").essence()
-    assert read_recipe("tiny", ["calibration.level=0.8"]).essence()["calibration"]["level"] == 0.8
+    assert "calibration" not in read_recipe("tiny").fingerprint()
+    assert read_recipe("tiny", ["calibration.level=0.8"]).fingerprint()["calibration"]["level"] == 0.8

@@ -8,10 +8,10 @@ import torch
 from scipy.spatial.distance import mahalanobis
 
 from segdepth.calibration.conformal import Misses, frame_threshold, frames_needed, histogram
-from segdepth.calibration.familiarity import fit_reference
+from segdepth.calibration.familiarity import fit_detector
 from segdepth.calibration.pixels import Evidence
 from segdepth.calibration.risk import Risks
-from segdepth.core.calibration import Calibration, Cover
+from segdepth.core.calibration import Calibration, ConformalThreshold
 from segdepth.core.fusion import fuse
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
@@ -88,7 +88,7 @@ def test_sets_and_intervals_do_not_depend_on_the_fitted_scales():
 
 
 def test_an_interval_stays_positive_and_finite():
-    calibration = Calibration(depth_interval=Cover(level=0.9, frames=9, reach=2))
+    calibration = Calibration(depth_interval=ConformalThreshold(level=0.9, frames=9, reach=2))
     depth, variance = torch.tensor([[0.0, 2, 2]]), torch.tensor([[100.0, 1, 0]])
     prediction = Prediction(depth=depth, depth_var=variance, calibration=calibration)
     assert 0 < prediction.depth_low[0, 0] < 1e-6 < 1e6 < prediction.depth_high[0, 0] < torch.inf
@@ -139,6 +139,6 @@ def test_unfamiliarity_is_the_mahalanobis_distance():
     points = rng.normal(size=(40, 6)) @ rng.normal(size=(6, 6)) * np.geomspace(0.01, 100, 6) + 3
     covariance = np.cov(points[:30].T, bias=True) + 0.01 * np.diag(points[:30].var(0, ddof=1))
     expected = [mahalanobis(each, points[:30].mean(0), np.linalg.inv(covariance)) / 6**0.5 for each in points[30:]]
-    reference = fit_reference(torch.from_numpy(points[:30]))
+    reference = fit_detector(torch.from_numpy(points[:30]))
     np.testing.assert_allclose(reference.unfamiliarity(torch.from_numpy(points[30:]).float()), expected, rtol=1e-3)
-    assert fit_reference(torch.ones(5, 3)).unfamiliarity(torch.eye(3)).isfinite().all()
+    assert fit_detector(torch.ones(5, 3)).unfamiliarity(torch.eye(3)).isfinite().all()

@@ -2,11 +2,11 @@ import pytest
 
 from segdepth import SegdepthError
 from segdepth.core.files import atomic, write_text
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 
 
 def work(path, command="train", overwrite=False, name="deep/result.txt", **settings):
-    with claim(path, command, settings, overwrite=overwrite) as folder:
+    with open_run_dir(path, command, settings, overwrite=overwrite) as folder:
         had = folder.has(name)
         write_text(folder.file(name), "ours")
     return had
@@ -41,7 +41,7 @@ def test_a_users_file_is_never_replaced(tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
-    with claim(tmp_path, "train", {}), pytest.raises(SegdepthError, match="Another segdepth"):
+    with open_run_dir(tmp_path, "train", {}), pytest.raises(SegdepthError, match="Another segdepth"):
         work(tmp_path)
 
 
@@ -54,18 +54,18 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 
 def test_no_other_command_replaces_a_fetched_dataset(tmp_path):
-    with claim(tmp_path, "data fetch", {}) as folder:
+    with open_run_dir(tmp_path, "data fetch", {}) as folder:
         folder.file("frames.mat").write_text("frames")
-    with pytest.raises(SegdepthError, match="holds a dataset"), claim(tmp_path, "train", {}, overwrite=True):
+    with pytest.raises(SegdepthError, match="holds a dataset"), open_run_dir(tmp_path, "train", {}, overwrite=True):
         pass
     assert (tmp_path / "frames.mat").read_text() == "frames"
 
 
 def test_a_name_that_was_asked_for_and_never_written_is_free_for_the_user(tmp_path):
-    with pytest.raises(KeyboardInterrupt), claim(tmp_path, "train", {}) as folder:
+    with pytest.raises(KeyboardInterrupt), open_run_dir(tmp_path, "train", {}) as folder:
         folder.file("written.txt").write_text("ours")
         folder.file("planned.txt")
         raise KeyboardInterrupt
     (tmp_path / "planned.txt").write_text("theirs")
-    with claim(tmp_path, "train", {}, overwrite=True):
+    with open_run_dir(tmp_path, "train", {}, overwrite=True):
         assert [file.name for file in tmp_path.glob("*.txt")] == ["planned.txt"]

@@ -12,17 +12,17 @@ from lightning_fabric.plugins import Precision
 from safetensors.torch import load, save
 
 import segdepth
-from segdepth.core.calibration import Calibration, Cover, Familiarity, Trust
+from segdepth.core.calibration import Calibration, ConformalThreshold, OodThreshold, TrustThreshold
 from segdepth.core.digests import tensors_digest
-from segdepth.core.output import claim
-from segdepth.core.reference import Reference
+from segdepth.core.output import open_run_dir
+from segdepth.core.reference import MahalanobisDetector
 from segdepth.inference.predictor import describe
 from segdepth.models import hub
 from segdepth.models.encoder import create_encoder
 from segdepth.models.folder import finish_model, open_model
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 from segdepth.models.members import write_member
-from segdepth.models.model import Frames, Model
+from segdepth.models.model import Model, SeenFrames
 from segdepth.models.network import Architecture, Network
 from segdepth.training.checkpoint import State
 from segdepth.training.optimizer import make_optimizer
@@ -35,14 +35,17 @@ def write_model(path, encoder, **architecture):
     """With every part that a model folder can have."""
     network = Network(create_encoder(str(encoder), True), Architecture(classes=2, depth=True, **architecture))
     channels = network.encoder.channels[0]
-    reference = Reference(torch.zeros(channels), torch.eye(channels))
-    cover, trust = Cover(level=0.9, frames=9, reach=1), Trust(risk=0.1, frames=9, threshold=0.5, kept=0.5)
+    reference = MahalanobisDetector(torch.zeros(channels), torch.eye(channels))
+    cover, trust = (
+        ConformalThreshold(level=0.9, frames=9, reach=1),
+        TrustThreshold(risk=0.1, frames=9, threshold=0.5, kept=0.5),
+    )
     alarm = {"false_alarms": 0.1, "frames": 9, "threshold": 1, "reference": "training", "reference_frames": 9}
     parts = {"class_sets": cover, "depth_interval": cover, "class_trust": trust, "depth_trust": trust}
-    calibration = Calibration(**parts, familiarity=Familiarity(**alarm, sha256=reference.digest()))
-    intake, frames = Intake(mode="resize", size=(32, 32)), Frames(train={"a": "0" * 20})
+    calibration = Calibration(**parts, familiarity=OodThreshold(**alarm, sha256=reference.digest()))
+    intake, frames = Preprocess(mode="resize", size=(32, 32)), SeenFrames(train={"a": "0" * 20})
     model = Model("", (network,), Model.of(network).domain, intake, 2, frames, calibration, reference)
-    with claim(path, "train", {}) as folder:
+    with open_run_dir(path, "train", {}) as folder:
         write_member(folder, 0, network)
         finish_model(folder, model, {"epochs": 1})
 

@@ -14,13 +14,13 @@ from scipy import ndimage
 
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 from segdepth.data.dataset import Split
-from segdepth.data.frame import Frame, Part
+from segdepth.data.frame import ExampleFiles, MapFile
 from segdepth.data.shifts import make_shift
 from segdepth.data.shifts.distance import dense_depth
 from segdepth.data.shifts.streaks import streaks
-from segdepth.data.streets import DOMAIN, street_scene
+from segdepth.data.streets import DOMAIN, street_example
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 OUTSIDE = Domain("Outside", ("ground", "Sky"), depth_range=(0.1, 100))
@@ -42,17 +42,17 @@ def split_of(scenes, domain=OUTSIDE, reads=None):
                 reads.add(name)
             return getattr(by_id[name], role)
 
-        return None if getattr(by_id[name], role) is None else Part(Path(__file__), read)
+        return None if getattr(by_id[name], role) is None else MapFile(Path(__file__), read)
 
     def locate(name):
-        return Frame(name, *(part(name, role) for role in ("image", "labels", "depth")))
+        return ExampleFiles(name, *(part(name, role) for role in ("image", "labels", "depth")))
 
     return Split("test", domain, tuple(by_id), locate)
 
 
 def wall(depth, grey=0, size=(48, 64), name="wall"):
     image = torch.full((*size, 3), grey, dtype=torch.uint8)
-    return Scene(name, image, torch.zeros(size, dtype=torch.int16), torch.ones(size) * depth)
+    return Example(name, image, torch.zeros(size, dtype=torch.int16), torch.ones(size) * depth)
 
 
 def shifted(text, scene, domain=OUTSIDE):
@@ -61,7 +61,7 @@ def shifted(text, scene, domain=OUTSIDE):
 
 @pytest.fixture(scope="module")
 def streets():
-    return split_of([street_scene(seed) for seed in range(3)], DOMAIN)
+    return split_of([street_example(seed) for seed in range(3)], DOMAIN)
 
 
 def test_fog_follows_the_optical_model_and_hides_the_sky():
@@ -171,7 +171,7 @@ def test_each_level_changes_the_image_more(ladder, streets):
 
 @pytest.mark.parametrize("text", KINDS)
 def test_only_the_image_changes_and_the_record_says_simulated(text, streets):
-    shift, scene = make_shift(text, streets, 3), street_scene(0)
+    shift, scene = make_shift(text, streets, 3), street_example(0)
     result = pickle.loads(pickle.dumps(shift))(scene)
     for role in ("image", "labels", "depth"):
         assert torch.equal(getattr(scene, role), getattr(streets[0], role))
@@ -197,7 +197,7 @@ def test_any_size_and_any_holes_give_an_image(height, width, seed, labelled):
     labels = torch.from_numpy(rng.integers(-1, 2, size, dtype=np.int16)) if labelled else None
     depth = torch.from_numpy(rng.choice([0, -1, np.nan, np.inf, 1e-3, 5, 1e6], size).astype(np.float32))
     for text in KINDS:
-        result = make_shift(text, split_of([wall(20)]), -seed)(Scene("any", image, labels, depth)).image
+        result = make_shift(text, split_of([wall(20)]), -seed)(Example("any", image, labels, depth)).image
         assert (result.shape, result.dtype) == (image.shape, torch.uint8)
 
 
@@ -233,7 +233,7 @@ def test_weather_without_depth_is_refused_before_any_work(text):
 
 
 def test_camera_faults_read_no_frame_and_need_no_truth():
-    reads, bare = set(), Scene("bare", wall(1, grey=100).image)
+    reads, bare = set(), Example("bare", wall(1, grey=100).image)
     assert make_shift("dark:1", split_of([bare], Domain("Pets"), reads), 0)(bare).image.max() < 100
     assert not reads
 

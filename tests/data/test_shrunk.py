@@ -5,28 +5,28 @@ import torch.nn.functional as F
 
 from segdepth.data import shrunk
 from segdepth.data.check import open_split
-from segdepth.data.shrunk import Shrunk
+from segdepth.data.shrunk import DownscaledSplit
 
 
 def test_truth_is_copied_and_the_frame_is_still_recognised(streets):
     split = open_split(streets)
-    whole, small = split[1], Shrunk.of(split, 20)[1:][0]
+    whole, small = split[1], DownscaledSplit.of(split, 20)[1:][0]
     for name in ("labels", "depth"):
         nearest = F.interpolate(getattr(whole, name)[None, None].float(), (20, 40), mode="nearest-exact")[0, 0]
         assert torch.equal(getattr(small, name).float(), nearest)
     assert small.image.shape == (20, 40, 3) and small.digest() == whole.digest()
-    assert torch.equal(Shrunk.of(split, 49)[1].image, whole.image)
+    assert torch.equal(DownscaledSplit.of(split, 49)[1].image, whole.image)
 
 
 def test_all_splits_share_one_budget(streets, monkeypatch):
     monkeypatch.setattr(shrunk, "_all_kept", {})
     monkeypatch.setattr(shrunk, "_KEPT_PIXELS", 5 * 20 * 40)
-    splits = [Shrunk.of(open_split(streets), 20) for _ in range(2)]
+    splits = [DownscaledSplit.of(open_split(streets), 20) for _ in range(2)]
     assert [len(list(split)) for split in splits] == [4, 4] and [len(split.kept) for split in splits] == [4, 1]
 
 
 def test_scenes_stay_in_memory_but_do_not_travel(streets):
-    split = Shrunk.of(open_split(streets), 20)
+    split = DownscaledSplit.of(open_split(streets), 20)
     assert split[2] is split[::2][1]
     sent = pickle.loads(pickle.dumps(split))
     assert not sent.kept and torch.equal(sent[2].image, split[2].image)

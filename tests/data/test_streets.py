@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from segdepth.core.errors import SegdepthError
 from segdepth.core.scene import VOID, image_digest
 from segdepth.data.layouts import open_dataset
-from segdepth.data.streets import DOMAIN, street_scene, write_streets, writing
-from segdepth.data.streets.camera import Camera
+from segdepth.data.streets import DOMAIN, street_example, write_streets, writing
+from segdepth.data.streets.camera import CarCamera
 from segdepth.data.streets.raster import rasterise
 from segdepth.data.streets.solids import Solid, Solids
 from segdepth.data.streets.surfaces import surface_at
@@ -23,7 +23,7 @@ SMALL = (12, 24)
 
 @pytest.fixture(scope="module")
 def scenes():
-    return [street_scene(seed) for seed in range(24)]
+    return [street_example(seed) for seed in range(24)]
 
 
 def contains(solid, x, y, z):
@@ -49,7 +49,7 @@ def march(solids, camera, size, step):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_rasteriser_agrees_with_marching_along_rays(seed):
     draw = np.random.default_rng(seed).uniform
-    camera, size = Camera(draw(-1, 1), 1.5, draw(-0.3, 0.3), draw(0.4, 0.6), 0.6), (15, 22)
+    camera, size = CarCamera(draw(-1, 1), 1.5, draw(-0.3, 0.3), draw(0.4, 0.6), 0.6), (15, 22)
     solids = [Solid((0, -1, 0), (9, 1, 18), 0, GREY)]  # reaches behind the camera
     for index in range(6):
         base, taper = (draw(-4, 4), draw(0, 2), draw(5, 10)), draw(0.1, 1, 2)
@@ -103,7 +103,7 @@ def test_position_alone_is_a_poor_guess(scenes):
 
 
 def test_a_seed_gives_the_same_street_at_every_size():
-    small, again, large = street_scene(5, (32, 64)), street_scene(5, (32, 64)), street_scene(5, (96, 192))
+    small, again, large = street_example(5, (32, 64)), street_example(5, (32, 64)), street_example(5, (96, 192))
     assert torch.equal(small.image, again.image)
     # A third of the size has its pixel centres on those of every third pixel. Only the rims of trees differ.
     assert (small.labels == large.labels[1::3, 1::3]).float().mean() > 0.97
@@ -114,7 +114,7 @@ def test_a_seed_gives_the_same_street_at_every_size():
 
 @given(st.integers(-(2**70), 2**70), st.integers(1, 40), st.integers(1, 40))
 def test_any_seed_and_size_gives_a_well_formed_scene(seed, height, width):
-    scene = street_scene(seed, (height, width))
+    scene = street_example(seed, (height, width))
     assert (scene.image.shape, scene.image.dtype) == ((height, width, 3), torch.uint8)
     assert (scene.labels.shape, scene.labels.dtype) == ((height, width), torch.int16)
     assert (scene.depth.shape, scene.depth.dtype) == ((height, width), torch.float32)
@@ -166,7 +166,7 @@ def test_an_interrupted_folder_is_no_dataset_until_a_rerun_finishes_it(tmp_path,
         made.append(seed)
         if len(made) == 3:
             raise KeyboardInterrupt
-        return street_scene(seed, size)
+        return street_example(seed, size)
 
     monkeypatch.setattr(writing, "street_scene", two_at_a_time)
     with pytest.raises(KeyboardInterrupt):

@@ -11,8 +11,8 @@ from docs.commands import parameters
 from PIL import Image
 
 from segdepth.cli.app import main
-from segdepth.data.streets import street_scene
-from segdepth.report.drawing import Drawing, Part
+from segdepth.data.streets import street_example
+from segdepth.report.drawing import Drawing, DrawnPanel
 from segdepth.study.plan_files import read_plan
 from segdepth.training.recipe_files import read_recipe
 
@@ -64,7 +64,7 @@ def run(*words):
 
 def blank_drawing(chart, *_):
     """Drawing the charts would take half of the time, and it has tests of its own."""
-    return Drawing(pdf=b"", svg="", panels=[Part("blank", "0 0 1 1")] * len(chart.panels), legend={})
+    return Drawing(pdf=b"", svg="", panels=[DrawnPanel("blank", "0 0 1 1")] * len(chart.panels), legend={})
 
 
 class StandIns:
@@ -113,7 +113,7 @@ class StandIns:
         """Three classes, portrait images of two sizes, and sparse depth."""
         root, random = self.folder / "dataset", np.random.default_rng(0)
         for index, split in enumerate(["train"] * 18 + ["test"] * 3 + ["val"] * 3):
-            scene = street_scene(index, (64, 48) if index % 2 else (72, 48))
+            scene = street_example(index, (64, 48) if index % 2 else (72, 48))
             millimetres = (100 * scene.depth.numpy()).clip(0, 9999) * (random.random(scene.depth.shape) < 0.2)
             for name, values in {
                 f"rgb/{split}/{index}.jpg": scene.image.numpy(),

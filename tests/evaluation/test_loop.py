@@ -10,12 +10,12 @@ from metrics.made_up import assert_same, only, scores
 
 from segdepth import SegdepthError
 from segdepth.core.fusion import fuse
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.core.sample import Sample
 from segdepth.data.dataset import Split
 from segdepth.data.layouts import open_dataset
 from segdepth.evaluation import loop
-from segdepth.evaluation.identity import claim_settings
+from segdepth.evaluation.identity import result_fingerprint
 from segdepth.metrics.settings import Scoring
 
 BATCH = frames()
@@ -41,7 +41,7 @@ class Model:
 
 def run(split, model, folder, **settings):
     scoring = Scoring(**settings)
-    with claim(folder, "evaluate", claim_settings(split, scoring)) as out:
+    with open_run_dir(folder, "evaluate", result_fingerprint(split, scoring)) as out:
         return loop.score_split(split, model, scoring, out, {"timing": {"mean": 1.5}})
 
 
@@ -60,7 +60,7 @@ def test_a_stopped_run_resumes_to_the_scores_of_a_scorer(split, tmp_path, monkey
         | {"environment": found["environment"], "data": {"name": "Tiny", "split": "test"}, "timing": {"mean": 1.5}},
     )
     assert {path.name for path in tmp_path.glob("[!.]*")} == {"scores.json", "images.npz", "images.csv"}
-    with claim(tmp_path, "evaluate", claim_settings(split, Scoring())) as out:
+    with open_run_dir(tmp_path, "evaluate", result_fingerprint(split, Scoring())) as out:
         out.file("state.npz").touch()  # as a kill just after scores.json leaves it
     assert run(split, Model(dies_after=0), tmp_path) == found == read(tmp_path)
     assert not (tmp_path / "state.npz").exists()
@@ -76,7 +76,7 @@ def test_seen_frames_are_counted_once_over_stops_and_no_scene_is_read_again(spli
 
     monkeypatch.setattr(Split, "__getitem__", counting)
     monkeypatch.setattr(loop, "_SECONDS_BETWEEN_SAVES", -1)
-    with claim(tmp_path, "evaluate", {}) as out:
+    with open_run_dir(tmp_path, "evaluate", {}) as out:
         with pytest.raises(KeyboardInterrupt):
             loop.score_split(split, Model(dies_after=2), Scoring(), out, {}, uses)
         assert loop.score_split(split, Model(), Scoring(), out, {}, uses)["seen"] == {"training": 4}

@@ -15,14 +15,14 @@ from report.reading import Document
 
 from segdepth import SegdepthError
 from segdepth.core.domain import Domain
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 from segdepth.data.layouts import open_dataset
 from segdepth.evaluation.sections.viewer import viewer
 from segdepth.evaluation.views import depth_view
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.results import read_result
 from segdepth.metrics.settings import SCORES, Scoring
-from segdepth.report.exhibits import Exhibit, stored_exhibits
+from segdepth.report.exhibits import ViewerExample, stored_examples
 
 IDS = [f"frame-{index}" for index in range(7)]
 BATCH = predictions(images=len(IDS), size=(12, 16))
@@ -47,7 +47,7 @@ def holds_frames(folder):
 
 def test_exhibits_are_the_median_and_worst_frames_with_the_scorers_counts(score):
     out = score("--class-uncertainty", "confidence", "--depth-uncertainty", "relative")
-    exhibits, rows = stored_exhibits(out), read_result(out).rows
+    exhibits, rows = stored_examples(out), read_result(out).rows
     chosen = {reason: IDS.index(each.id) for each in exhibits for reason in each.reason.split(", ")}
     with (out / "images.csv").open() as file:
         lines = list(csv.DictReader(file))
@@ -64,7 +64,7 @@ def test_counts_are_of_the_full_size_and_the_scored_window():
     truth = torch.ones(480, 640)
     depth = truth + (torch.arange(640) == 100)
     estimate = Estimate("", depth=depth, depth_var=depth)
-    scene, domain = Scene("", torch.empty(0), depth=truth), Domain("", depth_range=(0.1, 10))
+    scene, domain = Example("", torch.empty(0), depth=truth), Domain("", depth_range=(0.1, 10))
     view = depth_view(estimate, scene, domain, Scoring(eigen_crop=True), (3, 4))
     assert (view.pixels, view.right, view.kept[99], view.kept_right[99]) == (426 * 560, *[426 * 559] * 3)
 
@@ -120,7 +120,7 @@ def test_evaluate_shows_the_shifted_image_and_records_how_it_was_made(cli, train
 
 
 def test_many_results_share_the_viewers_budget():
-    large = Exhibit("a", "worst", (1, 1), bytes(200_000), [])
+    large = ViewerExample("a", "worst", (1, 1), bytes(200_000), [])
     _, block = viewer({name: [large, replace(large, id="b")] * 3 for name in "abcde"} | {"none": []})
     assert {name: len(each) for name, each in block.exhibits.items()} == dict.fromkeys("abcde", 3)
 
@@ -128,4 +128,4 @@ def test_many_results_share_the_viewers_budget():
 def test_exhibits_of_a_later_release_are_refused(tmp_path):
     np.savez(tmp_path / "exhibits.npz", format=2)
     with pytest.raises(SegdepthError, match="Upgrade segdepth"):
-        stored_exhibits(tmp_path)
+        stored_examples(tmp_path)

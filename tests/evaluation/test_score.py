@@ -13,7 +13,7 @@ from metrics.made_up import assert_same, only, scores
 
 from segdepth.core.arrays import prediction_arrays, write_arrays
 from segdepth.core.fusion import fuse
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.core.sample import Sample
 
 BATCH = frames()
@@ -186,7 +186,7 @@ def test_depth_alone_can_be_scored_beside_other_classes(score, tmp_path):
 
 @pytest.mark.parametrize("inside", ["", "test/"])
 def test_a_result_never_replaces_its_predictions(score, tmp_path, inside):
-    with claim(tmp_path / "out", "predict", {}) as out:
+    with open_run_dir(tmp_path / "out", "predict", {}) as out:
         files = [out.file(f"{inside}{name}.npz") for name in IDS]
         write_predictions(out.path / inside, BATCH)
         out.file("predictions.json").write_text("{}")

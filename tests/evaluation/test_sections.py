@@ -12,7 +12,7 @@ from segdepth.evaluation.comparison import compare
 from segdepth.evaluation.sections.compared_findings import compared_findings
 from segdepth.evaluation.sections.curves import percentile_curves
 from segdepth.evaluation.sections.lookup import compared_scores, times_of, under
-from segdepth.evaluation.sections.promises import promise_findings, promise_table
+from segdepth.evaluation.sections.promises import coverage_findings, coverage_table
 from segdepth.evaluation.sections.provenance import cautions
 from segdepth.evaluation.sections.quoting import quotes_beside
 from segdepth.evaluation.sections.single_findings import single_findings
@@ -165,12 +165,12 @@ def test_a_calibrated_models_promises_are_judged_by_their_intervals(base):
         }
 
     scores = {"segmentation": block(0.89, 0.05), "depth": block(0.8, None)}
-    findings = list(promise_findings(scores))
+    findings = list(coverage_findings(scores))
     assert [finding.tag for finding in findings] == ["missed, within the noise", "missed", "met", ""]
     assert findings[-1].claim == "None of the depths is trusted."
-    assert promise_table({"one": Result(scores, {})})[0].rows[0][1:] == [
+    assert coverage_table({"one": Result(scores, {})})[0].rows[0][1:] == [
         "≥ 0.9",
         Measured(0.89, interval=[0.87, 0.91]),
         "missed, within the noise",
     ]
-    assert not promise_table({"base": base})
+    assert not coverage_table({"base": base})

@@ -6,7 +6,7 @@ import onnx
 import pytest
 import tiny
 
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.models.folder import finish_model
 from segdepth.models.members import write_member
 from segdepth.models.model import Model
@@ -17,7 +17,7 @@ def model(tmp_path_factory):
     encoder, path = tmp_path_factory.mktemp("resnet"), tmp_path_factory.mktemp("model")
     tiny.checkpoint(encoder, "ResNet")
     network = tiny.network(encoder)
-    with claim(path, "test", {}) as folder:
+    with open_run_dir(path, "test", {}) as folder:
         write_member(folder, 0, network)
         finish_model(folder, Model.of(network), {})
     return path

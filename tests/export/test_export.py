@@ -16,9 +16,9 @@ import torch
 
 import segdepth
 from segdepth import Predictor, SegdepthError
-from segdepth.core.calibration import Calibration, Cover, Familiarity, Trust
+from segdepth.core.calibration import Calibration, ConformalThreshold, OodThreshold, TrustThreshold
 from segdepth.core.domain import Domain
-from segdepth.core.reference import Reference
+from segdepth.core.reference import MahalanobisDetector
 from segdepth.core.seeding import seeded
 from segdepth.export import export as exporting
 from segdepth.export.check import mismatch
@@ -26,7 +26,7 @@ from segdepth.export.export import export
 from segdepth.export.graph import UNITS
 from segdepth.inference.predictor import signatures
 from segdepth.models.encoder import create_encoder
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 from segdepth.models.model import Model
 from segdepth.models.neck import NeckSettings
 from segdepth.models.network import Architecture, Network
@@ -75,21 +75,23 @@ def calibrated(tmp_path_factory):
         encoder = create_encoder(str(folder), pretrained=True).freeze()
         members = tuple(Network(encoder, architecture) for _ in range(2))
         scales = Calibration(temperature=0.4, variance_scale=1.3)
-        domain, intake = Domain("rooms", CLASSES, (), (0.5, 10.0)), Intake(mode="resize", size=(70, 98))
+        domain, intake = Domain("rooms", CLASSES, (), (0.5, 10.0)), Preprocess(mode="resize", size=(70, 98))
         model = Model(str(folder), members, domain, intake, calibration=scales)
         images = tiny.images(4, 97, 131)
         seen = signatures(Predictor(model), images)
-        reference = Reference(seen[0], torch.randn(16, 16))
+        reference = MahalanobisDetector(seen[0], torch.randn(16, 16))
     first = Predictor(model).batch(images)
-    familiarity = Familiarity(
+    familiarity = OodThreshold(
         **{"false_alarms": 0.05, "frames": 80, "reference": "training", "reference_frames": 9, "sha256": ""},
         threshold=reference.unfamiliarity(seen)[1:].min() / 2,
     )
     parts = {
-        "class_sets": Cover(level=0.9, frames=80, reach=1),
-        "depth_interval": Cover(level=0.8, frames=80, reach=1.5),
-        "class_trust": Trust(risk=0.1, frames=80, threshold=first.entropy.median(), kept=0.5),
-        "depth_trust": Trust(risk=0.2, frames=80, threshold=(first.depth_var.sqrt() / first.depth).median(), kept=0.5),
+        "class_sets": ConformalThreshold(level=0.9, frames=80, reach=1),
+        "depth_interval": ConformalThreshold(level=0.8, frames=80, reach=1.5),
+        "class_trust": TrustThreshold(risk=0.1, frames=80, threshold=first.entropy.median(), kept=0.5),
+        "depth_trust": TrustThreshold(
+            risk=0.2, frames=80, threshold=(first.depth_var.sqrt() / first.depth).median(), kept=0.5
+        ),
         "familiarity": familiarity,
     }
     predictor = Predictor(replace(model, calibration=scales.model_copy(update=parts), reference=reference))
@@ -243,7 +245,7 @@ def test_the_comparison_notices_one_wrong_value_in_any_output(calibrated, name):
 
 
 def test_the_depth_mask_may_differ_within_rounding_of_its_threshold_only():
-    calibration = Calibration(depth_trust=Trust(risk=0.1, frames=9, threshold=0.5, kept=0.5))
+    calibration = Calibration(depth_trust=TrustThreshold(risk=0.1, frames=9, threshold=0.5, kept=0.5))
     variance = torch.tensor([[[1, 0.9999, 1.0001]]])
     prediction = segdepth.Prediction(depth=torch.full((1, 1, 3), 2.0), depth_var=variance, calibration=calibration)
     for mask, agrees in [([1, 1, 0], True), ([0, 1, 0], True), ([1, 0, 0], False), ([1, 1, 1], False)]:
@@ -260,9 +262,9 @@ def test_labels_may_differ_at_a_near_tie_only():
 @pytest.mark.parametrize(
     ("intake", "size", "message"),
     [
-        (Intake(mode="windows", size=(64, 64)), None, "sliding windows"),
-        (Intake(mode="windows", size=(64, 64)), (64, 64), "sliding windows"),
-        (Intake(), (5000, 5000), "at most 16 megapixels"),
+        (Preprocess(mode="windows", size=(64, 64)), None, "sliding windows"),
+        (Preprocess(mode="windows", size=(64, 64)), (64, 64), "sliding windows"),
+        (Preprocess(), (5000, 5000), "at most 16 megapixels"),
     ],
 )
 def test_windows_are_refused(resnet, tmp_path, intake, size, message):

@@ -11,7 +11,7 @@ from segdepth.export.check import Runner
 from segdepth.export.fusion import fuse_whole
 from segdepth.export.intake import prepare
 from segdepth.export.tracing import trace
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 
 
 class Function(torch.nn.Module):
@@ -32,7 +32,7 @@ def noise(*shape):
 
 @pytest.mark.parametrize("resample", range(6))
 def test_stretching_gives_the_very_pixels_of_pillow(resample):
-    intake = Intake(mode="stretch", size=(64, 96), resample=resample)
+    intake = Preprocess(mode="stretch", size=(64, 96), resample=resample)
     run = exported(lambda images: prepare(images, intake, 1, None))
     for size in [(1, 1), (5, 9), (48, 80), (64, 96), (64, 20), (97, 131), (160, 320), (32, 500), (500, 64)]:
         assert torch.equal(run(noise(2, *size)), intake.prepare(noise(2, *size), 1)), size
@@ -40,7 +40,7 @@ def test_stretching_gives_the_very_pixels_of_pillow(resample):
 
 @pytest.mark.parametrize(("mode", "multiple"), [("whole", 1), ("whole", 14), ("resize", 1), ("resize", 14)])
 def test_resizing_is_antialiased_and_rounds_its_size_as_python_does(mode, multiple):
-    intake = Intake(mode=mode, size=(63, 91))
+    intake = Preprocess(mode=mode, size=(63, 91))
     run = exported(lambda images: prepare(images, intake, multiple, None))
     # Both sides of the first kind lie half way between two multiples of 14 once they are resized.
     halves = [(9 * factor, 13 * factor) for factor in range(1, 30)]

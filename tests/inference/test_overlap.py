@@ -138,7 +138,7 @@ def test_few_images_are_read_ahead_and_no_large_one(photos, monkeypatch):
 @pytest.mark.parametrize(("size", "most"), [(1, 8), (2**27, 2), (2**29, 0)])
 def test_the_backlog_is_bounded_in_images_and_in_bytes(size, most):
     finished = []
-    backlog = overlap.Backlog(lambda item, _: finished.append(item))
+    backlog = overlap.WriteQueue(lambda item, _: finished.append(item))
     for item in range(20):
         backlog.add(item, [Future()], size)
     assert finished == list(range(20 - most))

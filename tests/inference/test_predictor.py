@@ -12,14 +12,14 @@ from segdepth import Predictor, SegdepthError
 from segdepth.core import limits
 from segdepth.inference import predictor as predictor_module
 from segdepth.inference.predictor import draw_samples
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 from segdepth.models.model import Model
 
 CLASS_MAPS = ("labels", "probs", "entropy", "entropy_epistemic")
 DEPTH_MAPS = ("depth", "depth_var", "depth_var_epistemic")
 TASKS = {"segformer": {"depth": False}, "depthformer": {"classes": 0}, "segdepthformer": {}}
 METHODS = {"single": (1, {}), "mc-dropout": (1, {"mc_dropout": 0.2}), "sub": (1, {"heads": 3}), "deep": (3, {})}
-INTAKES = [Intake(), *(Intake(mode=mode, size=(48, 64)) for mode in ("resize", "windows", "stretch"))]
+INTAKES = [Preprocess(), *(Preprocess(mode=mode, size=(48, 64)) for mode in ("resize", "windows", "stretch"))]
 
 
 def make(mit, method="single", intake=INTAKES[0], **settings):

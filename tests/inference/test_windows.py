@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from segdepth.core.sample import Sample
 from segdepth.inference.inputs import Inputs
 from segdepth.inference.windows import Windows, spans
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 
 
 @given(st.integers(1, 3000), st.integers(32, 800), st.floats(0, 0.9))
@@ -45,4 +45,4 @@ def test_a_local_model_gives_the_same_in_windows_as_whole():
     ],
 )
 def test_the_working_size(mode, image, multiple, expected):
-    assert Intake(mode=mode, size=(336, 448)).working_size(*image, multiple) == expected
+    assert Preprocess(mode=mode, size=(336, 448)).working_size(*image, multiple) == expected

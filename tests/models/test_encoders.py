@@ -7,7 +7,7 @@ import transformers
 
 import segdepth
 from segdepth import SegdepthError
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.core.seeding import seeded
 from segdepth.models.encoder import create_encoder
 from segdepth.models.members import read_members, write_member
@@ -39,7 +39,7 @@ def test_every_published_tensor_is_loaded(saved):
 @pytest.mark.parametrize("neck", NECKS)
 def test_predicts_at_any_size_and_the_same_once_stored(saved, neck, tmp_path):
     network = network_on(saved[0], neck, frozen=False)
-    with claim(tmp_path, "test", {}) as folder:
+    with open_run_dir(tmp_path, "test", {}) as folder:
         write_member(folder, 0, tiny.enliven(network) if neck == "decoder" else network)
     for size in [(5, 9), (97, 131)]:
         image = tiny.images(1, *size)[0]

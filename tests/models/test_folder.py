@@ -9,7 +9,7 @@ from transformers import SegformerModel
 
 import segdepth
 from segdepth import SegdepthError
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.models import hub
 from segdepth.models.encoder import create_encoder
 from segdepth.models.members import read_members, write_member
@@ -98,7 +98,7 @@ def test_an_encoder_from_the_hub_is_stored_by_its_name_and_hash(tmp_path, monkey
     with monkeypatch.context() as patch:
         patch.setattr(hub, "try_to_load_from_cache", lambda _, file: str(tmp_path / "published" / file))
         network = Network(create_encoder("someone/vit", True).freeze(), Architecture(classes=2, depth=False))
-        with claim(tmp_path / "model", "test", {}) as folder:
+        with open_run_dir(tmp_path / "model", "test", {}) as folder:
             write_member(folder, 0, network)
             write_member(folder, 1, network)
         patch.setenv("SEGDEPTH_ENCODER", str(tmp_path / "other"))  # meant for another model

@@ -20,22 +20,22 @@ FORMATS = {
     "checkpoint": ("training.checkpoint:FORMAT", "unfinished/models/heads/checkpoint-0.pt"),
     "training log": ("training.log:FORMAT", "models/heads/log.csv"),
     "cached features": ("inference.cache:FORMAT", "cache/features/*/about.json"),
-    "cached answers": ("training.distillation.cache:FORMAT", None),  # the number is part of the folder's name
+    "cached answers": ("training.distillation.cache:CACHE_FORMAT", None),  # the number is part of the folder's name
     "predictions.json": ("inference.index:FORMAT", "predictions/predictions.json"),
     "map": ("inference.maps:FORMAT", "predictions/*.png"),
     "saved prediction": ("core.arrays:FORMAT", "predictions/*.npz"),
     "result": ("metrics.results:FORMAT", "results/evaluated/scores.json"),
-    "state of scoring": ("evaluation.state:FORMAT", "unfinished/results/evaluated/state.npz"),
+    "state of scoring": ("evaluation.state:STATE_FORMAT", "unfinished/results/evaluated/state.npz"),
     "exhibits": ("report.exhibits:FORMAT", "results/evaluated/exhibits.npz"),
     "comparison": ("evaluation.comparison:FORMAT", "comparison/comparison.json"),
-    "table": ("core.spreadsheet:FORMAT", "comparison/comparison.csv"),
+    "table": ("core.spreadsheet:CSV_FORMAT", "comparison/comparison.csv"),
     "LaTeX table": ("report.table_files:FORMAT", "results/scored/tables/*.tex"),
     "report": ("report.page:FORMAT", "results/scored/report.html"),
     "ONNX file": ("export.metadata:FORMAT", "model.onnx"),
     "plan": ("study.plan:FORMAT", "plan.toml"),
     "job": ("study.records:FORMAT", "study/jobs/models/seed-0/joint-member-01.json"),
-    "lease": ("study.lease:FORMAT", "study/jobs/models/seed-0/joint-member-01.lease/1"),
-    "running command": ("study.presence:FORMAT", None),  # it exists only while the command runs
+    "lease": ("study.lease:LEASE_FORMAT", "study/jobs/models/seed-0/joint-member-01.lease/1"),
+    "running command": ("study.presence:RUN_FORMAT", None),  # it exists only while the command runs
     "ticket": ("study.cluster.tickets:FORMAT", "study/jobs/models/seed-0/joint-member-01.ticket"),
     "time": ("study.jobs:TIME_FORMAT", "study/times/seed-0/joint-single/time.json"),
 }

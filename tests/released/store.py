@@ -25,7 +25,7 @@ from segdepth.cli.app import main
 from segdepth.core.seeding import seeded
 from segdepth.data.streets import write_streets
 from segdepth.models.hub import quiet
-from segdepth.study.cluster.tickets import Ticket, Tickets, queue_name
+from segdepth.study.cluster.tickets import Submission, Submissions, queue_name
 
 from .formats import FORMATS, current_numbers
 
@@ -133,8 +133,8 @@ def _write_project():
         with mock.patch("segdepth.core.stopping._flag", mock.Mock(value=True)):
             for _ in range(steps):
                 _run(f"{COMMANDS[out]} --out unfinished/{out}", code=1)
-    ticket = Ticket(id="4711", cluster="slurm", name=queue_name(Path("study")))
-    Tickets(Path("study/jobs")).write("models/seed-0/joint-member-01", ticket)
+    ticket = Submission(id="4711", cluster="slurm", name=queue_name(Path("study")))
+    Submissions(Path("study/jobs")).write("models/seed-0/joint-member-01", ticket)
     numbers = current_numbers()
     content = {
         "formats": {name: {"number": numbers[name], "file": file} for name, (_, file) in FORMATS.items()},

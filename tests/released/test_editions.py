@@ -21,7 +21,7 @@ from released.store import IMAGE, about, answers, editions, inside, picked
 import segdepth
 from segdepth.data.streets import write_streets
 from segdepth.inference.cache import list_cache
-from segdepth.study.cluster.tickets import Tickets
+from segdepth.study.cluster.tickets import Submissions
 
 # Another CPU rounds otherwise, and may turn a pixel that lies on a threshold.
 ROUNDING, TURNED = 1e-3, 5e-3
@@ -213,8 +213,8 @@ def test_generated_streets_are_kept_unless_they_are_newer(edition):
 
 def test_a_ticket_is_read_only_in_the_folder_that_it_is_for(edition):
     name = "models/seed-0/joint-member-01"
-    assert Tickets(Path("study/jobs")).read(name).id == "4711"
-    assert Tickets(Path("study/jobs").resolve()).read(name) is None
+    assert Submissions(Path("study/jobs")).read(name).id == "4711"
+    assert Submissions(Path("study/jobs").resolve()).read(name) is None
 
 
 @pytest.mark.parametrize(

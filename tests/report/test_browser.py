@@ -8,7 +8,7 @@ from evaluation import scenes
 from report.browser import PROGRAM, Browser
 from report.reading import HOSTILE
 
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.data.check import open_split
 from segdepth.evaluation.comparison import compare_folders
 from segdepth.evaluation.saved import score_saved
@@ -118,7 +118,7 @@ def test_the_widest_table_of_a_study_fits_a_laptop(browser, tmp_path):
     titles = ["mIoU", "p(acc|cer)", "p(unc|inacc)", "ECE", "NLL", "AUROC"] * 2
     columns = [Column("members"), *(Column(title, better="higher", signed=True) for title in titles)]
     table = Table(columns, [["10", *[Measured(-0.123, interval=(-10.234, -0.012))] * len(titles)]])
-    with claim(tmp_path, "study", {}) as out:
+    with open_run_dir(tmp_path, "study", {}) as out:
         browser.open(write_report(Page("", [Section("", [table])]), out), 1366)
     assert browser.run("{ const it = document.querySelector('.scroll'); it.scrollWidth - it.clientWidth }") == 0
 

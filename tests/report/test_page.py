@@ -14,7 +14,7 @@ from scipy.spatial.distance import pdist
 
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.core.palette import appearances
 from segdepth.report.blocks import Caution, Details, Facts, Finding, Findings, Page, Section
 from segdepth.report.chart import Chart, Panel, Series
@@ -24,7 +24,7 @@ from segdepth.report.table import Column, Heading, Measured, Quoted, Table
 
 
 def write(folder, *blocks, word="Title"):
-    with claim(folder, "test", {}) as out:
+    with open_run_dir(folder, "test", {}) as out:
         write_report(Page(word, [Section(word, blocks), Section("Empty", [])], word), out)
     return Document(folder)
 

@@ -11,7 +11,7 @@ from PIL import ImageDraw
 
 from segdepth.core.domain import Domain
 from segdepth.core.prediction import Prediction
-from segdepth.core.scene import VOID, Scene
+from segdepth.core.scene import VOID, Example
 from segdepth.report.colouring import Scale, paint_labels, paint_values, scale_for
 from segdepth.report.compose import text
 from segdepth.report.contact_sheet import draw_contact_sheet
@@ -49,7 +49,7 @@ def flat(value, size):
 
 def scene(size=(30, 40), label=0, depth=2.0, name="frame"):
     image = torch.tensor(PHOTO, dtype=torch.uint8).expand(*size, 3)
-    return Scene(name, image, flat(label, size), flat(depth, size))
+    return Example(name, image, flat(label, size), flat(depth, size))
 
 
 def prediction(size=(30, 40), depth=2.0, variance=0.25):

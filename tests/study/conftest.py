@@ -5,7 +5,7 @@ import pytest
 from study.stand_ins import HOSTILE, Cluster
 
 from segdepth.report.table import Table
-from segdepth.study.conduct import Choice, conduct
+from segdepth.study.conduct import Choice, run_study
 from segdepth.study.opening import open_study
 from segdepth.study.report import page
 
@@ -27,7 +27,7 @@ def changes(quick):
 @pytest.fixture(scope="session")
 def finished(data, changes, tmp_path_factory):
     study = open_study("demo", data, tmp_path_factory.mktemp("study"), changes, "cpu")
-    statuses, _ = conduct(study, Choice())
+    statuses, _ = run_study(study, Choice())
     assert {status.state for status in statuses.values()} == {"done"}
     return study
 

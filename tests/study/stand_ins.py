@@ -93,7 +93,7 @@ class Act:
     needs: tuple = ()
     result: ClassVar[str] = "result"
 
-    def essence(self, study):
+    def fingerprint(self, study):
         return {"how": self.how}
 
     def run(self, study, out):

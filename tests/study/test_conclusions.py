@@ -8,7 +8,7 @@ import pytest
 from segdepth.evaluation.sections.lookup import better
 from segdepth.study.listing import list_jobs
 from segdepth.study.opening import open_study
-from segdepth.study.report.checks import Check, Conclusion, Part
+from segdepth.study.report.checks import Check, ClaimPart, Conclusion
 from segdepth.study.report.conclusions import conclusions
 from segdepth.study.report.outcomes import Outcomes
 from segdepth.study.report.readings import Reading
@@ -73,7 +73,7 @@ def test_gains_that_go_on_do_not_end_near_ten(streets, monkeypatch):
 
 
 def test_a_conclusion_fails_with_most_of_its_claims():
-    yes, no = (Part("", [Check("", "", None, verdict)]) for verdict in ("held", "did not hold"))
+    yes, no = (ClaimPart("", [Check("", "", None, verdict)]) for verdict in ("held", "did not hold"))
     assert [Conclusion("", parts).verdict for parts in ([yes, no, no], [yes, no])] == ["did not hold", "partly held"]
 
 
@@ -101,4 +101,4 @@ def test_what_a_plan_leaves_out_is_not_tested(streets, change, index):
 )
 def test_a_claim_follows_most_of_its_checks(yes, no, noise, verdict):
     verdicts = ["held"] * yes + ["did not hold"] * no + ["within noise"] * noise
-    assert Part("", [Check("", "", None, each) for each in verdicts]).verdict == verdict
+    assert ClaimPart("", [Check("", "", None, each) for each in verdicts]).verdict == verdict

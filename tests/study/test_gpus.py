@@ -14,12 +14,12 @@ from study.stand_ins import SMALL, Act, command, importable, small_study, until
 
 from segdepth.core.errors import SegdepthError
 from segdepth.study.cluster import gpus as runner
-from segdepth.study.cluster.gpus import choose_seats, run_on_seats
-from segdepth.study.cluster.worker import Seat
+from segdepth.study.cluster.gpus import choose_slots, run_on_slots
+from segdepth.study.cluster.worker import GpuSlot
 from segdepth.study.records import Records
 from segdepth.study.running import run_here
 
-SEATS = [Seat("GPU 0", "cpu", "5"), Seat("GPU 1", "cpu", "7")]
+SEATS = [GpuSlot("GPU 0", "cpu", "5"), GpuSlot("GPU 1", "cpu", "7")]
 PARENT = """
 import pickle, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # tests that run in the background pass on that it is ignored
@@ -57,26 +57,26 @@ def with_devices(study, devices):
     ],
 )
 def test_seats(four_gpus, gpus, devices, visible, caplog):
-    assert [seat.visible for seat in choose_seats(with_devices(four_gpus, devices), gpus)] == visible.split()
+    assert [seat.visible for seat in choose_slots(with_devices(four_gpus, devices), gpus)] == visible.split()
     assert ("idle" in caplog.text) == (gpus == "3")
 
 
 def test_numbers_count_within_the_visible_gpus(four_gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-ab12,6,7")
-    assert choose_seats(four_gpus, "1,3") == [Seat("GPU 1", "cuda", "GPU-ab12"), Seat("GPU 3", "cuda", "7")]
+    assert choose_slots(four_gpus, "1,3") == [GpuSlot("GPU 1", "cuda", "GPU-ab12"), GpuSlot("GPU 3", "cuda", "7")]
 
 
 def test_mistakes(four_gpus, monkeypatch):
     for gpus, message in {"0": "unclear", "": "unclear", "-1": "unclear", "5": "only 0 to 3", "0,4": "GPU 4"}.items():
         with pytest.raises(SegdepthError, match=message):
-            choose_seats(four_gpus, gpus)
+            choose_slots(four_gpus, gpus)
     with pytest.raises(SegdepthError, match=r"training\.devices=1"):
-        choose_seats(with_devices(four_gpus, 2), "1")
+        choose_slots(with_devices(four_gpus, 2), "1")
     with pytest.raises(SegdepthError, match="--device cpu"):
-        choose_seats(replace(four_gpus, device="cpu"), "2")
+        choose_slots(replace(four_gpus, device="cpu"), "2")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(SegdepthError, match="sees no such GPU"):
-        choose_seats(four_gpus, "all")
+        choose_slots(four_gpus, "all")
 
 
 def test_jobs_run_side_by_side_and_a_death_or_a_failure_stops_no_other(study, caplog):
@@ -84,7 +84,7 @@ def test_jobs_run_side_by_side_and_a_death_or_a_failure_stops_no_other(study, ca
     dies = Act("dies", "die")
     pair = [Act("left", "meet right"), Act("right", "meet left")]
     jobs = [*pair, dies, Act("orphan", needs=(dies,)), Act("fails", "fail", needs=(pair[1],))]
-    run_on_seats(study, jobs, SEATS)
+    run_on_slots(study, jobs, SEATS)
 
     statuses = [Records(study).status(job) for job in jobs]
     assert [status.state for status in statuses] == ["done", "done", "failed", "blocked", "failed"]
@@ -94,7 +94,7 @@ def test_jobs_run_side_by_side_and_a_death_or_a_failure_stops_no_other(study, ca
     assert os.environ.get("CUDA_VISIBLE_DEVICES") not in ("5", "7")
 
 
-@pytest.mark.parametrize("run", [run_here, lambda study, jobs: run_on_seats(study, jobs, SEATS[:1])])
+@pytest.mark.parametrize("run", [run_here, lambda study, jobs: run_on_slots(study, jobs, SEATS[:1])])
 def test_a_full_disk_ends_the_study_and_fails_no_job(study, run):
     jobs = [Act("first", "fill"), Act("second")]
     with pytest.raises((OSError, SegdepthError), match="No space left on device"):
@@ -103,7 +103,7 @@ def test_a_full_disk_ends_the_study_and_fails_no_job(study, run):
 
 
 def test_the_command_runs_its_jobs_on_the_gpus_that_it_names(four_gpus, quick, cli, no_report, monkeypatch):
-    monkeypatch.setattr(runner, "Seat", lambda label, device, visible: Seat(label, "cpu", visible))
+    monkeypatch.setattr(runner, "Seat", lambda label, device, visible: GpuSlot(label, "cpu", visible))
     changes = [*SMALL, *(f"training.{change}" for change in quick)]
     ended = cli(*command(four_gpus.data, changes, four_gpus.out, "--gpus", "2,", "--only", "scores/*single"))
     assert ended.code == 0 and "Jobs: 2 done" in ended.out

@@ -10,7 +10,7 @@ from segdepth.data.check import open_split
 from segdepth.inference.inputs import Inputs
 from segdepth.inference.samplers import Sampler
 from segdepth.study import matrix
-from segdepth.study.conduct import Choice, conduct
+from segdepth.study.conduct import Choice, run_study
 from segdepth.study.methods import Method, methods_of
 
 
@@ -30,7 +30,7 @@ def test_new_methods_get_their_jobs_and_rows(again, data, tables, monkeypatch):
     study = again()
     jobs = {f"{kind}/seed-0/joint-{method.name}" for kind in ("scores", "times") for method in new}
     assert left(study).keys() == {*jobs, "models/seed-0/joint-slow"}
-    conduct(study, Choice())
+    run_study(study, Choice())
     assert {"mirrored pass", "slow start"} <= {row[0] for row in tables["methods"].rows if isinstance(row, list)}
     assert len((study.out / "models/seed-0/joint-slow/log.csv").read_text().splitlines()) == 1 + 3
 

@@ -14,13 +14,13 @@ def test_a_second_plan_may_add_jobs_but_change_none(again, no_report, monkeypatc
     def meanwhile(*_):
         monkeypatch.setattr(conduct, "run_here", run_here)
         with pytest.raises(SegdepthError, match="with other settings for models/seed-0/joint-member-01"):
-            conduct.conduct(again("training.epochs=1"), Choice())
+            conduct.run_study(again("training.epochs=1"), Choice())
         assert left(again()) == {}
-        conduct.conduct(again("seeds=[0, 1]"), Choice(["models/seed-1/joint-member-01"]))
+        conduct.run_study(again("seeds=[0, 1]"), Choice(["models/seed-1/joint-member-01"]))
 
     run_here = conduct.run_here
     monkeypatch.setattr(conduct, "run_here", meanwhile)
-    conduct.conduct(again(), Choice())
+    conduct.run_study(again(), Choice())
     assert (again().out / "models/seed-1").exists() and not list((again().out / "jobs/commands").iterdir())
 
 
@@ -40,6 +40,6 @@ def test_the_streets_stay_while_another_command_reads_them(tmp_path):
 
 
 def test_a_run_here_is_refused_while_slurm_has_another_plan(streets, quick, cluster, no_report, tmp_path):
-    conduct.conduct(small_study(streets, quick, tmp_path / "out"), Choice(), slurm=True)
+    conduct.run_study(small_study(streets, quick, tmp_path / "out"), Choice(), slurm=True)
     with pytest.raises(SegdepthError, match=r"Slurm job 1 makes .* scancel --name segdepth-"):
-        conduct.conduct(small_study(streets, quick, tmp_path / "out", "training.epochs=1"), Choice())
+        conduct.run_study(small_study(streets, quick, tmp_path / "out", "training.epochs=1"), Choice())

@@ -5,7 +5,7 @@ from scipy import stats
 
 from segdepth.core.domain import Domain
 from segdepth.metrics.estimate import Estimate
-from segdepth.metrics.scoreboard import Scoreboard
+from segdepth.metrics.scoreboard import MetricCollection
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.summary import summarise
 from segdepth.study.report.readings import Reading
@@ -29,7 +29,7 @@ def test_a_difference_is_paired_and_takes_the_seeds_that_both_have():
 
 
 def test_a_rule_is_set_against_the_percentile_that_keeps_as_many_pixels():
-    chance, board = torch.Generator().manual_seed(0), Scoreboard(Domain("", depth_range=(0.1, 10)), Scoring())
+    chance, board = torch.Generator().manual_seed(0), MetricCollection(Domain("", depth_range=(0.1, 10)), Scoring())
     variances, wrong = [], []
     for image in range(6):
         variance = torch.rand(40, 50, generator=chance) ** (1 + image) + 0.01

@@ -6,13 +6,13 @@ import shutil
 import pytest
 from study.stand_ins import ENSEMBLE, command, left, scores
 
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.study import conduct
 from segdepth.study.conduct import Choice
 from segdepth.study.estimate import Cost, Forecast
 from segdepth.study.lease import hold
 from segdepth.study.listing import list_jobs
-from segdepth.study.opening import claim_study, open_study
+from segdepth.study.opening import open_study, open_study_dir
 from segdepth.study.records import Records
 
 MEMBER = "models/seed-0/joint-member-0{}"
@@ -99,7 +99,7 @@ def test_overwrite_starts_the_chosen_jobs_anew_and_keeps_a_users_files(again, re
 
 
 def test_a_dataset_in_out_is_refused(data, changes, cli, tmp_path):
-    with claim(shutil.copytree(data, tmp_path / "data"), "data fetch", {}, overwrite=True) as folder:
+    with open_run_dir(shutil.copytree(data, tmp_path / "data"), "data fetch", {}, overwrite=True) as folder:
         folder.adopt("dataset.toml")
     for given in (folder.path, folder.path / "dataset.toml"):
         assert "could be lost" in cli(*command(given, changes, folder.path, "--overwrite")).err
@@ -117,7 +117,7 @@ def test_a_second_command_spares_what_the_first_is_writing(again):
     out = again().out
     live, dead = out / "jobs/models/seed-0/.partial-1.json", out / "tables/.partial-2.csv"
     live.touch(), dead.touch()
-    with claim_study(again()):
+    with open_study_dir(again()):
         assert live.exists() and not dead.exists()
 
 
@@ -132,9 +132,9 @@ def test_generated_streets_follow_the_plan(changes, no_report, unmeasured, tmp_p
         return open_study("demo", None, tmp_path, [*changes, f"data.generate={counts}"], "cpu")
 
     choice = Choice([MEMBER.format(1)])
-    conduct.conduct(study([4, 1]), choice)
+    conduct.run_study(study([4, 1]), choice)
     assert conduct.preview(study([5, 1]), choice)[0][MEMBER.format(1)].state == "changed"
-    conduct.conduct(changed := study([5, 1]), choice)
+    conduct.run_study(changed := study([5, 1]), choice)
     assert len(changed.sources.train.split) == 5
     (tmp_path / "streets/dataset.toml").unlink()  # as after a kill
     assert conduct.preview(study([5, 1]), choice)[0][MEMBER.format(1)].state == "done"

@@ -22,7 +22,7 @@ from segdepth.study.report.contrasts import change_in_weather
 from segdepth.study.report.outcomes import Outcomes
 from segdepth.study.running import run_here
 from segdepth.training import checkpoint
-from segdepth.training.loop import MemberTraining
+from segdepth.training.loop import Trainer
 
 
 def run(study):
@@ -94,7 +94,7 @@ def test_work_for_other_settings_is_kept_and_comes_back(again, monkeypatch):
     before, seconds = weights.read_bytes(), Records(changed).read(list_jobs(changed)[0]).seconds
     run_here(changed, list_jobs(changed)[:2])
     assert weights.read_bytes() != before
-    monkeypatch.setattr(MemberTraining, "run", None)
+    monkeypatch.setattr(Trainer, "run", None)
     monkeypatch.setattr(loop, "_add", None)
     run(again())
     assert weights.read_bytes() == before and left(again()) == {}
@@ -116,7 +116,7 @@ def test_a_study_that_is_stopped_again_and_again_ends_with_the_same_results(
         return wrapper
 
     monkeypatch.setattr(loop, "_add", stopping(loop._add))
-    monkeypatch.setattr(MemberTraining, "_advance", stopping(MemberTraining._advance))
+    monkeypatch.setattr(Trainer, "_advance", stopping(Trainer._advance))
     monkeypatch.setattr(loop, "_SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(checkpoint.State, "is_due", lambda state: state.step % 2 == 0)
     study = open_study("demo", data, tmp_path, changes, "cpu")

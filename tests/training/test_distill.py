@@ -11,10 +11,10 @@ from PIL import Image
 import segdepth
 from segdepth import SegdepthError
 from segdepth.calibration.calibrate import calibrate
-from segdepth.core.calibration import Targets
+from segdepth.core.calibration import CalibrationTargets
 from segdepth.core.scene import image_digest
 from segdepth.data.layouts import open_dataset
-from segdepth.data.shrunk import Shrunk
+from segdepth.data.shrunk import DownscaledSplit
 from segdepth.inference.cache import clear_cache
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import open_model
@@ -100,7 +100,7 @@ def test_a_student_gets_closer_to_its_teacher_than_a_plain_model_does(run, froze
     same = "epochs=8", "distill.start=recipe", "seed=5", "validate_every=8", "optimizer.learning_rate=1e-2"
     run("student", *same, teachers=[frozen])
     run("plain", *same, "distill.kl=0", "distill.rmsle=0", teachers=[frozen])
-    images = torch.stack([scene.image for scene in Shrunk.of(open_dataset(streets).split("test"), 42)])
+    images = torch.stack([scene.image for scene in DownscaledSplit.of(open_dataset(streets).split("test"), 42)])
     student, plain = (distances(tmp_path / name, frozen, images) for name in ("student", "plain"))
     assert (student[:2] < 0.8 * plain[:2]).all()
 
@@ -149,17 +149,17 @@ def test_a_stock_segformer_teaches_classes(run, tmp_path):
 def test_models_that_calibrate_has_joined_teach_as_they_do_apart(run, trained, streets, quick, tmp_path):
     train(read_recipe("tiny", [*quick, "heads=2"]), streets, tmp_path / "heads")
     teachers = [tmp_path / "heads", trained]
-    calibrate(teachers, streets, tmp_path / "joined", Targets(), split="test")
+    calibrate(teachers, streets, tmp_path / "joined", CalibrationTargets(), split="test")
     student = run("a", teachers=[tmp_path / "joined"])
     assert student.members[0].digest() == run("b", teachers=teachers).members[0].digest()
     assert student.recipe["student_of"]["method"] == "deep ensemble of 3 members (sub-ensemble of 2 heads, single pass)"
-    calibrate([tmp_path / "a"], streets, tmp_path / "calibrated", Targets(), split="test")
+    calibrate([tmp_path / "a"], streets, tmp_path / "calibrated", CalibrationTargets(), split="test")
     assert open_model(tmp_path / "calibrated").method == "single-pass student"
 
 
 def test_a_calibrated_segformer_lends_its_encoder_to_another_network(run, streets, tmp_path):
     tiny.checkpoint(tmp_path / "stock", task="ForSemanticSegmentation", num_labels=10)
-    calibrate([tmp_path / "stock"], streets, tmp_path / "teacher", Targets(), split="test")
+    calibrate([tmp_path / "stock"], streets, tmp_path / "teacher", CalibrationTargets(), split="test")
     student = run("a", "augment.crop=[32,64]", "neck.width=8", "frozen=true", teachers=[tmp_path / "teacher"])
     assert student.members[0].architecture.neck.width == 8
     assert student.members[0].encoder.digest() == open_model(tmp_path / "stock").members[0].encoder.digest()

@@ -10,7 +10,7 @@ import torch
 from scipy.special import rel_entr, softmax
 
 from segdepth.core.calibration import Calibration
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.core.scene import VOID
 from segdepth.data.layouts import open_dataset
 from segdepth.inference.predictor import Predictor
@@ -22,8 +22,8 @@ from segdepth.training.distillation import losses
 from segdepth.training.distillation.objective import StudentObjective
 from segdepth.training.distillation.recipe import student_recipe
 from segdepth.training.distillation.teacher import Teacher
-from segdepth.training.distillation.views import StudentBatch, StudentViews, jitter
-from segdepth.training.loop import MemberTraining
+from segdepth.training.distillation.views import StudentBatch, StudentDataset, jitter
+from segdepth.training.loop import Trainer
 from segdepth.training.processes import make_fabric
 from segdepth.training.recipe_files import recipe_content
 from segdepth.training.views import View
@@ -52,7 +52,7 @@ def batch_of(depth=2.0):
 
 def views_of(streets, *changes, unlabelled=0):
     dataset = open_dataset(streets)
-    return StudentViews(dataset.split("train"), dataset.domain, recipe(*changes), 1, unlabelled)
+    return StudentDataset(dataset.split("train"), dataset.domain, recipe(*changes), 1, unlabelled)
 
 
 def test_each_loss_against_its_formula():
@@ -119,9 +119,9 @@ def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(mit, streets, tmp_
         views = views_of(streets, f"accumulate={pieces}", "augment.scale=[0.5,1.5]")
         student, teacher = tiny.network(mit, classes=10), teacher_of(tiny.network(mit, 1, classes=10, heads=2))
         objective = StudentObjective(student, views.recipe, torch.ones(10), teacher)
-        with claim(tmp_path, "test", {}) as folder:
+        with open_run_dir(tmp_path, "test", {}) as folder:
             fabric = make_fabric(views.recipe, torch.device("cpu"))
-            training = MemberTraining(fabric, objective, views, views.split[:0], folder, 0)
+            training = Trainer(fabric, objective, views, views.split[:0], folder, 0)
             set_dropout(student.eval(), 0)
             batch = next(training.batches())
             batch.depth[0] = 0

@@ -7,7 +7,7 @@ from segdepth import SegdepthError, build
 from segdepth.core.sample import Sample
 from segdepth.core.scene import VOID
 from segdepth.models.intake import to_pixels
-from segdepth.training.batches import Batch
+from segdepth.training.batches import TrainBatch
 from segdepth.training.losses import gaussian_nll
 from segdepth.training.objective import Objective, class_weights
 from segdepth.training.optimizer import make_optimizer
@@ -20,7 +20,7 @@ WEIGHTS = torch.tensor([1.0, 2.0, 0.5, 0.0, 3.0])
 def batch():
     chance = torch.Generator().manual_seed(0)
     labels = torch.randint(VOID, 5, (2, 64, 96), generator=chance, dtype=torch.int16)
-    return Batch(tiny.images(2), labels, (10 * torch.rand(2, 64, 96, generator=chance) - 3).clamp(min=0))
+    return TrainBatch(tiny.images(2), labels, (10 * torch.rand(2, 64, 96, generator=chance) - 3).clamp(min=0))
 
 
 def objective_of(mit):

@@ -9,7 +9,7 @@ from probing import probe
 from safetensors.torch import load_file
 
 from segdepth import SegdepthError
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.models.folder import open_model
 from segdepth.training.processes import launch, make_fabric
 from segdepth.training.recipe_files import read_recipe
@@ -23,7 +23,7 @@ def probes(streets, quick, tmp_path_factory):
     results = {}
     for name, changes in {"one": [], "accumulated": ["accumulate=2"], "two": ["devices=2", "accumulate=2"]}.items():
         recipe = read_recipe("tiny", [*quick, "heads=3", "augment.scale=[0.5,2]", *changes])
-        with claim(tmp_path_factory.mktemp(name), "test", {}) as folder:
+        with open_run_dir(tmp_path_factory.mktemp(name), "test", {}) as folder:
             launch(make_fabric(recipe, CPU), recipe.devices, partial(probe, recipe, streets, folder))
         results[name] = [load_file(folder.path / f"{rank}") for rank in range(recipe.devices)]
     return results

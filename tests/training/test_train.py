@@ -36,7 +36,7 @@ def stop_at(monkeypatch):
     """Makes training die once, just before it would update the weights for that time."""
 
     def stop_at(count):
-        update, calls = loop.MemberTraining._update, []
+        update, calls = loop.Trainer._update, []
 
         def dying(self, rate):
             calls.append(rate)
@@ -44,7 +44,7 @@ def stop_at(monkeypatch):
                 raise KeyboardInterrupt
             update(self, rate)
 
-        monkeypatch.setattr(loop.MemberTraining, "_update", dying)
+        monkeypatch.setattr(loop.Trainer, "_update", dying)
 
     return stop_at
 
@@ -228,13 +228,13 @@ def test_fine_tuning_a_segformer_on_other_classes_renews_only_its_last_layer(run
 
 def test_fine_tuning_does_not_inherit_an_mc_dropout_rate(run, tmp_path, monkeypatch):
     run("parent", "mc_dropout=0.5")
-    rates, update = set(), loop.MemberTraining._update
+    rates, update = set(), loop.Trainer._update
 
     def watching(self, rate):
         rates.update(module.p for module in self.objective.modules() if isinstance(module, torch.nn.Dropout))
         update(self, rate)
 
-    monkeypatch.setattr(loop.MemberTraining, "_update", watching)
+    monkeypatch.setattr(loop.Trainer, "_update", watching)
     run("child", f"init={tmp_path / 'parent'}")
     assert rates == {0, 0.1}
 

@@ -6,18 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segdepth import SegdepthError
-from segdepth.core.scene import VOID, Scene
+from segdepth.core.scene import VOID, Example
 from segdepth.data.dataset import Split
 from segdepth.data.layouts import open_dataset
-from segdepth.training.batches import Views
+from segdepth.training.batches import TrainDataset
 from segdepth.training.holdout import divide
 from segdepth.training.recipe import Holdout
 from segdepth.training.recipe_files import read_recipe
-from segdepth.training.views import View, render
+from segdepth.training.views import View, augment_example
 
 ROWS, COLUMNS = torch.meshgrid(torch.arange(60), torch.arange(90), indexing="ij")
 # Every map tells where each of its pixels came from.
-SCENE = Scene(
+SCENE = Example(
     "grid",
     torch.stack([4 * ROWS, 2 * COLUMNS, ROWS * 0 + 255], -1).to(torch.uint8),
     (ROWS * 90 + COLUMNS).short(),
@@ -27,7 +27,7 @@ SCENE = Scene(
 
 @given(st.integers(0, 2**32), st.sampled_from([(32, 32), (60, 90), (100, 40)]))
 def test_image_labels_and_sparse_depth_stay_aligned(seed, crop):
-    view = render(SCENE, View.draw(seed, (0.5, 2), 0.5), (60, 90), crop)
+    view = augment_example(SCENE, View.draw(seed, (0.5, 2), 0.5), (60, 90), crop)
     shown = view.labels != VOID
     source = view.labels[shown].long()
     assert view.image.shape == (*crop, 3)
@@ -39,20 +39,22 @@ def test_image_labels_and_sparse_depth_stay_aligned(seed, crop):
 
 
 def test_the_plain_view_is_the_scene_and_a_flip_mirrors_it():
-    plain, flipped = (render(SCENE, View(flip=flip), (60, 90), (60, 90)) for flip in (False, True))
+    plain, flipped = (augment_example(SCENE, View(flip=flip), (60, 90), (60, 90)) for flip in (False, True))
     for name in ("image", "labels", "depth"):
         assert torch.equal(getattr(plain, name), getattr(SCENE, name))
         assert torch.equal(getattr(flipped, name), getattr(SCENE, name).flip(1))
 
 
 def test_depth_is_divided_by_the_scale_only_on_request():
-    kept, scaled = (render(SCENE, View(scale=2), (60, 90), (60, 90), scale_depth) for scale_depth in (False, True))
+    kept, scaled = (
+        augment_example(SCENE, View(scale=2), (60, 90), (60, 90), scale_depth) for scale_depth in (False, True)
+    )
     assert torch.equal(scaled.depth * 2, kept.depth)
 
 
 def test_each_epoch_has_every_frame_in_an_order_of_the_members_own(streets):
     dataset = open_dataset(streets)
-    views = Views(dataset.split("train"), dataset.domain, read_recipe("tiny", ["batch_size=5", "epochs=3"]), 1)
+    views = TrainDataset(dataset.split("train"), dataset.domain, read_recipe("tiny", ["batch_size=5", "epochs=3"]), 1)
     steps = list(views.schedule(1, 0))
     epochs = [[frame for picks in steps[start : start + 3] for frame, _ in picks] for start in (0, 3, 6)]
     assert all(sorted(epoch[:12]) == list(range(12)) for epoch in epochs)

@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segdepth.calibration.familiarity import REFERENCE_FRAMES, fit_familiarity
+from segdepth.calibration.familiarity import REFERENCE_FRAMES, fit_ood
 from segdepth.calibration.frames import find_recorded, held_out, own_frames
 from segdepth.calibration.pixels import fit_pixels
 from segdepth.calibration.scales import fit_scales
-from segdepth.core.calibration import Calibration, Targets
+from segdepth.core.calibration import Calibration, CalibrationTargets
 from segdepth.core.devices import choose_device
 from segdepth.core.digests import json_digest
 from segdepth.core.domain import Domain, check_classes
 from segdepth.core.errors import SegdepthError
-from segdepth.core.essence import essence
-from segdepth.core.output import claim, require_apart
+from segdepth.core.essence import fingerprint
+from segdepth.core.output import open_run_dir, require_apart
 from segdepth.data.check import quick_check
 from segdepth.data.dataset import Split
 from segdepth.data.layouts import open_dataset
@@ -31,7 +31,13 @@ log = logging.getLogger(__name__)
 
 
 def calibrated(
-    model: Model, frames: Split, training: Split | None, targets: Targets, *, seed: int = 0, cache: bool = True
+    model: Model,
+    frames: Split,
+    training: Split | None,
+    targets: CalibrationTargets,
+    *,
+    seed: int = 0,
+    cache: bool = True,
 ) -> Model:
     """The model with a new calibration, or with none if `frames` have no truth for it. It runs where it is.
 
@@ -46,7 +52,7 @@ def calibrated(
     if scales is None:
         return model
     parts = fit_pixels(with_calibration(plain, scales), frames, targets, features)
-    familiarity, reference = fit_familiarity(plain, frames, training, targets.false_alarms, features)
+    familiarity, reference = fit_ood(plain, frames, training, targets.false_alarms, features)
     calibration = scales.model_copy(update=parts | {"familiarity": familiarity})
     return replace(model, calibration=calibration, reference=reference)
 
@@ -55,7 +61,7 @@ def calibrate(
     models: Sequence[str | Path],
     data: Path,
     out: Path,
-    targets: Targets,
+    targets: CalibrationTargets,
     *,
     split: str | None = None,
     device: str = "auto",
@@ -81,9 +87,9 @@ def calibrate(
     _warn_of_unknown_frames(opened)
     training = find_recorded(dataset, model.frames.train)
 
-    settings = {"model": describe(plain)["digest"], "frames": held.content, **essence(targets)}
+    settings = {"model": describe(plain)["digest"], "frames": held.content, **fingerprint(targets)}
     settings["training frames"] = json_digest(training and training.ids)
-    with claim(out, "calibrate", settings, overwrite=overwrite) as folder:
+    with open_run_dir(out, "calibrate", settings, overwrite=overwrite) as folder:
         if folder.has(MODEL_FILE):
             log.info("%s already holds this model.", out)
             return open_model(out).calibration
@@ -100,7 +106,7 @@ def calibrate(
     return model.calibration
 
 
-def _recipe(model: Model, targets: Targets) -> dict[str, Any]:
+def _recipe(model: Model, targets: CalibrationTargets) -> dict[str, Any]:
     """The record of a recipe that calibrates names the targets that now hold."""
     return {**model.recipe, **({"calibration": targets.model_dump()} if model.recipe.get("calibrate") else {})}
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from segdepth.calibration.conformal import frame_threshold, frames_needed
-from segdepth.core.calibration import Familiarity
+from segdepth.core.calibration import OodThreshold
 from segdepth.core.progress import track
-from segdepth.core.reference import Reference
+from segdepth.core.reference import MahalanobisDetector
 from segdepth.data.dataset import Split
 from segdepth.inference.cache import FeatureCache
 from segdepth.inference.predictor import Predictor, signatures
@@ -26,7 +26,7 @@ def spread(frames: Split) -> Split:
     return frames.subset(index * len(frames) // count for index in range(count))
 
 
-def fit_reference(points: Tensor) -> Reference:
+def fit_detector(points: Tensor) -> MahalanobisDetector:
     """From signatures (N, C) on the host."""
     points = points.double()
     mean, deviation = points.mean(0), points.std(0)
@@ -34,12 +34,12 @@ def fit_reference(points: Tensor) -> Reference:
     standard = (points - mean) / deviation
     variances, axes = torch.linalg.eigh(standard.T @ standard / len(points))
     whitening = axes / (variances.clamp(min=0) + _SHRINKAGE).sqrt() / deviation[:, None]
-    return Reference(mean.float(), whitening.float().contiguous())
+    return MahalanobisDetector(mean.float(), whitening.float().contiguous())
 
 
-def fit_familiarity(
+def fit_ood(
     predictor: Predictor, frames: Split, training: Split | None, false_alarms: float, cache: FeatureCache | None
-) -> tuple[Familiarity, Reference] | tuple[None, None]:
+) -> tuple[OodThreshold, MahalanobisDetector] | tuple[None, None]:
     """The reference is from `training`, or else from the first half of `frames`; the threshold from the rest."""
     halved = training is None or len(training) < _LEAST_FRAMES
     if halved:
@@ -61,9 +61,9 @@ def fit_familiarity(
         log.warning("%s The rate is %.3g instead.", lack, false_alarms)
 
     training = spread(training)
-    reference = fit_reference(_signatures(predictor, training, cache, "Learning what is familiar"))
+    reference = fit_detector(_signatures(predictor, training, cache, "Learning what is familiar"))
     scores = [reference.unfamiliarity(one) for one in _signatures(predictor, frames, cache, "Fitting alarms").split(1)]
-    familiarity = Familiarity(
+    familiarity = OodThreshold(
         false_alarms=false_alarms,
         frames=len(frames),
         threshold=frame_threshold(torch.cat(scores), false_alarms),

@@ -10,7 +10,7 @@ from torch import Tensor
 from segdepth.calibration.conformal import Misses, frames_needed, histogram
 from segdepth.calibration.risk import LEAST_KEPT, Risks
 from segdepth.core.bounds import LEAST_DEPTH, relative_deviation
-from segdepth.core.calibration import Cover, Targets, Trust
+from segdepth.core.calibration import CalibrationTargets, ConformalThreshold, TrustThreshold
 from segdepth.core.domain import ANY_DEPTH
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
@@ -35,7 +35,7 @@ class Evidence:
         assert prediction.labels is not None and prediction.entropy is not None
         labels = labels.to(prediction.labels.device).long()
         reach, top = torch.empty_like(prediction.entropy), 0
-        for strip in prediction.prob_strips():
+        for strip in prediction.prob_chunks():
             rows = slice(top, top := top + strip.shape[1])
             # A temperature only scales this, so the sets do not depend on one that was fitted on the same frames.
             reach[rows] = strip.amax(0).log() - strip.gather(0, labels[None, rows].clamp(min=0))[0].log()
@@ -49,10 +49,10 @@ class Evidence:
         reach = (truth / depth.clamp(min=LEAST_DEPTH)).log_().abs_().div_(deviation)  # likewise for the variance's
         self._add(valid_depth(truth, depth_range), reach, deviation, fails_delta1(depth, truth))
 
-    def cover(self, level: float, name: str) -> Cover | None:
+    def cover(self, level: float, name: str) -> ConformalThreshold | None:
         frames, needed, reach = self.misses.frames, frames_needed(1 - level), self.misses.threshold(level)
         if reach is not None:
-            return Cover(level=level, frames=frames, reach=reach)
+            return ConformalThreshold(level=level, frames=frames, reach=reach)
         if 0 < frames < needed:
             log.warning(
                 "Too few frames for %s: the level %g needs at least %d with a truth, and there are %d. "
@@ -65,7 +65,7 @@ class Evidence:
             )
         return None
 
-    def trust(self, risk: float, name: str) -> Trust | None:
+    def trust(self, risk: float, name: str) -> TrustThreshold | None:
         frames, needed = self.risks.frames, frames_needed(risk)
         if not frames:
             return None
@@ -83,7 +83,7 @@ class Evidence:
                 "Raise the risk, or train a better model.",
                 *(risk, name, 100 * LEAST_KEPT, f"; {math.ceil(1000 * least) / 1000:g} could" if least < 0.99 else ""),
             )
-        return Trust(risk=risk, frames=frames, threshold=threshold, kept=kept)
+        return TrustThreshold(risk=risk, frames=frames, threshold=threshold, kept=kept)
 
     def _add(self, valid: Tensor, reach: Tensor, uncertainty: Tensor, wrong: Tensor) -> None:
         self.misses.add(histogram(reach[valid]))
@@ -91,8 +91,8 @@ class Evidence:
 
 
 def fit_pixels(
-    predictor: Predictor, frames: Split, targets: Targets, cache: FeatureCache | None
-) -> dict[str, Cover | Trust | None]:
+    predictor: Predictor, frames: Split, targets: CalibrationTargets, cache: FeatureCache | None
+) -> dict[str, ConformalThreshold | TrustThreshold | None]:
     """Those four parts of a `Calibration`, by their names. What cannot be had is logged as a warning."""
     classes, depth = Evidence(), Evidence()
     for scene in track(frames, "Fitting sets, intervals and masks"):

@@ -59,7 +59,7 @@ def _some_pixels(prediction: Prediction, labels: Tensor, count: int, seed: int) 
     )
     pixels = pixels[labels[pixels] != VOID]
     pixels, picked, first = pixels.sort().values, [], 0
-    for strip in prediction.prob_strips():
+    for strip in prediction.prob_chunks():
         probs = strip.flatten(1)
         inside = pixels[(pixels >= first) & (pixels < first + probs.shape[1])] - first
         picked.append(probs[:, inside.to(probs.device)].T.cpu())

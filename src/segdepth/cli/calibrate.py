@@ -39,15 +39,19 @@ def calibrate(
     Fits a temperature, class sets, depth intervals, masks of trusted pixels and an alarm for unfamiliar images, and
     writes them with the unchanged weights to a new model.
     """
-    from segdepth.core.calibration import Targets
+    from segdepth.core.calibration import CalibrationTargets
     from segdepth.core.errors import SegdepthError
 
-    given = {name: share for name in ("risk", *Targets.model_fields) if (share := context.params[name]) is not None}
+    given = {
+        name: share
+        for name in ("risk", *CalibrationTargets.model_fields)
+        if (share := context.params[name]) is not None
+    }
     for name, share in given.items():
         if not 0 < share < 1:
             raise SegdepthError(f"--{name.replace('_', '-')} {share:g} is no share. Give a number between 0 and 1.")
     both = dict.fromkeys(("class_risk", "depth_risk"), given.pop("risk")) if "risk" in given else {}
-    targets = Targets(**both | given)
+    targets = CalibrationTargets(**both | given)
     from segdepth.calibration.calibrate import calibrate as calibrate_models
 
     calibration = calibrate_models(

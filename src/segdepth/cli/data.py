@@ -13,7 +13,7 @@ from segdepth.cli import completion, console, options
 
 if TYPE_CHECKING:
     from segdepth.core.domain import Domain
-    from segdepth.core.output import OutputFolder
+    from segdepth.core.output import RunDir
     from segdepth.data.check import Findings
     from segdepth.data.summary import Summary
 
@@ -36,13 +36,15 @@ def check(
     Also prints the counts, the class shares and the range of depths, and draws a contact sheet. For a folder
     without a dataset.toml, it prints one to start from.
     """
-    from segdepth.core.output import claim
+    from segdepth.core.output import open_run_dir
     from segdepth.data.check import full_check, refusal
     from segdepth.data.layouts import open_dataset
 
     dataset = open_dataset(data)
     names = dataset.splits if split is None else [dataset.split(split).name]
-    with claim(out or Path(tempfile.mkdtemp(prefix="segdepth-")), "data check", {}, overwrite=overwrite) as folder:
+    with open_run_dir(
+        out or Path(tempfile.mkdtemp(prefix="segdepth-")), "data check", {}, overwrite=overwrite
+    ) as folder:
         findings = full_check(dataset, names)
         _print_summaries(dataset.domain, {name: s for name, s in findings.summaries.items() if s.frames})
         _write(findings, dataset.domain, folder)
@@ -65,7 +67,7 @@ def fetch(
     console.say(f"{fetch_file(name, out, overwrite=overwrite)} is complete. Use it with --data {out}")
 
 
-def _write(findings: "Findings", domain: "Domain", folder: "OutputFolder") -> None:
+def _write(findings: "Findings", domain: "Domain", folder: "RunDir") -> None:
     from segdepth.core.files import atomic, write_text
     from segdepth.report.contact_sheet import draw_contact_sheet
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from segdepth.cli import completion, console
-from segdepth.report.labels import ARROWS, LABELS, PROMISES, THRESHOLD_LABELS
+from segdepth.report.labels import ARROWS, COVERAGE_LABELS, LABELS, THRESHOLD_LABELS
 
 if TYPE_CHECKING:
     from segdepth.metrics.settings import Scoring
@@ -109,7 +109,7 @@ def _print_promises(scores: Mapping[str, Any]) -> None:
     rows = []
     for task in TASKS:
         block = (scores[task] or {}).get("calibrated", {})
-        for name, (label, relation, key) in PROMISES.items():
+        for name, (label, relation, key) in COVERAGE_LABELS.items():
             promise = f"{relation} {block[key]:g}" if block.get(key) else ""
             if promise or block.get(name) is not None:
                 reached = number(block[name]), span(block.get("intervals", {}).get(name))

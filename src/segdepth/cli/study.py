@@ -39,14 +39,14 @@ def study(
     Trains and scores every method in the plan, and writes report.html to --out. The same command does what is missing
     or changed.
     """
-    from segdepth.study.conduct import Choice, conduct, preview
+    from segdepth.study.conduct import Choice, preview, run_study
     from segdepth.study.opening import open_study
 
     opened, choice = open_study(plan, data, out, changes or (), device), Choice(only or (), not no_images, overwrite)
     if dry_run:
         _print_forecast(*preview(opened, choice))
         return
-    statuses, verdicts = conduct(opened, choice, gpus=gpus, slurm=slurm)
+    statuses, verdicts = run_study(opened, choice, gpus=gpus, slurm=slurm)
     if open_jobs := {name: status for name, status in statuses.items() if status.state != "done"}:
         console.print_table(["job", "state"], [[name, _state(status)] for name, status in open_jobs.items()])
     for verdict in () if open_jobs or only else verdicts:

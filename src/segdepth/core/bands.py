@@ -11,7 +11,7 @@ _CPU_VALUES = 2**19
 _ACCELERATOR_VALUES = 2**27
 
 
-def bands(height: int, values_per_row: int, device: torch.device) -> Iterator[slice]:
+def row_chunks(height: int, values_per_row: int, device: torch.device) -> Iterator[slice]:
     """Slices that cover `height` rows in order, each of a size that suits the device."""
     budget = _CPU_VALUES if device.type == "cpu" else _ACCELERATOR_VALUES
     step = max(1, budget // max(1, values_per_row))
@@ -19,7 +19,7 @@ def bands(height: int, values_per_row: int, device: torch.device) -> Iterator[sl
         yield slice(start, min(start + step, height))
 
 
-def fresh(shape: tuple[int, ...], device: torch.device) -> Tensor:
+def empty_float(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """`torch.empty` for a large float32 tensor. NumPy asks Linux for huge pages, which spares most page faults."""
     if device.type == "cpu":
         return torch.from_numpy(np.empty(shape, np.float32))

@@ -9,7 +9,7 @@ from segdepth.core.settings import Settings
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 
-class Targets(Settings):
+class CalibrationTargets(Settings):
     """What a calibration is asked for.
 
     Attributes:
@@ -25,7 +25,7 @@ class Targets(Settings):
     false_alarms: Share = 0.05
 
 
-class Cover(Settings):
+class ConformalThreshold(Settings):
     """Class sets or depth intervals. Their `level` is guaranteed in expectation over images like the `frames`.
 
     Attributes:
@@ -38,7 +38,7 @@ class Cover(Settings):
     reach: NonNegativeFloat
 
 
-class Trust(Settings):
+class TrustThreshold(Settings):
     """A trusted-pixel mask.
 
     Attributes:
@@ -55,7 +55,7 @@ class Trust(Settings):
     kept: float = Field(ge=0, le=1)
 
 
-class Familiarity(Settings):
+class OodThreshold(Settings):
     """When a frame is unfamiliar.
 
     Attributes:
@@ -83,8 +83,8 @@ class Calibration(Settings):
 
     temperature: float = Field(1.0, gt=0)
     variance_scale: float = Field(1.0, gt=0)
-    class_sets: Cover | None = None
-    depth_interval: Cover | None = None
-    class_trust: Trust | None = None
-    depth_trust: Trust | None = None
-    familiarity: Familiarity | None = None
+    class_sets: ConformalThreshold | None = None
+    depth_interval: ConformalThreshold | None = None
+    class_trust: TrustThreshold | None = None
+    depth_trust: TrustThreshold | None = None
+    familiarity: OodThreshold | None = None

@@ -10,6 +10,6 @@ from typing import Any
 from segdepth.core.settings import Settings
 
 
-def essence(settings: Settings, *, without: Collection[str] = ()) -> dict[str, Any]:
+def fingerprint(settings: Settings, *, without: Collection[str] = ()) -> dict[str, Any]:
     """As JSON, the values that differ from their defaults. `without` names the keys that do not shape the result."""
     return settings.model_dump(mode="json", exclude=set(without), exclude_defaults=True)

@@ -12,7 +12,7 @@ from segdepth.core.calibration import Calibration
 from segdepth.core.limits import check_probabilities
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
-from segdepth.core.totals import Totals
+from segdepth.core.totals import EnsembleAccumulator
 
 # Above this many classes × pixels, the samples at their own resolution are kept rather than one full-size total.
 _MAX_RUNNING_TOTAL = 2**27
@@ -33,7 +33,7 @@ def fuse(samples: Iterable[Sample], size: tuple[int, int], calibration: Calibrat
 
 def fuse_growing(samples: Iterable[Sample], size: tuple[int, int], counts: Container[int]) -> Iterator[Prediction]:
     """What `fuse` gives for the first n samples, for each n in `counts`, from one pass over them."""
-    totals = Totals(size, slice(0, size[0]))
+    totals = EnsembleAccumulator(size, slice(0, size[0]))
     for count, sample in enumerate(samples, 1):
         totals.add(sample)
         if count in counts:
@@ -41,7 +41,7 @@ def fuse_growing(samples: Iterable[Sample], size: tuple[int, int], counts: Conta
 
 
 def _fuse_rows(samples: Iterable[Sample], size: tuple[int, int], rows: slice, calibration: Calibration) -> Prediction:
-    totals = Totals(size, rows)
+    totals = EnsembleAccumulator(size, rows)
     for sample in samples:
         totals.add(sample)
     return totals.finish(calibration)
@@ -62,15 +62,15 @@ def _fuse_in_strips(samples: list[Sample], size: tuple[int, int], calibration: C
                     maps[name] = strip.new_empty(batch, *size)
                 maps[name][:, rows] = strip
 
-    def prob_strips() -> Iterator[Tensor]:
+    def prob_chunks() -> Iterator[Tensor]:
         for rows in strips:
-            yield from _fuse_rows(samples, size, rows, calibration).prob_strips()
+            yield from _fuse_rows(samples, size, rows, calibration).prob_chunks()
 
     def probs() -> Tensor:
         check_probabilities(classes, *size, "this image")
         full = torch.empty(batch, classes, *size, dtype=torch.float32, device=scores.device)
-        for rows, strip in zip(strips, prob_strips(), strict=True):
+        for rows, strip in zip(strips, prob_chunks(), strict=True):
             full[:, :, rows] = strip
         return full
 
-    return Prediction(**maps, _probs=probs, _strips=prob_strips)
+    return Prediction(**maps, _probs=probs, _chunks=prob_chunks)

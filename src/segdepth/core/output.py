@@ -23,16 +23,16 @@ _LOCK = ".segdepth.lock"
 _IGNORED = {_LEDGER, _LOCK, ".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
-class OutputFolder:
-    """Get one from `claim`. Ask `file` for every path that is going to be written."""
+class RunDir:
+    """Get one from `open_run_dir`. Ask `file` for every path that is going to be written."""
 
     def __init__(self, root: Path, files: set[str], prefix: str = "") -> None:
         self.path = root / prefix
         self._root, self._files, self._prefix = root, files, prefix
 
-    def inside(self, name: str) -> "OutputFolder":
+    def inside(self, name: str) -> "RunDir":
         """A subfolder, whose files are recorded with this one's."""
-        return OutputFolder(self._root, self._files, f"{self._prefix}{name}/")
+        return RunDir(self._root, self._files, f"{self._prefix}{name}/")
 
     def file(self, name: str) -> Path:
         """The path for `name` (relative, with /), recorded as ours. Refuses to hand out a user's own file."""
@@ -56,7 +56,7 @@ class OutputFolder:
 
 
 @contextmanager
-def claim(
+def open_run_dir(
     path: Path,
     command: str,
     settings: Mapping[str, Any],
@@ -64,7 +64,7 @@ def claim(
     overwrite: bool = False,
     adds: bool = False,
     patience: float = 0,
-) -> Iterator[OutputFolder]:
+) -> Iterator[RunDir]:
     """Holds a folder that is new, empty, or has the work of the same command with the same (JSON) settings.
 
     `settings` follow the rule in `core.essence`, and one that is None counts as left out.
@@ -84,14 +84,14 @@ def claim(
             files = []
             write_text(path / _LEDGER, json.dumps(header))
         try:
-            yield OutputFolder(path, set(files))
+            yield RunDir(path, set(files))
         finally:
             with suppress(OSError, SegdepthError):  # a full disk must not hide the error that ended the work
                 _release_unused_names(path)
 
 
-def check_claim(path: Path, command: str, settings: Mapping[str, Any], *, overwrite: bool = False) -> None:
-    """Refuses the folders that `claim` would, and writes nothing."""
+def check_run_dir(path: Path, command: str, settings: Mapping[str, Any], *, overwrite: bool = False) -> None:
+    """Refuses the folders that `open_run_dir` would, and writes nothing."""
     _require_usable(path, overwrite)
     _require_replaceable(path, *_read_ledger(path), _header(command, settings), overwrite)
 

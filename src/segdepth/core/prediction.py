@@ -38,17 +38,17 @@ class Prediction:
     unfamiliarity: Tensor | None = None
     calibration: Calibration | None = None
     _probs: Callable[[], Tensor] | None = field(default=None, repr=False)
-    _strips: Callable[[], Iterable[Tensor]] | None = field(default=None, repr=False)
+    _chunks: Callable[[], Iterable[Tensor]] | None = field(default=None, repr=False)
 
     @cached_property
     def probs(self) -> Tensor | None:
         """float32 (C, H, W), the mean probabilities. A very large map is computed only when it is first asked for."""
         return None if self._probs is None else self._probs()
 
-    def prob_strips(self) -> Iterable[Tensor]:
+    def prob_chunks(self) -> Iterable[Tensor]:
         """`probs` from top to bottom as float32 (C, rows, W). A very large map never exists whole."""
-        if self._strips is not None:
-            return self._strips()
+        if self._chunks is not None:
+            return self._chunks()
         return [] if self.probs is None else [self.probs]
 
     @property
@@ -87,7 +87,7 @@ class Prediction:
         cover = self.calibration.class_sets if self.calibration else None
         if cover is None or self.labels is None:
             return None
-        return torch.cat([bounds.set_size(strip, cover) for strip in self.prob_strips()], -2)
+        return torch.cat([bounds.set_size(strip, cover) for strip in self.prob_chunks()], -2)
 
     @property
     def depth_low(self) -> Tensor | None:
@@ -123,18 +123,18 @@ class Prediction:
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Prediction":
         values = {item.name: getattr(self, item.name) for item in fields(self)}
         maps: dict[str, Any] = {name: change(value) for name, value in values.items() if isinstance(value, Tensor)}
-        probs, strips = self._probs, self._strips
+        probs, strips = self._probs, self._chunks
         return Prediction(
             **maps,
             calibration=self.calibration,
             _probs=None if probs is None else lambda: change(probs()),
-            _strips=None if strips is None else lambda: map(change, strips()),
+            _chunks=None if strips is None else lambda: map(change, strips()),
         )
 
     def __getstate__(self) -> dict[str, Any]:
         # The function behind `probs` cannot be pickled, so its result travels instead.
         probs = self.probs
-        return self.__dict__ | {"probs": probs, "_probs": None if probs is None else probs.detach, "_strips": None}
+        return self.__dict__ | {"probs": probs, "_probs": None if probs is None else probs.detach, "_chunks": None}
 
 
 def _rest(total: Tensor | None, part: Tensor | None) -> Tensor | None:

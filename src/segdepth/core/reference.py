@@ -9,7 +9,7 @@ from torch import Tensor
 from segdepth.core.digests import tensors_digest
 
 
-def signature(features: Sequence[Tensor]) -> Tensor:
+def pooled_features(features: Sequence[Tensor]) -> Tensor:
     """float32 (B, C) from an encoder's maps (B, C, h, w), fine to coarse: the mean of the first.
 
     Later maps are trained to see through weather and lighting, and adding them hides such changes.
@@ -18,7 +18,7 @@ def signature(features: Sequence[Tensor]) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Reference:
+class MahalanobisDetector:
     """A Gaussian over the signatures of familiar frames.
 
     Attributes:
@@ -34,8 +34,8 @@ class Reference:
         # No matrix product: autocast and TF32 would round it, and whitening magnifies what they lose.
         return ((signatures - self.mean)[:, :, None] * self.whitening).sum(1).square().mean(1).sqrt()
 
-    def to(self, device: torch.device) -> "Reference":
-        return Reference(self.mean.to(device), self.whitening.to(device))
+    def to(self, device: torch.device) -> "MahalanobisDetector":
+        return MahalanobisDetector(self.mean.to(device), self.whitening.to(device))
 
     def digest(self) -> str:
         return tensors_digest(vars(self))

@@ -15,11 +15,11 @@ def upsample(maps: Tensor, size: tuple[int, int], rows: slice | None = None) -> 
         return maps[..., rows or slice(None), :]
     if rows is None or rows.stop - rows.start == size[0]:
         return F.interpolate(maps, size, mode="bilinear", align_corners=False)
-    band = Band(maps.shape[-2], size, rows)
+    band = RowChunk(maps.shape[-2], size, rows)
     return band.resize(maps[..., band.source, :])
 
 
-class Band:
+class RowChunk:
     """Some rows of maps that are resized from `height` rows to `size`.
 
     Attributes:

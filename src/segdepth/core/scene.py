@@ -10,7 +10,7 @@ VOID = -1
 
 
 @dataclass(frozen=True)
-class Scene:
+class Example:
     """
     Attributes:
         id: Unique within its split.

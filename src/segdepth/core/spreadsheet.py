@@ -8,7 +8,7 @@ from pathlib import Path
 
 from segdepth.core.files import write_text
 
-FORMAT = 1
+CSV_FORMAT = 1
 
 
 def write_csv(path: Path, header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
@@ -16,7 +16,7 @@ def write_csv(path: Path, header: Sequence[str], lines: Iterable[Sequence[object
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow([*map(_cell, header), "format"])
-    writer.writerows([*map(_cell, line), FORMAT] for line in lines)
+    writer.writerows([*map(_cell, line), CSV_FORMAT] for line in lines)
     write_text(path, text.getvalue())
 
 

@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segdepth.core.bands import bands, fresh
+from segdepth.core.bands import empty_float, row_chunks
 from segdepth.core.calibration import Calibration
 from segdepth.core.prediction import Prediction
 from segdepth.core.probabilities import TINY, entropy, top_class
-from segdepth.core.resizing import Band
+from segdepth.core.resizing import RowChunk
 from segdepth.core.sample import Sample
 
 _LARGER_BANDS = 2  # the work on a band is many small operations, whose calls would add up
 _LEAST_BITS = -100  # keeps the products clear of slow subnormal numbers
 
 
-class Totals:
+class EnsembleAccumulator:
     """For `rows` of an image of `size`. Their memory does not depend on how many samples are added."""
 
     def __init__(self, size: tuple[int, int], rows: slice) -> None:
-        self.classes, self.depth = _ClassTotals(size, rows), _DepthTotals(size, rows)
+        self.classes, self.depth = _ClassAccumulator(size, rows), _DepthAccumulator(size, rows)
 
     def add(self, sample: Sample) -> None:
         if sample.class_scores is not None:
@@ -35,7 +35,7 @@ class Totals:
         return Prediction(**classes, **depth)
 
 
-class _ClassTotals:
+class _ClassAccumulator:
     """Sums of probabilities and of entropies over some rows of the image."""
 
     def __init__(self, size: tuple[int, int], rows: slice) -> None:
@@ -47,9 +47,9 @@ class _ClassTotals:
             assert scores is not None
             batch, classes = scores.shape[:2]
             height, width = self.rows.stop - self.rows.start, self.size[1]
-            self.probs = fresh((batch, classes, height, width), scores.device).zero_()
+            self.probs = empty_float((batch, classes, height, width), scores.device).zero_()
             self.entropy = self.probs.new_zeros(batch, height, width)
-            self.bands = list(bands(height, batch * classes * width // _LARGER_BANDS, scores.device))
+            self.bands = list(row_chunks(height, batch * classes * width // _LARGER_BANDS, scores.device))
         self.count += 1
         for band in self.bands:
             rows = slice(self.rows.start + band.start, self.rows.start + band.stop)
@@ -64,7 +64,7 @@ class _ClassTotals:
 
     def _bits(self, logits: Tensor, rows: slice) -> Tensor:
         """Some rows of the upsampled logits in base 2, each pixel's moved to lie between `_LEAST_BITS` and 0."""
-        band = Band(logits.shape[2], self.size, rows)
+        band = RowChunk(logits.shape[2], self.size, rows)
         part = logits[:, :, band.source].float().contiguous()
         part = (part - part.amax(1, keepdim=True)).mul_(1 / math.log(2)).clamp_(min=-1e30)  # or 0 × −∞ is NaN
         bits = band.resize(part)
@@ -108,7 +108,7 @@ def _softmax(bits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return weights, total.reciprocal(), spread[:, 0].clamp_(min=0).mul_(math.log(2))
 
 
-class _DepthTotals:
+class _DepthAccumulator:
     """Welford's running mean and spread: a sum of squares would lose millimetres at 80 m in float32."""
 
     def __init__(self, size: tuple[int, int], rows: slice) -> None:

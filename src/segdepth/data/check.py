@@ -7,9 +7,9 @@ from pathlib import Path
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.progress import track
-from segdepth.core.scene import Scene, image_digest
+from segdepth.core.scene import Example, image_digest
 from segdepth.data.dataset import Dataset, Split
-from segdepth.data.diagnosis import depth_problem, doubts
+from segdepth.data.diagnosis import depth_problem, split_warnings
 from segdepth.data.layouts import open_dataset
 from segdepth.data.summary import Summary
 
@@ -32,7 +32,7 @@ class Findings:
     summaries: dict[str, Summary] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    examples: list[Scene] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
 
 
 def open_split(root: Path, name: str | None = None) -> Split:
@@ -110,7 +110,7 @@ def _check_split(split: Split, findings: Findings, examples: int) -> dict[str, s
                 wanted = False
     if problem := depth_problem(summary, f"the split {split.name}"):
         findings.problems.append(problem)
-    findings.warnings += doubts(summary, f"the split {split.name}")
+    findings.warnings += split_warnings(summary, f"the split {split.name}")
     return digests
 
 
@@ -118,7 +118,7 @@ def _spread(total: int, count: int) -> set[int]:
     return {(2 * index + 1) * total // (2 * count) for index in range(count)}
 
 
-def _example(scene: Scene, split_name: str) -> Scene:
+def _example(scene: Example, split_name: str) -> Example:
     step = -(-max(scene.image.shape[:2]) // _EXAMPLE_SIDE)
     labels, depth = (None if truth is None else truth[::step, ::step].clone() for truth in (scene.labels, scene.depth))
-    return Scene(f"{split_name}: {scene.id}", scene.image[::step, ::step].clone(), labels, depth)
+    return Example(f"{split_name}: {scene.id}", scene.image[::step, ::step].clone(), labels, depth)

@@ -9,17 +9,17 @@ from typing import overload
 
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import Scene
-from segdepth.data.frame import Frame
+from segdepth.core.scene import Example
+from segdepth.data.frame import ExampleFiles
 from segdepth.data.listing import natural_key
 
-Locate = Callable[[str], Frame]
+Locate = Callable[[str], ExampleFiles]
 # The ids of a split in any order, and a picklable function that finds the files of each.
 Index = tuple[Iterable[str], Locate]
 
 
 @dataclass(frozen=True, eq=False)
-class Split(Sequence[Scene]):
+class Split(Sequence[Example]):
     """Scenes that are read from disk when they are asked for. It can be sent to a DataLoader's workers."""
 
     name: str
@@ -32,7 +32,7 @@ class Split(Sequence[Scene]):
         """Each image's file name without its ending."""
         return tuple(frame.image_name for frame in self.frames())
 
-    def frames(self) -> Iterator[Frame]:
+    def frames(self) -> Iterator[ExampleFiles]:
         return map(self.locate, self.ids)
 
     def subset(self, indices: Iterable[int]) -> "Split":
@@ -43,10 +43,10 @@ class Split(Sequence[Scene]):
         return len(self.ids)
 
     @overload
-    def __getitem__(self, index: int) -> Scene: ...
+    def __getitem__(self, index: int) -> Example: ...
     @overload
     def __getitem__(self, index: slice) -> "Split": ...
-    def __getitem__(self, index: int | slice) -> "Scene | Split":
+    def __getitem__(self, index: int | slice) -> "Example | Split":
         if isinstance(index, slice):
             return replace(self, ids=self.ids[index])
         scene, problems = self.locate(self.ids[index]).inspect()

@@ -40,7 +40,7 @@ def depth_problem(summary: Summary, where: str) -> str | None:
     return None
 
 
-def doubts(summary: Summary, where: str) -> Iterator[str]:
+def split_warnings(summary: Summary, where: str) -> Iterator[str]:
     """What is allowed, but more often a mistake than not."""
     counts, classes = summary.label_counts.tolist(), summary.domain.classes
     absent = [name for name, count in zip(classes, counts[1:], strict=True) if not count]

@@ -13,7 +13,7 @@ from ssl import SSLError
 from segdepth.core.digests import file_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import writing
-from segdepth.core.output import FETCH, claim
+from segdepth.core.output import FETCH, open_run_dir
 from segdepth.core.progress import task
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def fetch(name: str, out: Path, *, overwrite: bool = False) -> Path:
             f"{target} is not the official file: its checksum differs. "
             "Move it, or pass --overwrite if segdepth wrote it."
         )
-    with claim(out, FETCH, {"dataset": name.lower()}, overwrite=overwrite) as folder:
+    with open_run_dir(out, FETCH, {"dataset": name.lower()}, overwrite=overwrite) as folder:
         target, partial = folder.file(download.name), folder.file(download.partial_name)
         _complete(download, partial)
         if (found := _sha256(partial)) != download.sha256:

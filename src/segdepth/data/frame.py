@@ -7,15 +7,15 @@ from pathlib import Path
 from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 
 
 @dataclass(frozen=True)
-class Part:
+class MapFile:
     """
     Attributes:
         path: The file of an image, a mask or a depth map.
-        read: Gives that part of a `Scene` from `path`.
+        read: Gives that part of a `Example` from `path`.
         remedy: What to tell the user if a file is missing.
         needs: Further files that `read` opens.
     """
@@ -31,7 +31,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Frame:
+class ExampleFiles:
     """A scene on disk.
 
     Attributes:
@@ -40,9 +40,9 @@ class Frame:
     """
 
     id: str
-    image: Part
-    labels: Part | None = None
-    depth: Part | None = None
+    image: MapFile
+    labels: MapFile | None = None
+    depth: MapFile | None = None
     name: str = ""
     original: str = ""
 
@@ -57,7 +57,7 @@ class Frame:
                 owner = f"frame {self.id}" if role == "image" else self.image.path
                 yield f"{path} is missing, and is needed for the {role} of {owner}. {part.remedy}"
 
-    def inspect(self) -> tuple[Scene | None, list[str]]:
+    def inspect(self) -> tuple[Example | None, list[str]]:
         """The scene if nothing is wrong with it, and a message for each thing that is."""
         problems, maps = list(self.missing()), {}
         for role, part in self._parts().items():
@@ -67,9 +67,9 @@ class Frame:
             except SegdepthError as error:
                 problems.append(str(error))
         problems.extend(self._mismatches(maps))
-        return None if problems else Scene(self.id, maps["image"], maps.get("labels"), maps.get("depth")), problems
+        return None if problems else Example(self.id, maps["image"], maps.get("labels"), maps.get("depth")), problems
 
-    def _parts(self) -> dict[str, Part]:
+    def _parts(self) -> dict[str, MapFile]:
         parts = {"image": self.image, "labels": self.labels, "depth": self.depth}
         return {role: part for role, part in parts.items() if part is not None}
 

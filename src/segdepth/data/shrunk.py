@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from segdepth.core.scene import Scene, nearest
+from segdepth.core.scene import Example, nearest
 from segdepth.data.dataset import Split
 
 _KEPT_PIXELS = 2**27  # in all splits together: 1.2 GB with both truths
 
 
-class _Kept(dict[str, Scene]):
+class _Kept(dict[str, Example]):
     def __init__(self) -> None:
         self.pixels = 0
         _all_kept[id(self)] = self
@@ -27,21 +27,21 @@ _all_kept: WeakValueDictionary[int, _Kept] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
-class Shrunk(Split):
+class DownscaledSplit(Split):
     """No scene is taller than `height`. As many as fit a fixed budget stay in memory once they are read."""
 
     height: int
     kept: _Kept = field(default_factory=_Kept, repr=False)
 
     @classmethod
-    def of(cls, split: Split, height: int) -> "Shrunk":
+    def of(cls, split: Split, height: int) -> "DownscaledSplit":
         return cls(split.name, split.domain, split.ids, split.locate, height)
 
     @overload
-    def __getitem__(self, index: int) -> Scene: ...
+    def __getitem__(self, index: int) -> Example: ...
     @overload
     def __getitem__(self, index: slice) -> Split: ...
-    def __getitem__(self, index: int | slice) -> Scene | Split:
+    def __getitem__(self, index: int | slice) -> Example | Split:
         if isinstance(index, slice):
             return super().__getitem__(index)
         if self.ids[index] in self.kept:
@@ -53,7 +53,7 @@ class Shrunk(Split):
         return scene
 
 
-def shrink(scene: Scene, height: int) -> Scene:
+def shrink(scene: Example, height: int) -> Example:
     """The image is averaged, and the truth is copied from the nearest pixel. The aspect ratio is kept."""
     before = scene.image.shape[:2]
     if before[0] <= height:
@@ -62,4 +62,4 @@ def shrink(scene: Scene, height: int) -> Scene:
     rows, columns = map(nearest, before, after)
     image = Image.fromarray(scene.image.numpy()).resize(after[::-1], Image.Resampling.BILINEAR)
     labels, depth = (None if truth is None else truth[rows[:, None], columns] for truth in (scene.labels, scene.depth))
-    return Scene(scene.id, torch.from_numpy(np.array(image)), labels, depth, original=scene.digest())
+    return Example(scene.id, torch.from_numpy(np.array(image)), labels, depth, original=scene.digest())

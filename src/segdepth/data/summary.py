@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from segdepth.core.domain import ANY_DEPTH, Domain
-from segdepth.core.scene import VOID, Scene, valid_depth
+from segdepth.core.scene import VOID, Example, valid_depth
 
 # Depths are counted in bins 0.2 % wide, from a micrometre to a million kilometres.
 _BINS_PER_DECADE, _FIRST_DECADE, _DECADES = 1000, -6, 15
@@ -40,7 +40,7 @@ class Summary:
         self.label_counts = torch.zeros(1 + len(self.domain.classes), dtype=torch.int64)
         self._depth_counts = torch.zeros(_BINS, dtype=torch.int64)
 
-    def add(self, scene: Scene) -> None:
+    def add(self, scene: Example) -> None:
         self.frames += 1
         sizes = sorted([*self.sizes, (scene.image.shape[0], scene.image.shape[1])], key=lambda s: (s[0] * s[1], s))
         self.sizes = (sizes[0], sizes[-1])

@@ -11,7 +11,7 @@ import numpy as np
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import write_json
-from segdepth.core.output import claim, require_apart
+from segdepth.core.output import open_run_dir, require_apart
 from segdepth.core.settings import differences
 from segdepth.core.spreadsheet import write_csv
 from segdepth.evaluation.report import report_comparison
@@ -20,7 +20,7 @@ from segdepth.metrics.results import SCORES_FILE, Result, read_result
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import TASKS
 from segdepth.metrics.summary import to_json
-from segdepth.report.exhibits import stored_exhibits
+from segdepth.report.exhibits import stored_examples
 from segdepth.report.labels import LABELS
 
 FORMAT = 1
@@ -35,10 +35,10 @@ def compare_folders(
     require_apart(out, folders)
     named = dict(zip(_names(folders), folders, strict=True))
     results = {name: read_result(folder) for name, folder in named.items()}
-    exhibits = {name: stored_exhibits(folder) for name, folder in named.items() if images}
+    exhibits = {name: stored_examples(folder) for name, folder in named.items() if images}
     comparison = compare(results, protocol)
     settings = {"results": {name: json_digest(each.scores) for name, each in results.items()}, "order": list(results)}
-    with claim(out, "compare", settings | {"protocol": comparison["protocol"]}, overwrite=overwrite) as ours:
+    with open_run_dir(out, "compare", settings | {"protocol": comparison["protocol"]}, overwrite=overwrite) as ours:
         header = ["task", "score", "result", "baseline", "value", "low", "high"]
         write_csv(ours.file("comparison.csv"), header, _lines(comparison))
         write_json(ours.file("comparison.json"), comparison)

@@ -9,13 +9,13 @@ from typing import Any
 
 from segdepth.core.domain import check_classes
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.core.prediction import Prediction
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 from segdepth.data.dataset import Split
 from segdepth.data.shifts import Shift
-from segdepth.evaluation.exhibiting import make_exhibits
-from segdepth.evaluation.identity import claim_settings
+from segdepth.evaluation.exhibiting import make_examples
+from segdepth.evaluation.identity import result_fingerprint
 from segdepth.evaluation.loop import score_split
 from segdepth.evaluation.report import report_result
 from segdepth.evaluation.timing import time_inference
@@ -54,18 +54,18 @@ def evaluate(
         )
     features = FeatureCache(len(split)) if cache else None
 
-    def predict(scene: Scene) -> Prediction:
+    def predict(scene: Example) -> Prediction:
         prediction = predict_batch(predictor, (shift(scene) if shift else scene).image[None], features)[0]
         return prediction if with_classes else replace(prediction, labels=None, entropy=None, entropy_epistemic=None)
 
-    settings = {"model": model["digest"], "shift": conditions, **claim_settings(split, scoring)}
-    with claim(out, "evaluate", settings, overwrite=overwrite) as folder:
+    settings = {"model": model["digest"], "shift": conditions, **result_fingerprint(split, scoring)}
+    with open_run_dir(out, "evaluate", settings, overwrite=overwrite) as folder:
         extra: dict[str, Any] = {"model": model, "shift": conditions, "recipes": _recipes(predictor)}
         if not folder.has(SCORES_FILE):
             extra["time"] = time_inference(predictor, split)
         uses = frame_uses([each.frames for each in models_of(predictor)])
         scores = score_split(split, predict, scoring, folder, extra, uses)
-        report_result(model["name"], folder, partial(make_exhibits, split, predict, shift=shift) if images else None)
+        report_result(model["name"], folder, partial(make_examples, split, predict, shift=shift) if images else None)
     if seen := scores["seen"]:
         log.warning(
             "%s has seen %d of these %d frames (%s), so its scores on them are too good. Evaluate on another split.",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from segdepth.core.output import OutputFolder
+from segdepth.core.output import RunDir
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
 from segdepth.data.dataset import Split
@@ -16,14 +16,14 @@ from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.headline import plain_scores
 from segdepth.metrics.results import Result
 from segdepth.metrics.rows import Pool
-from segdepth.report.exhibits import EXHIBITS_FILE, Exhibit, stored_exhibits, write_exhibits
+from segdepth.report.exhibits import EXAMPLES_FILE, ViewerExample, stored_examples, write_examples
 from segdepth.report.thumbnails import fit, photo
 
 _BOX = (320, 480)
 _RANKED_BY = {"segmentation": ("classes", "pixel_accuracy", 1), "depth": ("depth", "rmse", -1)}
 
 
-def make_exhibits(split: Split, predict: Predict, result: Result, shift: Shift | None = None) -> list[Exhibit]:
+def make_examples(split: Split, predict: Predict, result: Result, shift: Shift | None = None) -> list[ViewerExample]:
     """For each task a typical frame and the two worst, the most telling first.
 
     `predict` is the one that made the result. If it changes a scene first, `shift` does so for the picture.
@@ -43,19 +43,19 @@ def make_exhibits(split: Split, predict: Predict, result: Result, shift: Shift |
         ]
         jpeg = io.BytesIO()
         photo((shift(scene) if shift else scene).image, size).save(jpeg, "JPEG", quality=82)
-        exhibits.append(Exhibit(image, ", ".join(reasons), size, jpeg.getvalue(), views))
+        exhibits.append(ViewerExample(image, ", ".join(reasons), size, jpeg.getvalue(), views))
     return exhibits
 
 
-def keep_exhibits(out: OutputFolder, make: Callable[[], list[Exhibit]] | None) -> list[Exhibit]:
+def keep_examples(out: RunDir, make: Callable[[], list[ViewerExample]] | None) -> list[ViewerExample]:
     """Those that `out` holds, made first if need be. Without `make` there are none, and stored ones are removed."""
     if make is None:
-        if out.has(EXHIBITS_FILE):
-            out.file(EXHIBITS_FILE).unlink()
+        if out.has(EXAMPLES_FILE):
+            out.file(EXAMPLES_FILE).unlink()
         return []
-    if not out.has(EXHIBITS_FILE):
-        write_exhibits(out.file(EXHIBITS_FILE), make())
-    return stored_exhibits(out.path)
+    if not out.has(EXAMPLES_FILE):
+        write_examples(out.file(EXAMPLES_FILE), make())
+    return stored_examples(out.path)
 
 
 def _chosen(result: Result) -> dict[str, list[str]]:

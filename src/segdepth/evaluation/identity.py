@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from segdepth.core.digests import file_digest, json_digest, tensors_digest
-from segdepth.core.essence import essence
+from segdepth.core.essence import fingerprint
 from segdepth.data.dataset import Split
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.summary import to_json
@@ -13,11 +13,11 @@ from segdepth.metrics.summary import to_json
 _DIGESTED_SCENES = 8
 
 
-def claim_settings(split: Split, scoring: Scoring) -> dict[str, Any]:
-    return {"data": split_identity(split), **essence(scoring)}
+def result_fingerprint(split: Split, scoring: Scoring) -> dict[str, Any]:
+    return {"data": split_fingerprint(split), **fingerprint(scoring)}
 
 
-def split_identity(split: Split) -> dict[str, Any]:
+def split_fingerprint(split: Split) -> dict[str, Any]:
     """As JSON."""
     domain = split.domain
     digests = {"frames": json_digest(split.ids), "content": _content(split), "classes": json_digest(domain.classes)}

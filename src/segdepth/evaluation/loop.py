@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import OutputFolder
+from segdepth.core.output import RunDir
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import task
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 from segdepth.core.stopping import Stopped, stop_requested
 from segdepth.data.dataset import Split
 from segdepth.evaluation.environment import describe_environment
@@ -23,13 +23,13 @@ from segdepth.metrics.checks import check_values
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.pixels import working_device
 from segdepth.metrics.results import SCORES_FILE, read_result
-from segdepth.metrics.scoreboard import Scoreboard
+from segdepth.metrics.scoreboard import MetricCollection
 from segdepth.metrics.settings import TASKS, Scoring
 from segdepth.metrics.summary import summarise, to_json
 
 log = logging.getLogger(__name__)
 
-Predict = Callable[[Scene], Prediction | Estimate]
+Predict = Callable[[Example], Prediction | Estimate]
 _STATE_FILE = "state.npz"
 _SECONDS_BETWEEN_SAVES = 20
 
@@ -38,7 +38,7 @@ def score_split(
     split: Split,
     predict: Predict,
     scoring: Scoring,
-    out: OutputFolder,
+    out: RunDir,
     extra: Mapping[str, Any],
     uses: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
@@ -50,15 +50,15 @@ def score_split(
     """
     if out.has(SCORES_FILE):
         log.info("%s is finished already. Pass --overwrite to score again.", out.path)
-    score_together(split, lambda scene: [predict(scene)], scoring, {out: extra}, uses)
+    score_ensembles(split, lambda scene: [predict(scene)], scoring, {out: extra}, uses)
     return read_result(out.path).scores
 
 
-def score_together(
+def score_ensembles(
     split: Split,
-    predict: Callable[[Scene], Iterable[Prediction | Estimate]],
+    predict: Callable[[Example], Iterable[Prediction | Estimate]],
     scoring: Scoring,
-    extras: Mapping[OutputFolder, Mapping[str, Any]],
+    extras: Mapping[RunDir, Mapping[str, Any]],
     uses: Mapping[str, str] | None = None,
 ) -> None:
     """As `score_split`, for several results from one pass: `predict` answers once for each folder, in their order."""
@@ -93,10 +93,10 @@ def score_together(
 
 
 def _resume(
-    split: Split, scoring: Scoring, outs: Iterable[OutputFolder]
-) -> tuple[dict[OutputFolder, Scoreboard], dict[str, str]]:
+    split: Split, scoring: Scoring, outs: Iterable[RunDir]
+) -> tuple[dict[RunDir, MetricCollection], dict[str, str]]:
     """The counts so far for each folder, and the use of each seen frame among them by its id."""
-    boards, seen = {out: Scoreboard(split.domain, scoring) for out in outs}, dict[str, str]()
+    boards, seen = {out: MetricCollection(split.domain, scoring) for out in outs}, dict[str, str]()
     for out, board in boards.items():
         if out.has(_STATE_FILE):
             snapshots, found = read_state(out.file(_STATE_FILE))
@@ -105,14 +105,14 @@ def _resume(
     return boards, seen
 
 
-def _finish(board: Scoreboard, split: Split, out: OutputFolder, extra: Mapping[str, Any]) -> None:
+def _finish(board: MetricCollection, split: Split, out: RunDir, extra: Mapping[str, Any]) -> None:
     _report_gaps(board, split)
     result = summarise(board, board.scoring, {frame.id: frame.original or frame.id for frame in split.frames()})
     about = {"data": {"name": split.domain.name, "split": split.name}, "environment": describe_environment(), **extra}
     replace(result, scores=result.scores | to_json(about)).write(out)
 
 
-def _add(board: Scoreboard, scene: Scene, estimate: Prediction | Estimate) -> None:
+def _add(board: MetricCollection, scene: Example, estimate: Prediction | Estimate) -> None:
     device = torch.device("cpu")
     if isinstance(estimate, Prediction):
         source = f"The prediction for frame {scene.id!r}"
@@ -125,7 +125,7 @@ def _add(board: Scoreboard, scene: Scene, estimate: Prediction | Estimate) -> No
     board.add(scene.id, estimate, labels, depth)
 
 
-def _report_gaps(board: Scoreboard, split: Split) -> None:
+def _report_gaps(board: MetricCollection, split: Split) -> None:
     if not board.images():
         raise SegdepthError(
             f"No frame of the split {split.name!r} has the truth for a task that was predicted and has a score asked "

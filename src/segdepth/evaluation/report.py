@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from segdepth.core.output import OutputFolder
-from segdepth.evaluation.exhibiting import keep_exhibits
+from segdepth.core.output import RunDir
+from segdepth.evaluation.exhibiting import keep_examples
 from segdepth.evaluation.sections.breakdown import per_class, per_distance
 from segdepth.evaluation.sections.compared_findings import compared_findings
 from segdepth.evaluation.sections.curves import (
@@ -16,7 +16,7 @@ from segdepth.evaluation.sections.curves import (
     ranking_curves,
 )
 from segdepth.evaluation.sections.lookup import Results, compared_scores, find, times_of, under
-from segdepth.evaluation.sections.promises import promise_table
+from segdepth.evaluation.sections.promises import coverage_table
 from segdepth.evaluation.sections.provenance import cautions, data_label, provenance
 from segdepth.evaluation.sections.single_findings import single_findings
 from segdepth.evaluation.sections.tables import all_scores_table, differences_table, headline_table, threshold_table
@@ -24,14 +24,14 @@ from segdepth.evaluation.sections.viewer import viewer
 from segdepth.metrics.results import Result, read_result
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Page, Section
-from segdepth.report.exhibits import Exhibit
+from segdepth.report.exhibits import ViewerExample
 from segdepth.report.page import write_report
 
 
-def report_result(name: str, out: OutputFolder, exhibit: Callable[[Result], list[Exhibit]] | None) -> None:
+def report_result(name: str, out: RunDir, exhibit: Callable[[Result], list[ViewerExample]] | None) -> None:
     """For the finished result in `out`. Without `exhibit`, no frame stays in the report or the folder."""
     result = read_result(out.path)
-    exhibits = keep_exhibits(out, partial(exhibit, result) if exhibit else None)
+    exhibits = keep_examples(out, partial(exhibit, result) if exhibit else None)
     results, scores = {name: result}, result.scores
     sections = _sections(results, single_findings(result), [], {name: exhibits})
     about = [find(scores, "model/method") or "saved predictions", *_extent(results)]
@@ -39,7 +39,7 @@ def report_result(name: str, out: OutputFolder, exhibit: Callable[[Result], list
 
 
 def report_comparison(
-    results: Results, comparison: Mapping[str, Any], exhibits: Mapping[str, Sequence[Exhibit]], out: OutputFolder
+    results: Results, comparison: Mapping[str, Any], exhibits: Mapping[str, Sequence[ViewerExample]], out: RunDir
 ) -> None:
     results = {name: _as_compared(name, result, comparison) for name, result in results.items()}
     compared = compared_scores(comparison)
@@ -67,7 +67,7 @@ def _extent(results: Results) -> list[str]:
 
 
 def _sections(
-    results: Results, findings: list[Block], differences: list[Block], exhibits: Mapping[str, Sequence[Exhibit]]
+    results: Results, findings: list[Block], differences: list[Block], exhibits: Mapping[str, Sequence[ViewerExample]]
 ) -> list[Section]:
     times = times_of(results)
     return [
@@ -76,7 +76,7 @@ def _sections(
         Section("Differences", differences),
         Section("Quality against time", quality_against_time(results, times)),
         Section("Typical and worst frames", viewer(exhibits)),
-        Section("Calibration", calibration_curves(results) + promise_table(results)),
+        Section("Calibration", calibration_curves(results) + coverage_table(results)),
         Section("Finding the errors", ranking_curves(results)),
         Section("Thresholds", threshold_table(results) + percentile_curves(results)),
         Section("By class and distance", per_class(results) + per_distance(results)),

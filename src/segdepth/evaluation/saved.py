@@ -10,12 +10,12 @@ from typing import Any
 from segdepth.core.arrays import CLASS_KEYS, DEPTH_KEYS, list_arrays, read_prediction
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import claim, require_apart
+from segdepth.core.output import open_run_dir, require_apart
 from segdepth.core.progress import track
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 from segdepth.data.dataset import Split
-from segdepth.evaluation.exhibiting import make_exhibits
-from segdepth.evaluation.identity import claim_settings
+from segdepth.evaluation.exhibiting import make_examples
+from segdepth.evaluation.identity import result_fingerprint
 from segdepth.evaluation.loop import score_split
 from segdepth.evaluation.report import report_result
 from segdepth.metrics.checks import check_keys, check_shapes, check_values
@@ -31,10 +31,10 @@ def score_saved(
     """Scores one .npz file per scene into the folder `out`, with a report. Returns the content of scores.json."""
     files = _find_files(folder, split)
     require_apart(out, [folder])
-    settings = {"predictions": _survey(files.values(), split), **claim_settings(split, scoring)}
+    settings = {"predictions": _survey(files.values(), split), **result_fingerprint(split, scoring)}
     name = folder.resolve().name
 
-    def read(scene: Scene) -> Estimate:
+    def read(scene: Example) -> Estimate:
         path, size = files[scene.id], (scene.image.shape[0], scene.image.shape[1])
         with_classes = scene.labels is not None and scoring.needs("segmentation")
         maps = read_prediction(path, _keys(with_classes, scene.depth is not None and scoring.needs("depth")))
@@ -42,9 +42,9 @@ def score_saved(
         check_values(maps, size, str(path))
         return Estimate.of_maps(maps, size, str(path))
 
-    with claim(out, "score", settings, overwrite=overwrite) as ours:
+    with open_run_dir(out, "score", settings, overwrite=overwrite) as ours:
         scores = score_split(split, read, scoring, ours, {"predictions": name})
-        report_result(name, ours, partial(make_exhibits, split, read) if images else None)
+        report_result(name, ours, partial(make_examples, split, read) if images else None)
     return scores
 
 

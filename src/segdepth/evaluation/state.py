@@ -13,12 +13,12 @@ from segdepth.metrics.results import flatten_rows, gather_rows
 from segdepth.metrics.rows import Array, Rows
 from segdepth.metrics.tally import Basis, Snapshot
 
-FORMAT = 1
+STATE_FORMAT = 1
 
 
 def write_state(path: Path, snapshots: Mapping[str, Snapshot], seen: Mapping[str, str]) -> None:
     """`seen` has the use that the model made of each frame so far that it has seen, by id."""
-    arrays: dict[str, Any] = {"format": np.array(FORMAT)}
+    arrays: dict[str, Any] = {"format": np.array(STATE_FORMAT)}
     layout = {}
     for part, snapshot in snapshots.items():
         if snapshot.rows:
@@ -32,7 +32,7 @@ def write_state(path: Path, snapshots: Mapping[str, Snapshot], seen: Mapping[str
 
 
 def read_state(path: Path) -> tuple[dict[str, Snapshot], dict[str, str]]:
-    arrays = read_versioned(path, FORMAT)
+    arrays = read_versioned(path, STATE_FORMAT)
     try:
         layout, seen = (json.loads(arrays[name].item()) for name in ("layout", "seen"))
         return {part: _snapshot(arrays, part, **each) for part, each in layout.items()}, seen

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from segdepth.core.domain import ANY_DEPTH, Domain
-from segdepth.core.scene import Scene
-from segdepth.metrics.aside import Aside
+from segdepth.core.scene import Example
+from segdepth.metrics.aside import BackgroundWorker
 from segdepth.metrics.depth import count_depth, scored_window
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.measures import class_basis, depth_basis
 from segdepth.metrics.pixels import ordered, quantiles
 from segdepth.metrics.segmentation import count_classes
 from segdepth.metrics.settings import Scoring
-from segdepth.metrics.tally import Basis, Tally
-from segdepth.metrics.verdicts import Verdicts
+from segdepth.metrics.tally import Basis, MetricState
+from segdepth.metrics.verdicts import PixelErrors
 from segdepth.report import layers
 from segdepth.report.exhibits import STEPS, Layer, View
 from segdepth.report.thumbnails import Size, pick, true_depth
@@ -26,11 +26,11 @@ _WITH_A_UNIT = ("total", "aleatoric", "epistemic")  # entropies of the classes, 
 
 
 @torch.inference_mode()
-def class_view(estimate: Estimate, scene: Scene, domain: Domain, scoring: Scoring, size: Size) -> View:
+def class_view(estimate: Estimate, scene: Example, domain: Domain, scoring: Scoring, size: Size) -> View:
     assert scene.labels is not None and estimate.probs is not None
     basis = class_basis(estimate, scoring)
     _, verdicts = count_classes(
-        estimate, scene.labels, len(domain.classes), _BARE, _tally(basis), judge=True, aside=Aside()
+        estimate, scene.labels, len(domain.classes), _BARE, _tally(basis), judge=True, aside=BackgroundWorker()
     )
     assert verdicts is not None
     top = torch.cat([strip.max(0).indices.cpu() for strip in estimate.probs()])
@@ -41,7 +41,7 @@ def class_view(estimate: Estimate, scene: Scene, domain: Domain, scoring: Scorin
 
 
 @torch.inference_mode()
-def depth_view(estimate: Estimate, scene: Scene, domain: Domain, scoring: Scoring, size: Size) -> View:
+def depth_view(estimate: Estimate, scene: Example, domain: Domain, scoring: Scoring, size: Size) -> View:
     assert scene.depth is not None and estimate.depth is not None
     depth, measure, depths = estimate.depth, depth_basis(estimate, scoring).measure, domain.depth_range or ANY_DEPTH
     truth, window = torch.zeros_like(scene.depth), scored_window(scene.depth.shape, scoring, estimate.source)
@@ -57,18 +57,18 @@ def depth_view(estimate: Estimate, scene: Scene, domain: Domain, scoring: Scorin
     return _ranked(view, verdicts, size, "m" if measure in _WITH_A_UNIT else "", root=measure in _WITH_A_UNIT)
 
 
-def _tally(basis: Basis) -> Tally:
-    tally = Tally()
+def _tally(basis: Basis) -> MetricState:
+    tally = MetricState()
     tally.basis = basis
     return tally
 
 
-def _counted(title: str, maps: list[Layer], verdicts: Verdicts, right_means: str) -> View:
+def _counted(title: str, maps: list[Layer], verdicts: PixelErrors, right_means: str) -> View:
     pixels = int(verdicts.valid.count_nonzero())
     return View(title, maps, pixels, pixels - int(verdicts.wrong.count_nonzero()), [], [], right_means)
 
 
-def _ranked(view: View, verdicts: Verdicts, size: Size, unit: str, root: bool = False) -> View:
+def _ranked(view: View, verdicts: PixelErrors, size: Size, unit: str, root: bool = False) -> View:
     """Adds the uncertainty. With `root`, a variance is shown as a deviation."""
     if not view.pixels:
         return view

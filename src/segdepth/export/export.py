@@ -12,7 +12,7 @@ from torch import Tensor
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import atomic, remove_partial
 from segdepth.core.progress import task
-from segdepth.data.streets.frame import MAX_SIDE, street_scene
+from segdepth.data.streets.frame import MAX_SIDE, street_example
 from segdepth.export.check import Runner, mismatch
 from segdepth.export.graph import Graph
 from segdepth.export.metadata import export_digest, stored_digest, write_metadata
@@ -106,7 +106,7 @@ def _content(predictor: Predictor, graph: Graph) -> bytes:
 def _images(batch: int, height: int, width: int, seed: int) -> Tensor:
     """uint8 (B, H, W, 3) with edges, textures and plain areas. On noise, a misplaced map would look like any other."""
     drawn = min(height, MAX_SIDE), min(width, MAX_SIDE)
-    images = torch.stack([street_scene(seed + index, drawn).image for index in range(batch)])
+    images = torch.stack([street_example(seed + index, drawn).image for index in range(batch)])
     return F.interpolate(images.permute(0, 3, 1, 2), (height, width)).permute(0, 2, 3, 1).contiguous()
 
 

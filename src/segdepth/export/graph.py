@@ -12,7 +12,7 @@ from segdepth.export.intake import prepare
 from segdepth.inference.inputs import Inputs
 from segdepth.inference.predictor import Predictor, models_of
 from segdepth.models.encoder import Encoder
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 
 # Each is the attribute of that name of a Prediction. Their order in a file is part of its format.
 UNITS = {
@@ -74,5 +74,5 @@ class _TracedInputs(Inputs):
         super().__init__(images)
         self._prepared = cache(lambda intake, multiple: prepare(images, intake, multiple, fixed))
 
-    def pixels(self, intake: Intake, encoder: Encoder) -> Tensor:
+    def pixels(self, intake: Preprocess, encoder: Encoder) -> Tensor:
         return self._prepared(intake, encoder.multiple)

@@ -1,4 +1,4 @@
-"""`Intake.prepare` in a form that can be traced.
+"""`Preprocess.prepare` in a form that can be traced.
 
 The original works its size out in Python and may call Pillow, and a trace would record neither.
 """
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from PIL.Image import Resampling
 from torch import Tensor
 
-from segdepth.models.intake import Intake, round_side, to_pixels
+from segdepth.models.intake import Preprocess, round_side, to_pixels
 
 _ONE = 2**22  # in Pillow's fixed-point weights
 _REACH = {
@@ -24,7 +24,7 @@ _REACH = {
 }
 
 
-def prepare(images: Tensor, intake: Intake, multiple: int, fixed: tuple[int, int] | None) -> Tensor:
+def prepare(images: Tensor, intake: Preprocess, multiple: int, fixed: tuple[int, int] | None) -> Tensor:
     """uint8 (B, H, W, 3) to float32 (B, 3, h, w) from 0 to 1. `fixed` is (H, W) if no other size will come."""
     if fixed and intake.working_size(*fixed, multiple) == fixed:
         return to_pixels(images)
@@ -34,7 +34,7 @@ def prepare(images: Tensor, intake: Intake, multiple: int, fixed: tuple[int, int
     return F.interpolate(to_pixels(images), size, mode="bilinear", align_corners=False, antialias=True)
 
 
-def _working_size(images: Tensor, intake: Intake, multiple: int) -> tuple[Tensor, ...]:
+def _working_size(images: Tensor, intake: Preprocess, multiple: int) -> tuple[Tensor, ...]:
     # In float64 and in the original's order, so that a side half way between two multiples goes the same way.
     sides = torch.cat([_double(images.shape[1]), _double(images.shape[2])])
     if intake.size and intake.mode == "resize":

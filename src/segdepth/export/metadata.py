@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from segdepth.core.calibration import Calibration, Cover, Trust
+from segdepth.core.calibration import Calibration, ConformalThreshold, TrustThreshold
 from segdepth.core.digests import json_digest
 from segdepth.core.files import check_format
 from segdepth.export.graph import UNITS, Graph
@@ -77,12 +77,12 @@ def _promises(calibration: Calibration) -> Iterator[tuple[str, str]]:
         yield "familiarity", f"Guaranteed on average {_like(familiarity.frames)}: at most {rate} are called unfamiliar."
 
 
-def _cover(cover: Cover, truth: str) -> str:
+def _cover(cover: ConformalThreshold, truth: str) -> str:
     level = _percent(cover.level)
     return f"Guaranteed on average {_like(cover.frames)}: at least {level} of an image's pixels have the true {truth}."
 
 
-def _trust(trust: Trust, wrong: str) -> str:
+def _trust(trust: TrustThreshold, wrong: str) -> str:
     if trust.threshold is None:
         return f"No pixel is trusted: a risk of {_percent(trust.risk)} could not be shown ({trust.frames} frames)."
     return f"Estimated, not guaranteed, {_like(trust.frames)}: at most {_percent(trust.risk)} of the trusted {wrong}."

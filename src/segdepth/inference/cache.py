@@ -45,7 +45,7 @@ class FeatureCache:
 
     def __init__(self, images: int, dtype: torch.dtype = torch.float32, required: bool = False) -> None:
         self.images, self.dtype, self.required = images, dtype, required
-        self._shelves: dict[tuple[Encoder, str], Shelf] = {}
+        self._shelves: dict[tuple[Encoder, str], TensorCache] = {}
 
     @property
     def has_grown(self) -> bool:
@@ -57,16 +57,16 @@ class FeatureCache:
         maps = [self._one(shelf, encoder, image) for image in pixels]
         return [torch.stack(level).to(pixels.device).float().permute(0, 3, 1, 2) for level in zip(*maps, strict=True)]
 
-    def _shelf(self, encoder: Encoder, device: str) -> "Shelf":
+    def _shelf(self, encoder: Encoder, device: str) -> "TensorCache":
         arithmetic = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
         precision = f"computed in {arithmetic}, stored as {self.dtype}".replace("torch.", "")
         if (encoder, precision) not in self._shelves:
             key = [FORMAT, encoder.digest(), precision]
             name = encoder.origin.name if encoder.origin else encoder.backbone.config.model_type
-            self._shelves[encoder, precision] = Shelf(key, f"{name}, {precision}", self.images, self.required)
+            self._shelves[encoder, precision] = TensorCache(key, f"{name}, {precision}", self.images, self.required)
         return self._shelves[encoder, precision]
 
-    def _one(self, shelf: "Shelf", encoder: Encoder, pixels: Tensor) -> list[Tensor]:
+    def _one(self, shelf: "TensorCache", encoder: Encoder, pixels: Tensor) -> list[Tensor]:
         """Maps (h', w', C) on the host: that order is the one that the layers after them work in."""
         digest, levels = tensors_digest({"pixels": pixels}), [str(level) for level in range(len(encoder.channels))]
         if (stored := shelf.load(digest)).keys() >= set(levels):
@@ -78,7 +78,7 @@ class FeatureCache:
         return maps
 
 
-class Shelf:
+class TensorCache:
     """One folder of the cache, with a file of tensors for each digest.
 
     Args:
@@ -148,7 +148,7 @@ def stop_filling(has_grown: bool) -> None:
 
 
 @dataclass(frozen=True)
-class Stock:
+class CacheInfo:
     """What the cache holds for one encoder."""
 
     key: str
@@ -157,7 +157,7 @@ class Stock:
     size: int  # bytes
 
 
-def list_cache() -> list[Stock]:
+def list_cache() -> list[CacheInfo]:
     stocks = []
     for path in sorted(cache_root().glob("*")):
         if path.is_dir() and re.fullmatch("[0-9a-f]{16}", path.name):
@@ -165,11 +165,11 @@ def list_cache() -> list[Stock]:
             about = ""
             with suppress(SegdepthError):
                 about = str(read_json(path / _ABOUT).get("about", ""))
-            stocks.append(Stock(path.name, about, len(sizes), sum(sizes)))
+            stocks.append(CacheInfo(path.name, about, len(sizes), sum(sizes)))
     return stocks
 
 
-def clear_cache(keys: list[str]) -> list[Stock]:
+def clear_cache(keys: list[str]) -> list[CacheInfo]:
     """Removes what has these keys, or all without any, and returns it."""
     stocks = {stock.key: stock for stock in list_cache()}
     for key in keys:

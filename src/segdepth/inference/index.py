@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field
 from segdepth.core.digests import file_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import atomic, read_versioned_json
-from segdepth.core.output import OutputFolder
+from segdepth.core.output import RunDir
 from segdepth.core.progress import track
 from segdepth.core.settings import Record, Settings, parse
 from segdepth.inference.naming import ENDINGS
@@ -34,7 +34,7 @@ class _Tables(Settings):
 class Index:
     """predictions.json, with one line for each image. An image is listed only while its files are whole."""
 
-    def __init__(self, folder: OutputFolder, predictor: Predictor) -> None:
+    def __init__(self, folder: RunDir, predictor: Predictor) -> None:
         self.folder, self.file = folder, folder.file(INDEX_FILE)
         self.models, images = _read_tables(self.file) if self.file.exists() else ({}, {})
         # As text, an entry takes a fifth of the memory, and saving the file is mere copying.

@@ -9,7 +9,7 @@ from segdepth.core.domain import Domain, class_mismatch
 from segdepth.core.errors import SegdepthError
 from segdepth.core.settings import differences
 from segdepth.models.encoder import Encoder
-from segdepth.models.model import Frames, Model
+from segdepth.models.model import Model, SeenFrames
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +35,14 @@ def join(models: Sequence[Model], samples: int | None = None) -> Model:
     return Model(name, members, domain, first.intake, max(draws or [first.samples]), frames, recipe={"joined": recipe})
 
 
-def _joint_frames(records: Sequence[Frames]) -> Frames:
+def _joint_frames(records: Sequence[SeenFrames]) -> SeenFrames:
     parts: dict[str, dict[str, str]] = {"train": {}, "validation": {}, "calibration": {}}
     for number, record in enumerate(records):
         for part, joint in parts.items():
             for id, digest in getattr(record, part).items():
                 # Two datasets may give one id to different frames, and neither may be forgotten.
                 joint[id if joint.get(id, digest) == digest else f"{id} (model {number})"] = digest
-    return Frames(**parts, inherited=tuple(sorted({digest for record in records for digest in record.inherited})))
+    return SeenFrames(**parts, inherited=tuple(sorted({digest for record in records for digest in record.inherited})))
 
 
 def joint_domain(models: Sequence[Model]) -> Domain:

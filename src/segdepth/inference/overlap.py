@@ -56,7 +56,7 @@ def _read(file: Path, *, only_small: bool) -> Photo | None:
         return Photo(decode_picture(picture, file), digest)
 
 
-class Backlog(Generic[T]):
+class WriteQueue(Generic[T]):
     """Items whose files are being written. Each is handed to `finish`, in order and in the caller's thread."""
 
     def __init__(self, finish: Callable[[T, Sequence[Future[None]]], None]) -> None:

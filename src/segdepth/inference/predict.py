@@ -14,14 +14,14 @@ from rich.filesize import decimal
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import check_probabilities
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
 from segdepth.data.images import open_picture, quiet_pillow
 from segdepth.inference.index import Index
 from segdepth.inference.naming import ENDINGS
 from segdepth.inference.outputs import kinds_of, make_outputs
-from segdepth.inference.overlap import Backlog, Photo, read_ahead
+from segdepth.inference.overlap import Photo, WriteQueue, read_ahead
 from segdepth.inference.predictor import Predictor, calibration_of, models_of
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def predict_files(
 ) -> Outcome:
     """Adds the images, by id, to `out`. One that cannot be read is logged as an error, and the others are done."""
     kinds = kinds_of(predictor, overview=overview, arrays=arrays)
-    with claim(out, "predict", {}, overwrite=overwrite, adds=True) as folder:
+    with open_run_dir(out, "predict", {}, overwrite=overwrite, adds=True) as folder:
         index = Index(folder, predictor)
         todo, outdated = index.review(images, kinds, overwrite)
         if arrays and todo:
@@ -79,7 +79,7 @@ class _Run:
 
     def __init__(self, predictor: Predictor, index: Index, kinds: list[str], pool: Executor) -> None:
         self.predictor, self.index, self.kinds, self.pool = predictor, index, kinds, pool
-        self.backlog, self.failed = Backlog(self._finish), 0
+        self.backlog, self.failed = WriteQueue(self._finish), 0
 
     def predict_all(self, images: Mapping[str, Path]) -> int:
         """Returns how many failed."""

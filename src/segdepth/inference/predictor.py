@@ -14,7 +14,7 @@ from segdepth.core.calibration import Calibration
 from segdepth.core.devices import choose_device
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.essence import essence
+from segdepth.core.essence import fingerprint
 from segdepth.core.fusion import fuse
 from segdepth.core.limits import MAX_SAMPLES
 from segdepth.core.prediction import Prediction
@@ -25,11 +25,11 @@ from segdepth.inference.cache import FeatureCache
 from segdepth.inference.inputs import Inputs
 from segdepth.inference.joining import joint_calibration, joint_domain, share_frozen_encoders, warn_of_twins
 from segdepth.inference.samplers import DeepEnsemble, EveryHead, McDropout, Sampler
-from segdepth.inference.turns import taking_turns
+from segdepth.inference.turns import inference_lock
 from segdepth.inference.windows import Windows, tiles
 from segdepth.models.bundle import DEFAULT_MODEL
 from segdepth.models.folder import open_model
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 from segdepth.models.model import Model
 from segdepth.models.modes import predicting
 from segdepth.models.network import Network
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 # Attention grows with the square of the pixels, so beyond this an image cannot be taken whole.
 MAX_WHOLE_PIXELS = 2**24
-_FALLBACK = Intake(mode="windows", size=(1024, 1024), overlap=0.125)
+_FALLBACK = Preprocess(mode="windows", size=(1024, 1024), overlap=0.125)
 
 
 class Predictor:
@@ -101,7 +101,7 @@ class Predictor:
                 return inputs.signature(intake, encoder)
             assert intake.size is not None
             windows = (inputs.window(*tile) for tile in tiles(inputs, intake.size, intake.overlap))
-            return torch.stack([window.signature(Intake(), encoder) for window in windows]).mean(0)
+            return torch.stack([window.signature(Preprocess(), encoder) for window in windows]).mean(0)
 
 
 def load(
@@ -143,7 +143,7 @@ def draw_samples(predictor: Predictor, images: Tensor, cache: FeatureCache | Non
 def predict_batch(predictor: Predictor, images: Tensor, cache: FeatureCache | None = None) -> Prediction:
     inputs, calibration = Inputs(images.to(predictor.device), cache), predictor._calibration
     unfamiliarity = None
-    with taking_turns(member for model in predictor._models for member in model.members):
+    with inference_lock(member for model in predictor._models for member in model.members):
         fused = fuse(predictor._sampler(inputs)(inputs), (images.shape[1], images.shape[2]), calibration)
         if predictor._reference:
             predictor._reference = predictor._reference.to(predictor.device)  # the networks may have been moved
@@ -177,11 +177,11 @@ def describe(predictor: Predictor) -> dict[str, str]:
     """For results: its `name`, its `method` in words, and a `digest` of all that shapes its answers."""
     models, domain = predictor._models, predictor.domain
     methods = ", ".join(dict.fromkeys(model.method for model in models))
-    calibration = predictor._calibration and essence(predictor._calibration)
+    calibration = predictor._calibration and fingerprint(predictor._calibration)
     members = [
         [
             member.digest(),
-            essence(model.intake),
+            fingerprint(model.intake),
             [model.samples, predictor._seed] if member.architecture.mc_dropout else [],
         ]
         for model in models
@@ -215,15 +215,15 @@ def _check_precision(models: Sequence[Model]) -> None:
             raise SegdepthError(f"The network is in {dtype}. Keep it in float32, and predict inside torch.autocast.")
 
 
-def _intake(model: Model, inputs: Inputs) -> Intake:
+def _intake(model: Model, inputs: Inputs) -> Preprocess:
     too_large = inputs.images.shape[1] * inputs.images.shape[2] > MAX_WHOLE_PIXELS
     return _FALLBACK if model.intake.mode == "whole" and too_large else model.intake
 
 
-def _member_sampler(network: Network, intake: Intake, samples: int, seed: int) -> Sampler:
+def _member_sampler(network: Network, intake: Preprocess, samples: int, seed: int) -> Sampler:
     if intake.mode == "windows":
         assert intake.size is not None
-        return Windows(_member_sampler(network, Intake(), samples, seed), intake.size, intake.overlap)
+        return Windows(_member_sampler(network, Preprocess(), samples, seed), intake.size, intake.overlap)
     if network.architecture.mc_dropout:
         return McDropout(network, intake, samples, seed)
     return EveryHead(network, intake)

@@ -7,7 +7,7 @@ from typing import Protocol
 from segdepth.core.sample import Sample, concatenate
 from segdepth.core.seeding import derive_seed, seeded
 from segdepth.inference.inputs import Inputs
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 from segdepth.models.modes import predicting
 from segdepth.models.network import Network
 
@@ -21,7 +21,7 @@ class EveryHead:
     """A single pass for a network with one head per task, and a sub-ensemble for one with several."""
 
     network: Network
-    intake: Intake
+    intake: Preprocess
 
     def __call__(self, inputs: Inputs) -> Iterator[Sample]:
         network = self.network
@@ -38,7 +38,7 @@ class McDropout:
     """Passes with dropout active. An image's draws depend on the seed and on that image alone."""
 
     network: Network
-    intake: Intake
+    intake: Preprocess
     samples: int
     seed: int
 

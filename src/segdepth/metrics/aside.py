@@ -14,7 +14,7 @@ Outcome = TypeVar("Outcome")
 _LEAST_PIXELS = 2**20  # on fewer, the two threads lose at the interpreter's lock what they gain
 
 
-class Aside:
+class BackgroundWorker:
     """Takes one job at a time. Without a pool it takes none."""
 
     def __init__(self, pool: ThreadPoolExecutor | None = None) -> None:
@@ -37,11 +37,11 @@ def pays(*maps: Tensor | None) -> bool:
 
 
 @contextmanager
-def second_thread() -> Iterator[Aside]:
+def second_thread() -> Iterator[BackgroundWorker]:
     """Meanwhile it has half of torch's threads, and the caller has the other half."""
     threads = torch.get_num_threads()
     with _limit(threads - threads // 2), ThreadPoolExecutor(1, initializer=_limit, initargs=(threads // 2,)) as pool:
-        yield Aside(pool)
+        yield BackgroundWorker(pool)
 
 
 def _limit(threads: int) -> AbstractContextManager[object]:

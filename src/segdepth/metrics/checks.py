@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from segdepth.core.bands import bands
+from segdepth.core.bands import row_chunks
 from segdepth.core.errors import SegdepthError
 from segdepth.core.scene import VOID
 from segdepth.metrics.estimate import PLAIN_MAPS, Size
-from segdepth.metrics.pixels import holds, pieces, select
+from segdepth.metrics.pixels import holds, pixel_chunks, select
 
 _SUM_TOLERANCE, _HALF_SUM_TOLERANCE = 1e-3, 1e-2
 _ENTROPY_ROUNDING = 1e-4  # an epistemic part is a difference of two entropies
@@ -135,7 +135,7 @@ def _check_probabilities(probs: Tensor, least: float, name: str) -> None:
     if least < 0:
         raise SegdepthError(f"{name} has a negative value, {least:.6g}; probabilities are ≥ 0 and sum to 1. {remedy}")
     height = probs.shape[-2]
-    parts = (probs[..., rows, :] for rows in bands(height, probs.numel() // height, probs.device))
+    parts = (probs[..., rows, :] for rows in row_chunks(height, probs.numel() // height, probs.device))
     extremes = torch.cat([torch.stack(part.sum(-3, dtype=torch.float32).aminmax()) for part in parts])
     furthest = float(extremes[(extremes - 1).abs().argmax()])
     if abs(furthest - 1) > (_HALF_SUM_TOLERANCE if probs.element_size() == 2 else _SUM_TOLERANCE):
@@ -152,7 +152,7 @@ def class_indices(labels: Tensor, classes: int, void: Collection[int], name: str
     known = torch.arange(-1, classes + 1, dtype=torch.int16, device=labels.device)
     known[[0, -1, *(value + 1 for value in void if 0 <= value < classes)]] = VOID
     indices = torch.empty(labels.shape, dtype=torch.int16, device=labels.device)
-    for given, part in pieces(labels, indices):
+    for given, part in pixel_chunks(labels, indices):
         values = given.long().flatten()
         torch.index_select(known, 0, values.clamp(-1, classes).int().add_(1), out=part.view(-1))
         if check:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from segdepth.core.bands import bands
+from segdepth.core.bands import row_chunks
 from segdepth.core.probabilities import top_class
 from segdepth.metrics.pixels import holds
 
@@ -67,9 +67,9 @@ class ClassPixels:
         """int32 (N,), a new tensor. The bins are equal and include their lower edge, and the last also includes 1."""
         return (self.exact_confidence * bins).int().clamp_(0, bins - 1)
 
-    def bands(self) -> Iterator[slice]:
+    def row_chunks(self) -> Iterator[slice]:
         """Slices of the N pixels whose probabilities fit the cache, with a few temporaries."""
-        return bands(len(self.labels), self.classes, self.probs.device)
+        return row_chunks(len(self.labels), self.classes, self.probs.device)
 
     def over_classes(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """(N,), by a function from probabilities (C, n) to (n,), which gets one band at a time."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from segdepth.core.bands import bands
+from segdepth.core.bands import row_chunks
 from segdepth.core.errors import SegdepthError
 from segdepth.core.scene import valid_depth
 from segdepth.metrics.depth_pixels import DepthPixels, factor, within
@@ -17,8 +17,8 @@ from segdepth.metrics.score import Counts, count_scores, finish_scores
 from segdepth.metrics.scores.ause import AUSE, count_ause
 from segdepth.metrics.scores.basics import count_errors
 from segdepth.metrics.settings import Scoring
-from segdepth.metrics.tally import Tally, to_row
-from segdepth.metrics.verdicts import Verdicts
+from segdepth.metrics.tally import MetricState, to_row
+from segdepth.metrics.verdicts import PixelErrors
 
 _EIGEN_SIZE, _EIGEN_WINDOW = (480, 640), (slice(45, 471), slice(41, 601))
 
@@ -36,8 +36,13 @@ def scored_window(size: tuple[int, ...], scoring: Scoring, source: str) -> tuple
 
 
 def count_depth(
-    estimate: Estimate, truth: Tensor, depth_range: tuple[float, float], scoring: Scoring, tally: Tally, judge: bool
-) -> tuple[Row, Verdicts | None]:
+    estimate: Estimate,
+    truth: Tensor,
+    depth_range: tuple[float, float],
+    scoring: Scoring,
+    tally: MetricState,
+    judge: bool,
+) -> tuple[Row, PixelErrors | None]:
     """Adds an image to the tally's totals. Returns its row, and with `judge` its verdicts inside the scored window.
 
     `truth` is float32 or float64 (H, W), metres.
@@ -47,7 +52,7 @@ def count_depth(
     truth, depth = truth[window], maps["depth"]
     scores, counts = scoring.chosen("depth"), Counts(tally, truth.device, edges=scoring.band_edges(depth_range))
     valid, wrong = (torch.empty(truth.shape, dtype=torch.bool, device=truth.device) for _ in range(2))
-    for rows in bands(len(truth), VALUES_PER_PIXEL * truth.shape[1], truth.device):
+    for rows in row_chunks(len(truth), VALUES_PER_PIXEL * truth.shape[1], truth.device):
         valid[rows] = counted = valid_depth(truth[rows], depth_range)
         factors = factor(depth[rows], truth[rows])
         wrong[rows] = counted & ~within(factors)
@@ -61,7 +66,9 @@ def count_depth(
     assert tally.basis is not None
     verdicts = None
     if judge and tally.basis.measure is not None:
-        verdicts = Verdicts(depth_uncertainty(tally.basis.measure, replace(estimate, **maps)), valid, wrong).levelled(0)
+        verdicts = PixelErrors(
+            depth_uncertainty(tally.basis.measure, replace(estimate, **maps)), valid, wrong
+        ).levelled(0)
         if AUSE in scores:
             count_ause(verdicts, (depth - truth).abs_(), counts)
     finish_scores(scores, counts)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from segdepth.core.errors import SegdepthError
-from segdepth.metrics.scoreboard import Scoreboard
+from segdepth.metrics.scoreboard import MetricCollection
 from segdepth.metrics.tally import Snapshot
 
 _RECENT_BYTES = 2**26
@@ -49,7 +49,7 @@ def _size(image: Mapping[str, Snapshot]) -> int:
 
 
 @torch.inference_mode()
-def pool(board: Scoreboard, recent: Recent) -> Scoreboard:
+def pool(board: MetricCollection, recent: Recent) -> MetricCollection:
     """The counts of all processes. Each must call it, and all get the same answer or the same error."""
     separate = recent.by_key()
     held = {(part, image): (part, image) in separate for part, tally in board.tallies.items() for image in tally.rows}

@@ -11,7 +11,7 @@ from segdepth.core.fusion import fuse
 from segdepth.core.prediction import Prediction
 from segdepth.core.resizing import upsample
 from segdepth.core.sample import Sample
-from segdepth.metrics.pixels import class_parts
+from segdepth.metrics.pixels import class_chunks
 
 Size = tuple[int, int]
 PLAIN_MAPS = ("entropy_epistemic", "depth_var_epistemic", "class_uncertainty", "depth_uncertainty")
@@ -44,7 +44,7 @@ class Estimate:
         """From a prediction without a batch axis."""
         return cls(
             source,
-            probs=None if prediction.labels is None else prediction.prob_strips,
+            probs=None if prediction.labels is None else prediction.prob_chunks,
             entropy_epistemic=prediction.entropy_epistemic,
             depth=prediction.depth,
             depth_var=prediction.depth_var,
@@ -66,18 +66,18 @@ def _classes(maps: Mapping[str, Tensor], size: Size) -> dict[str, object]:
         return {}
     samples = maps[key] if maps[key].ndim == 4 else maps[key][None]
     if len(samples) == 1:
-        return {"probs": partial(_strips, key, samples, size)}
+        return {"probs": partial(_chunks, key, samples, size)}
     fused = fuse((_sample(key, sample[None]) for sample in samples), size)[0]
-    return {"probs": fused.prob_strips, "entropy_epistemic": fused.entropy_epistemic}
+    return {"probs": fused.prob_chunks, "entropy_epistemic": fused.entropy_epistemic}
 
 
 def _sample(key: str, scores: Tensor) -> Sample:
     return Sample(logits=scores.float()) if key == "logits" else Sample(probs=scores.float())
 
 
-def _strips(key: str, scores: Tensor, size: Size) -> Iterator[Tensor]:
+def _chunks(key: str, scores: Tensor, size: Size) -> Iterator[Tensor]:
     small = None if scores.shape[-2:] == size else _sample(key, scores)
-    for rows in class_parts(scores.shape[1], size, scores.device):
+    for rows in class_chunks(scores.shape[1], size, scores.device):
         if small is None:
             yield _sample(key, scores[:, :, rows]).probs_at((rows.stop - rows.start, size[1]))[0]
         else:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
-from segdepth.metrics.pixels import add_at, pieces
+from segdepth.metrics.pixels import add_at, pixel_chunks
 
 _MAX_BINS = 2**20
 _EXACT_KEYS = 2**16
@@ -40,9 +40,9 @@ class FineHistogram:
         low, high = _keys(extremes).tolist()
         self._counts = self._counts.to(uncertainty.device)
         self._cover(low, high)
-        for (values,) in pieces(uncertainty):
+        for (values,) in pixel_chunks(uncertainty):
             add_at(self._counts[0], self._bins(_keys(values)))
-        for (values,) in pieces(of_wrong):
+        for (values,) in pixel_chunks(of_wrong):
             add_at(self._counts[1], self._bins(_keys(values)))
 
     def filled(self) -> tuple[Tensor, Tensor]:

@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from segdepth.core.bands import bands
+from segdepth.core.bands import row_chunks
 from segdepth.metrics.pixels import VALUES_PER_PIXEL, holds
-from segdepth.metrics.verdicts import Verdicts
+from segdepth.metrics.verdicts import PixelErrors
 
 _SIDE = 4
 
 
-def patches(verdicts: Verdicts) -> Verdicts:
+def patches(verdicts: PixelErrors) -> PixelErrors:
     """A patch has the mean uncertainty of its valid pixels, and is wrong unless more than half of them are right."""
     # The grid starts at the first row and column with a valid pixel, so that a void border does not move it.
     flags = verdicts.valid.view(torch.uint8)
@@ -21,14 +21,14 @@ def patches(verdicts: Verdicts) -> Verdicts:
     verdicts = verdicts[slice(top, None), slice(left, None)]
     height, width = verdicts.valid.shape
     parts = []
-    for band in bands(-(-height // _SIDE), _SIDE * width * VALUES_PER_PIXEL, flags.device):
+    for band in row_chunks(-(-height // _SIDE), _SIDE * width * VALUES_PER_PIXEL, flags.device):
         part = verdicts[slice(band.start * _SIDE, band.stop * _SIDE), slice(None)]
         counted = part.valid.view(torch.uint8)
         total = _sums((part.uncertainty * counted.float()).double())
         valid, wrong = _sums(counted), _sums(part.wrong.view(torch.uint8))
         used = holds(valid, operator.gt, 0)
         parts.append(((total / valid).float(), used, holds(wrong + wrong, operator.ge, valid) & used))
-    return Verdicts(*(torch.cat(maps) for maps in zip(*parts, strict=True)))
+    return PixelErrors(*(torch.cat(maps) for maps in zip(*parts, strict=True)))
 
 
 def _sums(values: Tensor) -> Tensor:

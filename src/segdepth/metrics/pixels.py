@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from segdepth.core.bands import bands
+from segdepth.core.bands import row_chunks
 
 # Temporaries in float64 should stay in the cache, and each step should be long enough to share among threads.
 VALUES_PER_PIXEL = 2
@@ -27,17 +27,17 @@ def working_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
-def pieces(*maps: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def pixel_chunks(*maps: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching slices along the first axis of tensors with one shape."""
     first = maps[0]
-    for rows in bands(len(first), VALUES_PER_PIXEL * first.shape[1:].numel(), first.device):
+    for rows in row_chunks(len(first), VALUES_PER_PIXEL * first.shape[1:].numel(), first.device):
         yield tuple(each[rows] for each in maps)
 
 
-def class_parts(classes: int, size: tuple[int, ...], device: torch.device) -> Iterator[slice]:
+def class_chunks(classes: int, size: tuple[int, ...], device: torch.device) -> Iterator[slice]:
     """Rows of probabilities to score together. On a single band, a CPU's steps per pixel would be too short."""
     per_pixel = max(classes / (_BANDS_PER_PART if device.type == "cpu" else 1), VALUES_PER_PIXEL)
-    return bands(size[0], round(per_pixel * size[1]), device)
+    return row_chunks(size[0], round(per_pixel * size[1]), device)
 
 
 def holds(values: Tensor, relation: Callable[[Any, Any], Any], other: Tensor | float) -> Tensor:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segdepth.core.bands import bands
+from segdepth.core.bands import row_chunks
 from segdepth.core.bounds import class_sets
-from segdepth.core.calibration import Trust
+from segdepth.core.calibration import TrustThreshold
 from segdepth.core.prediction import Prediction
 from segdepth.core.scene import valid_depth
 from segdepth.metrics.depth import fails_delta1
@@ -25,14 +25,14 @@ _SIZES = {"segmentation": "set_size", "depth": "interval_width"}
 # ones among them), and "alarm" (the false-alarm rate, 1 if the image is unfamiliar).
 
 
-def count_class_promises(prediction: Prediction, labels: Tensor) -> Row:
+def count_class_coverage(prediction: Prediction, labels: Tensor) -> Row:
     """For an unbatched, calibrated prediction and integer labels (H, W) that are negative where void."""
     assert prediction.calibration is not None and prediction.labels is not None
     row, valid, device = _alarm(prediction), labels >= 0, labels.device
     if cover := prediction.calibration.class_sets:
         sums, top = torch.zeros(2, dtype=torch.int64, device=device), 0
-        for strip in prediction.prob_strips():
-            for rows in bands(strip.shape[1], max(len(strip), VALUES_PER_PIXEL) * strip.shape[2], device):
+        for strip in prediction.prob_chunks():
+            for rows in row_chunks(strip.shape[1], max(len(strip), VALUES_PER_PIXEL) * strip.shape[2], device):
                 own = slice(top + rows.start, top + rows.stop)
                 sets = class_sets(strip[:, rows].to(device), cover) & valid[own]
                 covered = sets.gather(0, labels[None, own].long().clamp(min=0))
@@ -44,7 +44,7 @@ def count_class_promises(prediction: Prediction, labels: Tensor) -> Row:
     return row
 
 
-def count_depth_promises(
+def count_depth_coverage(
     prediction: Prediction, truth: Tensor, depth_range: tuple[float, float], window: tuple[slice, slice]
 ) -> Row:
     """Likewise for metres (H, W), inside `window`. An interval's width counts as far as it lies in `depth_range`."""
@@ -66,7 +66,7 @@ def count_depth_promises(
     return row
 
 
-def promise_scores(rows: Rows, task: str, with_intervals: bool) -> dict[str, Any]:
+def coverage_scores(rows: Rows, task: str, with_intervals: bool) -> dict[str, Any]:
     """{"calibrated": ...} for a task's scores, or nothing if its model made no promise."""
     if "cover" not in rows and "trust" not in rows:
         return {}
@@ -114,6 +114,6 @@ def _alarm(prediction: Prediction) -> Row:
     return {} if familiarity is None or flag is None else {"alarm": np.array([familiarity.false_alarms, float(flag)])}
 
 
-def _trust(trust: Trust, kept: Tensor, wrong: Tensor) -> Row:
+def _trust(trust: TrustThreshold, kept: Tensor, wrong: Tensor) -> Row:
     counts = torch.stack([kept.count_nonzero(), (kept & wrong).count_nonzero()])
     return {"trust": np.array([trust.risk, *counts.tolist()])}

@@ -12,7 +12,7 @@ from segdepth.core.arrays import read_versioned, write_arrays
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import check_format, read_json, write_json
-from segdepth.core.output import OutputFolder
+from segdepth.core.output import RunDir
 from segdepth.core.settings import parse
 from segdepth.core.spreadsheet import write_csv
 from segdepth.metrics.headline import headline_scores
@@ -38,7 +38,7 @@ class Result:
     def scoring(self) -> Scoring:
         return Scoring.model_validate(self.scores["settings"])
 
-    def write(self, out: OutputFolder) -> None:
+    def write(self, out: RunDir) -> None:
         """scores.json comes last, so that it marks a finished result."""
         arrays = {"format": np.array(FORMAT)}
         for part, rows in self.rows.items():

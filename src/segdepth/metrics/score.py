@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from segdepth.metrics.rows import Array, Pool, Rows, ratio
-from segdepth.metrics.tally import Tally
+from segdepth.metrics.tally import MetricState
 
 Pixels = TypeVar("Pixels")
 
@@ -25,7 +25,7 @@ class Counts:
         row: What is kept of this image alone, by the name of the column.
     """
 
-    tally: Tally
+    tally: MetricState
     device: torch.device
     edges: tuple[float, ...] = ()
     row: dict[str, Tensor] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Counted:
     """All that was counted for one task. `edges` are as in `Counts`."""
 
     rows: Rows
-    tally: Tally
+    tally: MetricState
     edges: tuple[float, ...]
 
     @property

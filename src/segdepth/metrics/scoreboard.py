@@ -11,39 +11,39 @@ from torch import Tensor
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.settings import differences
-from segdepth.metrics.aside import Aside, pays, second_thread
+from segdepth.metrics.aside import BackgroundWorker, pays, second_thread
 from segdepth.metrics.depth import count_depth, scored_window
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.measures import class_basis, depth_basis
-from segdepth.metrics.promises import count_class_promises, count_depth_promises
+from segdepth.metrics.promises import count_class_coverage, count_depth_coverage
 from segdepth.metrics.rows import Row
 from segdepth.metrics.segmentation import count_classes
 from segdepth.metrics.settings import SCORES, TASKS, THRESHOLDED, Scoring
-from segdepth.metrics.tally import Basis, Snapshot, Tally, to_row
+from segdepth.metrics.tally import Basis, MetricState, Snapshot, to_row
 from segdepth.metrics.thresholds import count_certain, count_jointly
-from segdepth.metrics.verdicts import Verdicts
+from segdepth.metrics.verdicts import PixelErrors
 
-_Pass = tuple[Row, Verdicts | None]  # what one pass over a task's pixels leaves
+_Pass = tuple[Row, PixelErrors | None]  # what one pass over a task's pixels leaves
 
 
 class _Counted(NamedTuple):
     """One task on one image. The joint scores need its verdicts and its thresholds."""
 
     row: Row
-    verdicts: Verdicts | None = None
+    verdicts: PixelErrors | None = None
     cuts: Tensor | None = None
 
 
-class Scoreboard:
+class MetricCollection:
     """A tally for each task and one for both. Classes in `unlabelled` have no IoU: their label means void."""
 
     def __init__(self, domain: Domain, scoring: Scoring, unlabelled: Sequence[int] = ()) -> None:
         self.domain, self.scoring, self.unlabelled = domain, scoring, list(unlabelled)
         self.depth_range = domain.depth_range or ANY_DEPTH
-        self.tallies = {part: Tally() for part in SCORES}
+        self.tallies = {part: MetricState() for part in SCORES}
 
-    def blank(self) -> "Scoreboard":
-        return Scoreboard(self.domain, self.scoring, self.unlabelled)
+    def blank(self) -> "MetricCollection":
+        return MetricCollection(self.domain, self.scoring, self.unlabelled)
 
     def images(self) -> set[str]:
         return {image for task in TASKS for image in self.tallies[task].rows}
@@ -77,7 +77,7 @@ class Scoreboard:
             counted = self._count_side_by_side(estimate, labels, depth, jointly)
         else:
             passes = {
-                "segmentation": partial(self._count_classes, estimate, labels, jointly, Aside()),
+                "segmentation": partial(self._count_classes, estimate, labels, jointly, BackgroundWorker()),
                 "depth": partial(self._count_depth, estimate, depth, jointly),
             }
             counted = {task: self._count_uncertainty(task, *passes[task](), jointly) for task in bases}
@@ -104,7 +104,7 @@ class Scoreboard:
         for part, snapshot in snapshots.items():
             self.tallies[part].add(snapshot)
 
-    def require_alike(self, other: "Scoreboard", source: str) -> None:
+    def require_alike(self, other: "MetricCollection", source: str) -> None:
         """Refuses a scoreboard that counts in another way."""
         ours, theirs = (
             {"classes": board.domain.classes, "depth_range": board.depth_range, **board.scoring.model_dump()}
@@ -131,7 +131,9 @@ class Scoreboard:
             of_depth = aside.offer(partial(self._count_uncertainty, "depth", *depth_pass(), jointly))
             return {"segmentation": self._count_uncertainty("segmentation", *class_pass, jointly), "depth": of_depth()}
 
-    def _count_classes(self, estimate: Estimate, labels: Tensor | None, jointly: bool, aside: Aside) -> _Pass:
+    def _count_classes(
+        self, estimate: Estimate, labels: Tensor | None, jointly: bool, aside: BackgroundWorker
+    ) -> _Pass:
         assert labels is not None
         classes, tally = len(self.domain.classes), self.tallies["segmentation"]
         judge = self._is_judged("segmentation", jointly)
@@ -139,7 +141,7 @@ class Scoreboard:
         if "overlap" in row:
             row["overlap"][:, self.unlabelled] = 0
         if estimate.calibrated:
-            row |= count_class_promises(estimate.calibrated, labels)
+            row |= count_class_coverage(estimate.calibrated, labels)
         return row, verdicts
 
     def _count_depth(self, estimate: Estimate, truth: Tensor | None, jointly: bool) -> _Pass:
@@ -148,10 +150,10 @@ class Scoreboard:
         row, verdicts = count_depth(estimate, truth, self.depth_range, self.scoring, self.tallies["depth"], judge)
         if estimate.calibrated:
             window = scored_window(truth.shape, self.scoring, estimate.source)
-            row |= count_depth_promises(estimate.calibrated, truth, self.depth_range, window)
+            row |= count_depth_coverage(estimate.calibrated, truth, self.depth_range, window)
         return row, verdicts
 
-    def _count_uncertainty(self, task: str, row: Row, verdicts: Verdicts | None, jointly: bool) -> _Counted:
+    def _count_uncertainty(self, task: str, row: Row, verdicts: PixelErrors | None, jointly: bool) -> _Counted:
         if verdicts is None:
             return _Counted(row)
         wanted = self.scoring.wanted(task)

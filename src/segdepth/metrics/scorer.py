@@ -14,14 +14,14 @@ from torch import Tensor
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import check_class_limit, check_pixels
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.core.settings import Settings, parse
 from segdepth.metrics import batch, checks
 from segdepth.metrics.distributed import Recent, is_distributed, is_first_process, pool
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.results import SCORES_FILE, Result
 from segdepth.metrics.rows import is_named
-from segdepth.metrics.scoreboard import Scoreboard
+from segdepth.metrics.scoreboard import MetricCollection
 from segdepth.metrics.settings import ClassMeasure, DepthMeasure, Protocol, Scoring
 from segdepth.metrics.summary import summarise
 
@@ -106,7 +106,7 @@ class Scorer:
         }
         domain, self._void = _domain(classes, depth_range, void)
         unlabelled = [value for value in self._void if 0 <= value < len(domain.classes)]
-        self._board = Scoreboard(domain, parse(Scoring, settings, "Scorer"), unlabelled)
+        self._board = MetricCollection(domain, parse(Scoring, settings, "Scorer"), unlabelled)
         self._recent, self._check, self._sync = Recent(), check, sync
 
     @torch.inference_mode()
@@ -178,7 +178,7 @@ class Scorer:
         if not all(is_named(image) for rows in result.rows.values() for image in rows.ids):
             raise SegdepthError("Scorer.save needs an id for every image, to pair results by. Pass ids to update.")
         if not self._sync or is_first_process():
-            with claim(Path(folder), "score", {"predictions": "from a Scorer"}, overwrite=overwrite) as out:
+            with open_run_dir(Path(folder), "score", {"predictions": "from a Scorer"}, overwrite=overwrite) as out:
                 if out.has(SCORES_FILE):
                     raise SegdepthError(f"{folder} already holds a result. Choose another, or pass overwrite=True.")
                 result.write(out)

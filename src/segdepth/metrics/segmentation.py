@@ -7,20 +7,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from segdepth.metrics.aside import Aside
+from segdepth.metrics.aside import BackgroundWorker
 from segdepth.metrics.checks import check_class_count
 from segdepth.metrics.class_pixels import ClassPixels
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.measures import class_uncertainty
-from segdepth.metrics.pixels import class_parts
+from segdepth.metrics.pixels import class_chunks
 from segdepth.metrics.rows import Row
 from segdepth.metrics.score import Counts, count_scores, finish_scores
 from segdepth.metrics.scores.ace import ACE
 from segdepth.metrics.scores.basics import count_outcomes, finish_outcomes
 from segdepth.metrics.scores.ece import ECE
 from segdepth.metrics.settings import Scoring
-from segdepth.metrics.tally import Tally, to_row
-from segdepth.metrics.verdicts import Verdicts
+from segdepth.metrics.tally import MetricState, to_row
+from segdepth.metrics.verdicts import PixelErrors
 
 
 def count_classes(
@@ -28,10 +28,10 @@ def count_classes(
     labels: Tensor,
     classes: int,
     scoring: Scoring,
-    tally: Tally,
+    tally: MetricState,
     judge: bool,
-    aside: Aside,
-) -> tuple[Row, Verdicts | None]:
+    aside: BackgroundWorker,
+) -> tuple[Row, PixelErrors | None]:
     """Adds an image to the tally's totals. Returns its row, and with `judge` its verdicts.
 
     `labels` is an integer (H, W) map that is negative where void.
@@ -41,7 +41,7 @@ def count_classes(
     given = estimate.class_uncertainty if measure == "own" else estimate.entropy_epistemic
     counts = Counts(tally, labels.device)
     heavy, light = [each for each in scores if each is ACE], [each for each in scores if each is not ACE]
-    verdicts = Verdicts.empty(labels) if judge else None
+    verdicts = PixelErrors.empty(labels) if judge else None
     for rows, probs in _parts(estimate, classes, labels.device):
         pixels = ClassPixels(probs, labels[rows], scoring.bins if ECE in scores else 1)
         await_ace = aside.offer(partial(count_scores, heavy, pixels, counts))
@@ -66,6 +66,6 @@ def _parts(estimate: Estimate, classes: int, device: torch.device) -> Iterator[t
     top = 0
     for strip in estimate.probs():
         check_class_count(tuple(strip.shape), classes, estimate.source)
-        for rows in class_parts(classes, strip.shape[1:], device):
+        for rows in class_chunks(classes, strip.shape[1:], device):
             yield slice(top + rows.start, top + rows.stop), strip[:, rows].to(device)
         top += strip.shape[1]

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from segdepth.metrics.headline import certainty_scores, interval, plain_scores, replicates
-from segdepth.metrics.promises import alarm_scores, promise_scores
+from segdepth.metrics.promises import alarm_scores, coverage_scores
 from segdepth.metrics.results import FORMAT, Result
 from segdepth.metrics.rows import Array, Pool, Rows, is_named
 from segdepth.metrics.score import Counted
-from segdepth.metrics.scoreboard import Scoreboard
+from segdepth.metrics.scoreboard import MetricCollection
 from segdepth.metrics.settings import TASKS, Scoring
 from segdepth.metrics.thresholds import PERCENTILES
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _WORST = 10
 
 
-def summarise(board: Scoreboard, scoring: Scoring, originals: Mapping[str, str] | None = None) -> Result:
+def summarise(board: MetricCollection, scoring: Scoring, originals: Mapping[str, str] | None = None) -> Result:
     """`scoring` is the board's own, but for the protocol, which may be either.
 
     Images with the same entry in `originals`, which is by id, are one draw of the bootstrap.
@@ -65,7 +65,7 @@ def threshold_scores(rows: Rows, scoring: Scoring, task: str) -> dict[str, Any]:
     return scores
 
 
-def _task(board: Scoreboard, scoring: Scoring, task: str, rows: Rows) -> dict[str, Any]:
+def _task(board: MetricCollection, scoring: Scoring, task: str, rows: Rows) -> dict[str, Any]:
     tally, wanted = board.tallies[task], scoring.wanted(task)
     assert tally.basis is not None
     counted = Counted(rows, tally, scoring.band_edges(board.depth_range))
@@ -87,7 +87,7 @@ def _task(board: Scoreboard, scoring: Scoring, task: str, rows: Rows) -> dict[st
         drawn = replicates(rows, scoring, task, to_json(scores.get("auroc")))
         scores["intervals"] = dict.fromkeys(wanted & {"auroc"})
         scores["intervals"] |= {name: interval(values, rows.group_count) for name, values in drawn.items()}
-    return scores | promise_scores(rows, task, "intervals" in wanted) | {"worst": _worst(rows, task)}
+    return scores | coverage_scores(rows, task, "intervals" in wanted) | {"worst": _worst(rows, task)}
 
 
 def _joint(rows: Rows, scoring: Scoring) -> dict[str, Any]:

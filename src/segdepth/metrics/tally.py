@@ -41,7 +41,7 @@ class Snapshot:
 
 
 @dataclass
-class Tally:
+class MetricState:
     basis: Basis | None = None
     rows: PackedRows = field(default_factory=PackedRows)
     totals: dict[str, Tensor] = field(default_factory=dict)

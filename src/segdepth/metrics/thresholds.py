@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from segdepth.metrics.patches import patches
-from segdepth.metrics.pixels import at_most, count_true, holds, merged, ordered, pieces, quantiles
+from segdepth.metrics.pixels import at_most, count_true, holds, merged, ordered, pixel_chunks, quantiles
 from segdepth.metrics.settings import PROTOCOLS, Scoring
-from segdepth.metrics.verdicts import Verdicts
+from segdepth.metrics.verdicts import PixelErrors
 
 PERCENTILES = 100
 _MAD_OF_A_NORMAL = 0.6745
 
 
-def count_certain(verdicts: Verdicts, scoring: Scoring, task: str) -> tuple[Tensor, Tensor]:
+def count_certain(verdicts: PixelErrors, scoring: Scoring, task: str) -> tuple[Tensor, Tensor]:
     """The counts of one image, and the float32 (protocols, cuts) thresholds behind them."""
     valid, wrong = verdicts.ascending
     masked = paper = _count(verdicts, valid, [wrong], scoring, task)
@@ -30,14 +30,14 @@ def count_certain(verdicts: Verdicts, scoring: Scoring, task: str) -> tuple[Tens
     return torch.stack([masked[0], paper[0]]), torch.stack([masked[1], paper[1]])
 
 
-def count_jointly(classes: Verdicts, class_cuts: Tensor, depth: Verdicts, depth_cuts: Tensor) -> Tensor:
+def count_jointly(classes: PixelErrors, class_cuts: Tensor, depth: PixelErrors, depth_cuts: Tensor) -> Tensor:
     """As `count_certain`, with both tasks certain for certain and both right for accurate. Cuts: (protocols, rules)."""
     counts = torch.zeros(len(PROTOCOLS), 1, class_cuts.shape[1] + 1, 2, dtype=torch.int64, device=class_cuts.device)
     both = classes.valid & depth.valid
-    joint = Verdicts(classes.uncertainty, both, (classes.wrong | depth.wrong) & both)
+    joint = PixelErrors(classes.uncertainty, both, (classes.wrong | depth.wrong) & both)
     for index, each in enumerate(map(joint.under, PROTOCOLS)):
         rules = list(zip(class_cuts[index], depth_cuts[index], strict=True))
-        for first, second, valid, wrong in pieces(classes.uncertainty, depth.uncertainty, each.valid, each.wrong):
+        for first, second, valid, wrong in pixel_chunks(classes.uncertainty, depth.uncertainty, each.valid, each.wrong):
             certain = [holds(first, operator.le, one) & holds(second, operator.le, two) & valid for one, two in rules]
             found = [count_true(mask) for units in (*certain, valid) for mask in (units, units & wrong)]
             counts[index, 0] += torch.stack(found).view(-1, 2)
@@ -45,7 +45,7 @@ def count_jointly(classes: Verdicts, class_cuts: Tensor, depth: Verdicts, depth_
 
 
 def _count(
-    verdicts: Verdicts, ascending: Tensor, inaccurate: list[Tensor], scoring: Scoring, task: str
+    verdicts: PixelErrors, ascending: Tensor, inaccurate: list[Tensor], scoring: Scoring, task: str
 ) -> tuple[Tensor, Tensor]:
     """`ascending` has the sorted uncertainties that count, and `inaccurate` those of each kind of inaccurate pixel."""
     cuts = _cuts(ascending if len(ascending) else ascending.new_zeros(1), scoring, task)
@@ -63,7 +63,7 @@ def _certain(cuts: Tensor, ascending: Tensor, inaccurate: list[Tensor]) -> Tenso
 
 def _cuts(ascending: Tensor, scoring: Scoring, task: str) -> Tensor:
     middle = ((len(ascending) - 1) // 2, len(ascending) // 2)
-    total = torch.stack([piece.sum(dtype=torch.float64) for (piece,) in pieces(ascending)]).sum()
+    total = torch.stack([piece.sum(dtype=torch.float64) for (piece,) in pixel_chunks(ascending)]).sum()
     mean = (total / len(ascending)).clamp(ascending[0].double(), ascending[-1].double())
     median = (ascending[middle[0]].double() + ascending[middle[1]].double()) / 2
     mad = (_deviation(ascending, median, middle[0]) + _deviation(ascending, median, middle[1])) / 2

@@ -13,7 +13,7 @@ _ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class PixelErrors:
     """
     Attributes:
         uncertainty: float32 (H, W), higher where less certain.
@@ -26,7 +26,7 @@ class Verdicts:
     wrong: Tensor
 
     @classmethod
-    def empty(cls, like: Tensor) -> "Verdicts":
+    def empty(cls, like: Tensor) -> "PixelErrors":
         """To be filled in, with the shape and the device of a map."""
         return cls(*(like.new_empty(like.shape, dtype=dtype) for dtype in (torch.float32, torch.bool, torch.bool)))
 
@@ -40,16 +40,16 @@ class Verdicts:
         """The same tensors, sorted in place."""
         return sort_(self.counted[0]), sort_(self.counted[1])
 
-    def __getitem__(self, window: tuple[slice, slice]) -> "Verdicts":
-        return Verdicts(self.uncertainty[window], self.valid[window], self.wrong[window])
+    def __getitem__(self, window: tuple[slice, slice]) -> "PixelErrors":
+        return PixelErrors(self.uncertainty[window], self.valid[window], self.wrong[window])
 
-    def under(self, protocol: str) -> "Verdicts":
+    def under(self, protocol: str) -> "PixelErrors":
         """The paper's protocol counts every pixel, and one without truth as inaccurate."""
         if protocol == "masked":
             return self
-        return Verdicts(self.uncertainty, torch.ones_like(self.valid), self.wrong | ~self.valid)
+        return PixelErrors(self.uncertainty, torch.ones_like(self.valid), self.wrong | ~self.valid)
 
-    def levelled(self, scale: float, share: float = math.inf) -> "Verdicts":
+    def levelled(self, scale: float, share: float = math.inf) -> "PixelErrors":
         """Makes a map constant if only rounding keeps it from being so; else that noise would rank its pixels.
 
         `scale` is the size of the numbers that the uncertainty was computed from, where it can be far smaller.

@@ -12,7 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from segdepth.core.digests import json_digest, tensors_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.essence import essence
+from segdepth.core.essence import fingerprint
 from segdepth.core.files import read_json
 from segdepth.core.settings import Record, Settings
 from segdepth.models import hub
@@ -102,7 +102,7 @@ class Encoder(nn.Module):
         own = {key: config[key] for key in shaping if config[key] != defaults.get(key)}
         tensors = [tensor for tensor in self.backbone.state_dict().values() if tensor.is_floating_point()]
         weights = sorted(tensors_digest({"": tensor}) for tensor in tensors)
-        return json_digest([config["model_type"], own, self.layers, essence(self.normalisation), weights], 64)
+        return json_digest([config["model_type"], own, self.layers, fingerprint(self.normalisation), weights], 64)
 
 
 def create_encoder(name: str, pretrained: bool, layers: Sequence[int] = ()) -> Encoder:

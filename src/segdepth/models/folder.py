@@ -14,14 +14,14 @@ from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import read_versioned_json, write_json
 from segdepth.core.limits import MAX_SAMPLES
-from segdepth.core.output import OutputFolder
-from segdepth.core.reference import Reference
+from segdepth.core.output import RunDir
+from segdepth.core.reference import MahalanobisDetector
 from segdepth.core.settings import Record, Settings, parse
 from segdepth.models import hub
 from segdepth.models.bundle import bundled_models
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 from segdepth.models.members import read_members, write_tensors
-from segdepth.models.model import Frames, Model
+from segdepth.models.model import Model, SeenFrames
 from segdepth.models.segformer import read_segformer
 
 FORMAT = 1
@@ -37,14 +37,14 @@ class StoredModel(Settings):
     method: str
     members: int = Field(ge=1)
     samples: int = Field(ge=1, le=MAX_SAMPLES)
-    intake: Intake
+    intake: Preprocess
     calibration: Calibration | None
     dataset: str
     classes: tuple[str, ...]
     colours: tuple[tuple[Byte, Byte, Byte], ...]
     depth_range: tuple[float, float | None] | None
     recipe: Record
-    frames: Frames
+    frames: SeenFrames
 
     @model_validator(mode="after")
     def _parts_fit(self) -> "StoredModel":
@@ -79,7 +79,7 @@ def open_model(name: str | Path) -> Model:
     )
 
 
-def finish_model(folder: OutputFolder, model: Model, recipe: Mapping[str, Any]) -> None:
+def finish_model(folder: RunDir, model: Model, recipe: Mapping[str, Any]) -> None:
     """Writes model.json, which makes a model of a folder whose members have been written."""
     domain, depths = model.domain, model.domain.depth_range
     stored = StoredModel(
@@ -117,7 +117,7 @@ def _read_model(path: Path) -> Model:
     )
 
 
-def _read_reference(file: Path, calibration: Calibration | None, channels: int) -> Reference | None:
+def _read_reference(file: Path, calibration: Calibration | None, channels: int) -> MahalanobisDetector | None:
     if calibration is None or calibration.familiarity is None:
         return None
     tensors = hub.read_weights(file)
@@ -125,4 +125,4 @@ def _read_reference(file: Path, calibration: Calibration | None, channels: int) 
     fits = shapes == {"mean": (channels,), "whitening": (channels, channels)}
     if not fits or tensors_digest(tensors) != calibration.familiarity.sha256:
         raise SegdepthError(f"{file} does not belong to the {MODEL_FILE} beside it. Restore the folder.")
-    return Reference(**tensors)
+    return MahalanobisDetector(**tensors)

@@ -16,7 +16,7 @@ MIN_SIDE = 32  # the coarsest stage of a pyramid has one cell for this many pixe
 Side = Annotated[int, Field(ge=MIN_SIDE, le=8192)]
 
 
-class Intake(Settings):
+class Preprocess(Settings):
     """
     Attributes:
         mode: `whole` keeps the image's size. `resize` scales it to the area of `size` and keeps its shape.
@@ -32,7 +32,7 @@ class Intake(Settings):
     resample: int = Field(Image.Resampling.BILINEAR.value, ge=0, le=5)
 
     @model_validator(mode="after")
-    def _has_a_size(self) -> "Intake":
+    def _has_a_size(self) -> "Preprocess":
         if self.size is None and self.mode != "whole":
             raise ValueError(f"the mode {self.mode!r} needs a size = [height, width]")
         return self

@@ -13,7 +13,7 @@ from torch import Tensor
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import atomic, read_json, write_json, write_text
-from segdepth.core.output import OutputFolder
+from segdepth.core.output import RunDir
 from segdepth.core.settings import Settings, parse
 from segdepth.models import hub
 from segdepth.models.building import building_for
@@ -38,11 +38,11 @@ class StoredMember(Settings):
     architecture: Architecture
 
 
-def has_member(folder: OutputFolder, index: int) -> bool:
+def has_member(folder: RunDir, index: int) -> bool:
     return folder.has(f"member-{index}.json")
 
 
-def write_member(folder: OutputFolder, index: int, network: Network) -> None:
+def write_member(folder: RunDir, index: int, network: Network) -> None:
     """The JSON file comes last, so a member that has one is whole."""
     encoder = network.encoder
     stored = StoredEncoder(
@@ -98,7 +98,7 @@ def first_encoder(path: Path) -> str:
     return str(path / weights) if isinstance(weights, str) else weights.name
 
 
-def _write_encoder(folder: OutputFolder, encoder: Encoder) -> str:
+def _write_encoder(folder: RunDir, encoder: Encoder) -> str:
     # As save_pretrained would: under the names of the hub's files, which every later release of transformers reads.
     name = f"encoder-{encoder.digest()[:12]}"
     write_tensors(folder.file(f"{name}/model.safetensors"), encoder.state_on_disk(), {"format": "pt"})

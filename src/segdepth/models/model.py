@@ -8,15 +8,15 @@ from pydantic import Field
 
 from segdepth.core.calibration import Calibration
 from segdepth.core.domain import ANY_DEPTH, Domain
-from segdepth.core.reference import Reference
+from segdepth.core.reference import MahalanobisDetector
 from segdepth.core.settings import Settings
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 from segdepth.models.network import Network
 
 DEFAULT_SAMPLES = 10
 
 
-class Frames(Settings):
+class SeenFrames(Settings):
     """The frames that a model has seen, each as its id and the digest of its pixels.
 
     Attributes:
@@ -29,7 +29,7 @@ class Frames(Settings):
     inherited: tuple[str, ...] = ()
 
 
-def frame_uses(records: Sequence[Frames]) -> dict[str, str]:
+def frame_uses(records: Sequence[SeenFrames]) -> dict[str, str]:
     """For each digest, the weightiest use that any of some models has made of that frame."""
     uses: dict[str, str] = {}
     for frames in records:
@@ -55,11 +55,11 @@ class Model:
     name: str
     members: tuple[Network, ...]
     domain: Domain
-    intake: Intake = field(default_factory=Intake)
+    intake: Preprocess = field(default_factory=Preprocess)
     samples: int = DEFAULT_SAMPLES
-    frames: Frames = field(default_factory=Frames)
+    frames: SeenFrames = field(default_factory=SeenFrames)
     calibration: Calibration | None = None
-    reference: Reference | None = None
+    reference: MahalanobisDetector | None = None
     recipe: Mapping[str, Any] = field(default_factory=dict)
 
     @property

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from segdepth.core.devices import suits_fast_paths
 from segdepth.core.digests import tensors_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.essence import essence
+from segdepth.core.essence import fingerprint
 from segdepth.core.limits import MAX_CLASSES
 from segdepth.core.sample import DepthActivation, Sample
 from segdepth.core.settings import Settings, parse
@@ -122,7 +122,7 @@ class Network(nn.Module):
         self.load_state_dict(tensors, strict=False)
 
     def digest(self) -> str:
-        return tensors_digest(self.own_state(), [self.encoder.digest(), essence(self.architecture)])
+        return tensors_digest(self.own_state(), [self.encoder.digest(), fingerprint(self.architecture)])
 
     def _runner(self, pixels: Tensor, features: Sequence[Tensor]) -> Callable[[nn.Module], Tensor]:
         """From a head to its maps (B, outputs, h, w)."""

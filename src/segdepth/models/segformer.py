@@ -12,7 +12,7 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.settings import parse
 from segdepth.models import hub
 from segdepth.models.encoder import Encoder
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 from segdepth.models.members import restore_network
 from segdepth.models.model import Model
 from segdepth.models.network import Architecture
@@ -56,8 +56,8 @@ def _decoder_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return renamed
 
 
-def _intake(preprocessor: Preprocessor, source: Path) -> Intake:
+def _intake(preprocessor: Preprocessor, source: Path) -> Preprocess:
     if not preprocessor.do_resize:
-        return Intake()
+        return Preprocess()
     size = preprocessor.height_and_width(source)
-    return parse(Intake, {"mode": "stretch", "size": size, "resample": preprocessor.resample}, source)
+    return parse(Preprocess, {"mode": "stretch", "size": size, "resample": preprocessor.resample}, source)

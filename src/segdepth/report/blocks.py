@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from segdepth.report.chart import Chart
-from segdepth.report.exhibits import Exhibit
+from segdepth.report.exhibits import ViewerExample
 from segdepth.report.table import Table
 
 
@@ -52,7 +52,7 @@ class Facts:
 class Viewer:
     """The exhibits of each named result."""
 
-    exhibits: Mapping[str, Sequence[Exhibit]]
+    exhibits: Mapping[str, Sequence[ViewerExample]]
 
 
 @dataclass(frozen=True)

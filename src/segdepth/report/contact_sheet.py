@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from segdepth.core.domain import ANY_DEPTH, Domain
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 from segdepth.report.colouring import DEPTH_COLOURS, Scale, paint_labels, paint_values, scale_for
 from segdepth.report.compose import FAINT, GAP, blank, column, grid, row, text, with_margin
 from segdepth.report.keys import colour_bar, legend, unknown_key
@@ -26,7 +26,7 @@ class _Thumbnail:
     depth: np.ndarray | None
 
 
-def draw_contact_sheet(scenes: Sequence[Scene], domain: Domain) -> Image.Image:
+def draw_contact_sheet(scenes: Sequence[Example], domain: Domain) -> Image.Image:
     """The image, labels and depth of each scene, with one legend and one scale of depths for all."""
     thumbnails = [_shrink(scene, domain) for scene in scenes]
     labels = [small.labels for small in thumbnails if small.labels is not None]
@@ -46,7 +46,7 @@ def draw_contact_sheet(scenes: Sequence[Scene], domain: Domain) -> Image.Image:
     return with_margin(column(parts))
 
 
-def _shrink(scene: Scene, domain: Domain) -> _Thumbnail:
+def _shrink(scene: Example, domain: Domain) -> _Thumbnail:
     size = fit((scene.image.shape[0], scene.image.shape[1]), _CELL)
     labels = None if scene.labels is None else pick(scene.labels, size).numpy()
     depth = None if scene.depth is None else true_depth(scene.depth, domain.depth_range or ANY_DEPTH, size)

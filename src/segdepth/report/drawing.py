@@ -48,7 +48,7 @@ _SETTINGS: dict[Any, Any] = {
 
 
 @dataclass(frozen=True)
-class Part:
+class DrawnPanel:
     """An element of the SVG by its id, and the view box around it."""
 
     id: str
@@ -61,8 +61,8 @@ class Drawing:
 
     pdf: bytes
     svg: str
-    panels: list[Part]
-    legend: dict[str, Part]
+    panels: list[DrawnPanel]
+    legend: dict[str, DrawnPanel]
 
 
 def draw_chart(chart: Chart, styles: Mapping[str, Style], prefix: str) -> Drawing:
@@ -78,7 +78,9 @@ def draw_chart(chart: Chart, styles: Mapping[str, Style], prefix: str) -> Drawin
     return Drawing(pdf.getvalue(), _definitions(svg.getvalue(), prefix), panels, legend)
 
 
-def _figure(chart: Chart, styles: Mapping[str, Style], prefix: str) -> tuple[Figure, list[Part], dict[str, Part]]:
+def _figure(
+    chart: Chart, styles: Mapping[str, Style], prefix: str
+) -> tuple[Figure, list[DrawnPanel], dict[str, DrawnPanel]]:
     entries = {
         series.label: line_settings(style_of(series, styles), panel.kind)
         for panel in chart.panels
@@ -90,14 +92,14 @@ def _figure(chart: Chart, styles: Mapping[str, Style], prefix: str) -> tuple[Fig
     panels, legend = [], {}
     for index, panel in enumerate(chart.panels):
         left, top, height = index % across * _WIDTH, index // across * pitch + _TITLE, _height(panel)
-        panels.append(Part(f"{prefix}-panel-{index}", f"{left} {top} {_WIDTH} {height}"))
+        panels.append(DrawnPanel(f"{prefix}-panel-{index}", f"{left} {top} {_WIDTH} {height}"))
         inset = _LEFT_OF_BARS if panel.kind == "bars" else _LEFT
         corners = [_at(figure, left + inset, top + height - _BELOW), _at(figure, left + _WIDTH - _RIGHT, top + _ABOVE)]
         draw_panel(figure.add_axes(Bbox(corners).bounds, gid=panels[-1].id), panel, styles)
         figure.text(*_at(figure, left + 8, top - 4), shortened(panel.title, 42), weight="bold")
     for index, (label, settings) in enumerate(entries.items()):
         left, top = index % across * _WIDTH + 8, legend_top + index // across * _ENTRY
-        legend[label] = Part(f"{prefix}-swatch-{index}", f"{left} {top} {_SWATCH} {_ENTRY}")
+        legend[label] = DrawnPanel(f"{prefix}-swatch-{index}", f"{left} {top} {_SWATCH} {_ENTRY}")
         x, y = zip(*(_at(figure, left + step, top + _ENTRY / 2) for step in (2, _SWATCH / 2, _SWATCH - 2)), strict=True)
         figure.add_artist(Line2D(x, y, markevery=[1], gid=legend[label].id, **settings))
         figure.text(*_at(figure, left + _SWATCH + 4, top + _ENTRY / 2), shortened(label, 42), va="center")

@@ -13,7 +13,7 @@ from segdepth.core.arrays import read_versioned, write_arrays
 from segdepth.core.errors import SegdepthError
 
 FORMAT = 1
-EXHIBITS_FILE = "exhibits.npz"
+EXAMPLES_FILE = "exhibits.npz"
 STEPS = 100
 
 
@@ -58,7 +58,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class ViewerExample:
     """
     Attributes:
         reason: Why it was chosen, such as "worst depth".
@@ -79,7 +79,7 @@ def pack(indices: np.ndarray) -> bytes:
     return zlib.compress(np.diff(planes, prepend=np.uint8(0)).tobytes())
 
 
-def write_exhibits(path: Path, exhibits: Sequence[Exhibit]) -> None:
+def write_examples(path: Path, exhibits: Sequence[ViewerExample]) -> None:
     arrays = {"format": np.array(FORMAT)}
 
     def store(content: bytes) -> str:
@@ -90,7 +90,7 @@ def write_exhibits(path: Path, exhibits: Sequence[Exhibit]) -> None:
     write_arrays(path, arrays | {"layout": np.frombuffer(layout, np.uint8)})
 
 
-def read_exhibits(path: Path) -> list[Exhibit]:
+def read_examples(path: Path) -> list[ViewerExample]:
     arrays = read_versioned(path, FORMAT)
 
     def view(entry: dict[str, Any]) -> View:
@@ -99,13 +99,13 @@ def read_exhibits(path: Path) -> list[Exhibit]:
 
     try:
         return [
-            Exhibit(**each | {"photo": arrays[each["photo"]].tobytes(), "views": list(map(view, each["views"]))})
+            ViewerExample(**each | {"photo": arrays[each["photo"]].tobytes(), "views": list(map(view, each["views"]))})
             for each in json.loads(arrays["layout"].tobytes())
         ]
     except (KeyError, TypeError, ValueError) as error:
         raise SegdepthError(f"{path} is damaged ({error!r}). Delete it, and run the command that wrote it.") from error
 
 
-def stored_exhibits(folder: Path) -> list[Exhibit]:
+def stored_examples(folder: Path) -> list[ViewerExample]:
     """Those of a result's folder, if it has any."""
-    return read_exhibits(folder / EXHIBITS_FILE) if (folder / EXHIBITS_FILE).is_file() else []
+    return read_examples(folder / EXAMPLES_FILE) if (folder / EXAMPLES_FILE).is_file() else []

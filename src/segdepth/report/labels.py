@@ -33,7 +33,7 @@ THRESHOLD_LABELS = {
     "p_certain": "share certain",
 }
 # Each score of a calibrated model: its label, and the relation to the key that holds its promise.
-PROMISES = {
+COVERAGE_LABELS = {
     "coverage_per_image": ("coverage, mean over images", "≥", "level"),
     "coverage": ("coverage, pooled", "", ""),
     "set_size": ("classes in a set", "", ""),

@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from segdepth.core.files import atomic, write_text
-from segdepth.core.output import OutputFolder
+from segdepth.core.output import RunDir
 from segdepth.core.progress import track
 from segdepth.report.blocks import Page, Viewer
 from segdepth.report.chart import Chart
@@ -25,7 +25,7 @@ FORMAT = 1
 REPORT_FILE = "report.html"
 
 
-def write_report(page: Page, out: OutputFolder) -> Path:
+def write_report(page: Page, out: RunDir) -> Path:
     """Writes report.html, tables/ and figures/, and removes what only an earlier report had. Returns its path."""
     tables = _named([block for block in page.blocks() if isinstance(block, Table)])
     charts = _named([block for block in page.blocks() if isinstance(block, Chart)])
@@ -65,7 +65,7 @@ def _named(blocks: Sequence[Any]) -> dict[str, Any]:
     return named
 
 
-def _remove_others(out: OutputFolder, folder: str, names: set[str]) -> None:
+def _remove_others(out: RunDir, folder: str, names: set[str]) -> None:
     for path in (out.path / folder).glob("*"):
         if path.stem not in names and out.has(f"{folder}/{path.name}"):
             path.unlink()

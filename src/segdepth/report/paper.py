@@ -14,7 +14,7 @@ MODELS = {"segmentation": "SegFormer", "depth": "DepthFormer", "joint": "SegDept
 
 
 @dataclass(frozen=True)
-class Quote:
+class PaperResult:
     """
     Attributes:
         source: Such as "Table 2".
@@ -29,7 +29,7 @@ class Quote:
     values: dict[str, float]
 
 
-def quotes(dataset: str, split: str, topic: Topic) -> list[Quote]:
+def quotes(dataset: str, split: str, topic: Topic) -> list[PaperResult]:
     """In the paper's order. "methods" are Tables 1, 2, 5 and 6, "thresholds" 3 and 4, the others Figures 2 and 3."""
     return [
         quote
@@ -39,11 +39,13 @@ def quotes(dataset: str, split: str, topic: Topic) -> list[Quote]:
     ]
 
 
-def _of_split(source: dict[str, Any], wanted: str) -> Iterator[Quote]:
+def _of_split(source: dict[str, Any], wanted: str) -> Iterator[PaperResult]:
     for split, model, method, *numbers in source["rows"]:
         if split == wanted:
             values = zip(source["columns"], numbers, strict=True)
-            yield Quote(source["name"], model, method, {key: value for key, value in values if not math.isnan(value)})
+            yield PaperResult(
+                source["name"], model, method, {key: value for key, value in values if not math.isnan(value)}
+            )
 
 
 @cache

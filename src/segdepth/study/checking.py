@@ -6,7 +6,7 @@ from dataclasses import replace
 from segdepth.core.domain import check_classes
 from segdepth.study.study import Study
 from segdepth.training.holdout import divide
-from segdepth.training.start import Start
+from segdepth.training.start import ModelFactory
 
 log = logging.getLogger(__name__)
 
@@ -32,4 +32,4 @@ def check_data(study: Study) -> None:
 
 def check_weights(study: Study) -> None:
     """Fetches those that the models start from, and proves that they load. A compute node may be offline."""
-    Start(study.recipe, study.sources.train.split.domain)
+    ModelFactory(study.recipe, study.sources.train.split.domain)

@@ -11,7 +11,7 @@ from segdepth.core.devices import choose_device
 from segdepth.core.errors import SegdepthError
 from segdepth.report.blocks import Finding
 from segdepth.study.checking import check_data, check_weights
-from segdepth.study.cluster.gpus import choose_seats, run_on_gpus
+from segdepth.study.cluster.gpus import choose_slots, run_on_gpus
 from segdepth.study.cluster.sbatch import check_submitting
 from segdepth.study.cluster.slurm import submit
 from segdepth.study.damage import clear_damaged, find_damaged
@@ -20,10 +20,10 @@ from segdepth.study.jobs import Job
 from segdepth.study.listing import list_jobs
 from segdepth.study.opening import (
     check_folder,
-    claim_study,
     discard,
     generate_data,
     has_generated_data,
+    open_study_dir,
     remove_pictures,
     select,
     with_needs,
@@ -70,20 +70,20 @@ def preview(study: Study, choice: Choice) -> tuple[dict[str, Status], Forecast]:
         return statuses, forecast(study, [job for job in jobs if statuses[job.name].state != "done"])
 
 
-def conduct(
+def run_study(
     study: Study, choice: Choice, *, gpus: str | None = None, slurm: bool = False
 ) -> tuple[dict[str, Status], list[Finding]]:
     """Runs or submits what is missing, and writes the report. Returns each job's state and the report's verdicts."""
     _check_means(study, gpus, slurm)
     if study.generates_data:
-        with claim_study(study, choice.overwrite):
+        with open_study_dir(study, choice.overwrite):
             generate_data(study)
     check_data(study)
     named, jobs = choice.jobs(study)
     if choice.overwrite or not all(map(Records(study).is_done, jobs)):
         check_weights(study)
     with ExitStack() as stack:
-        with claim_study(study, choice.overwrite):
+        with open_study_dir(study, choice.overwrite):
             stack.enter_context(present(study.out, _wishes(study, jobs, slurm)))
             discard(study, named if choice.overwrite else ())
             if not choice.images:
@@ -120,7 +120,7 @@ def _check_means(study: Study, gpus: str | None, slurm: bool) -> None:
     if slurm:  # a login node need not have the device
         check_submitting(study)
     elif gpus is not None:
-        choose_seats(study, gpus)
+        choose_slots(study, gpus)
     else:
         choose_device(study.device)
 

@@ -14,7 +14,7 @@ from segdepth.metrics.results import read_result
 from segdepth.models import folder as model_folder
 from segdepth.models.hub import CONFIG
 from segdepth.models.members import StoredMember
-from segdepth.report.exhibits import read_exhibits
+from segdepth.report.exhibits import read_examples
 from segdepth.study.jobs import TIME_FORMAT, Distill, Job, Pictures, Score, Time, Train
 from segdepth.study.lease import hold
 from segdepth.study.records import Records, is_damage
@@ -60,7 +60,7 @@ def _read(job: Job, folder: Path) -> None:
         for size in job.sizes:
             read_result(folder / job.part(size))
     elif isinstance(job, Pictures):
-        read_exhibits(folder / job.result)
+        read_examples(folder / job.result)
     elif isinstance(job, Time):
         read_versioned_json(folder / job.result, TIME_FORMAT)
 

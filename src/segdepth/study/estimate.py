@@ -12,7 +12,7 @@ from segdepth.study.jobs import Distill, Job, Pictures, Score, Time, Train
 from segdepth.study.listing import recipe_of
 from segdepth.study.matrix import Entry
 from segdepth.study.methods import SINGLE
-from segdepth.study.pace import Pace, measure_pace
+from segdepth.study.pace import Timings, measure_timings
 from segdepth.study.plan import Kind
 from segdepth.study.study import Study
 from segdepth.training.batches import steps_per_epoch
@@ -47,11 +47,11 @@ def forecast(study: Study, jobs: Sequence[Job]) -> Forecast:
     with tempfile.TemporaryDirectory() as scratch, task("Measuring a few steps", len(study.matrix.kinds)) as advance:
 
         @cache
-        def pace(kind: Kind) -> Pace:
+        def pace(kind: Kind) -> Timings:
             single = next(
                 entry for entry in study.matrix.entries(0) if (entry.kind, entry.method.name) == (kind, SINGLE)
             )
-            measured = measure_pace(study, recipe_of(study, single), Path(scratch) / kind)
+            measured = measure_timings(study, recipe_of(study, single), Path(scratch) / kind)
             advance()
             return measured
 
@@ -59,7 +59,7 @@ def forecast(study: Study, jobs: Sequence[Job]) -> Forecast:
         return Forecast(costs, _features(study, jobs, pace(jobs[0].entry.kind)) if jobs else Cost())
 
 
-def _cost(study: Study, job: Job, pace: Pace) -> Cost:
+def _cost(study: Study, job: Job, pace: Timings) -> Cost:
     if isinstance(job, Train):
         return _training(study, job, pace)
     if isinstance(job, Distill):
@@ -75,27 +75,27 @@ def _cost(study: Study, job: Job, pace: Pace) -> Cost:
     return Cost(seconds * rounds_for(seconds / 2))
 
 
-def _training(study: Study, job: Train | Distill, pace: Pace) -> Cost:
+def _training(study: Study, job: Train | Distill, pace: Timings) -> Cost:
     recipe, frames = job.recipe, study.sources.train.split
     steps = recipe.epochs * steps_per_epoch(len(divide(frames, recipe.holdout).train), recipe.batch_size)
     seconds = len(frames) * pace.read * (1 + recipe.augment.views) + steps * pace.step
     return Cost(seconds, pace.model + (recipe.heads - 1) * pace.head)
 
 
-def _teaching(study: Study, job: Distill, pace: Pace) -> Cost:
+def _teaching(study: Study, job: Distill, pace: Timings) -> Cost:
     """The teacher answers once for each cached view, or else for every crop."""
     images = (job.recipe.augment.views or job.recipe.epochs) * len(study.sources.train.split)
     return Cost(images * _predicting(job.entry, len(job.needs), pace, cached=True))
 
 
-def _predicting(entry: Entry, members: int, pace: Pace, cached: bool = False) -> float:
+def _predicting(entry: Entry, members: int, pace: Timings, cached: bool = False) -> float:
     """The seconds for one image. A frozen encoder runs once for all samples, and any encoder once for all heads."""
     passes = members * (entry.method.samples or 1)
     encodings = (0 if cached else 1) if pace.features else passes
     return encodings * pace.encode + passes * entry.method.heads * pace.sample
 
 
-def _features(study: Study, jobs: Sequence[Job], pace: Pace) -> Cost:
+def _features(study: Study, jobs: Sequence[Job], pace: Timings) -> Cost:
     if not pace.features:
         return Cost()
     trains = any(isinstance(job, Train) for job in jobs)

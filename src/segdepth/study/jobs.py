@@ -8,22 +8,22 @@ from typing import Any, ClassVar, Protocol
 import torch
 
 from segdepth.core.changes import as_changes
-from segdepth.core.essence import essence
+from segdepth.core.essence import fingerprint
 from segdepth.core.files import write_json
 from segdepth.core.fusion import fuse_growing
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.core.prediction import Prediction
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 from segdepth.evaluation.environment import describe_environment
-from segdepth.evaluation.exhibiting import make_exhibits
-from segdepth.evaluation.loop import score_together
+from segdepth.evaluation.exhibiting import make_examples
+from segdepth.evaluation.loop import score_ensembles
 from segdepth.evaluation.timing import time_in_turns
 from segdepth.inference.cache import FeatureCache
 from segdepth.inference.predictor import Predictor, describe, draw_samples, load, models_of, predict_batch
 from segdepth.metrics.results import SCORES_FILE, read_result
 from segdepth.models.folder import MODEL_FILE
 from segdepth.models.model import frame_uses
-from segdepth.report.exhibits import EXHIBITS_FILE, write_exhibits
+from segdepth.report.exhibits import EXAMPLES_FILE, write_examples
 from segdepth.study.matrix import CLEAR, Condition, Entry
 from segdepth.study.methods import Method
 from segdepth.study.study import Study
@@ -55,7 +55,7 @@ class Job(Protocol):
     @property
     def needs(self) -> tuple["Job", ...]: ...
 
-    def essence(self, study: Study) -> dict[str, Any]:
+    def fingerprint(self, study: Study) -> dict[str, Any]:
         """As JSON, all that shapes the result besides `needs`. It follows the rule in `core.essence`."""
 
     def run(self, study: Study, out: Path) -> None:
@@ -70,8 +70,8 @@ class Train:
     needs: tuple[Job, ...] = ()
     result: ClassVar[str] = MODEL_FILE
 
-    def essence(self, study: Study) -> dict[str, Any]:
-        return {"recipe": self.recipe.essence(), **study.sources.train.identity}
+    def fingerprint(self, study: Study) -> dict[str, Any]:
+        return {"recipe": self.recipe.fingerprint(), **study.sources.train.identity}
 
     def run(self, study: Study, out: Path) -> None:
         train(self.recipe, study.sources.train.split, out, device=study.device)
@@ -87,8 +87,8 @@ class Distill:
     needs: tuple[Job, ...]
     result: ClassVar[str] = MODEL_FILE
 
-    def essence(self, study: Study) -> dict[str, Any]:
-        return Train(self.name, self.entry, self.recipe).essence(study) | {"changes": study.plan.student}
+    def fingerprint(self, study: Study) -> dict[str, Any]:
+        return Train(self.name, self.entry, self.recipe).fingerprint(study) | {"changes": study.plan.student}
 
     def run(self, study: Study, out: Path) -> None:
         teachers, changes = [study.out / job.name for job in self.needs], list(as_changes(study.plan.student))
@@ -113,9 +113,9 @@ class Score:
         """Where the result for that many members lies in the job's folder."""
         return "" if size == self.entry.method.members else f"members-{size:02}"
 
-    def essence(self, study: Study) -> dict[str, Any]:
+    def fingerprint(self, study: Study) -> dict[str, Any]:
         # A result holds the counts of both protocols.
-        scoring = essence(study.plan.scoring, without=["protocol"])
+        scoring = fingerprint(study.plan.scoring, without=["protocol"])
         sizes = {self.part(size): size for size in self.sizes}
         own = {"scoring": scoring, "sizes": sizes, "samples": self.entry.method.samples}
         return own | study.sources.test(self.condition).identity
@@ -126,7 +126,7 @@ class Score:
         cache = FeatureCache(len(source.split))
 
         @torch.no_grad()
-        def predict(scene: Scene) -> Iterator[Prediction]:
+        def predict(scene: Example) -> Iterator[Prediction]:
             images = source.image(scene)[None]
             if len(self.sizes) == 1:
                 yield predict_batch(predictor, images, cache)[0]
@@ -135,15 +135,15 @@ class Score:
                 yield from (each[0] for each in fuse_growing(samples, (images.shape[1], images.shape[2]), self.sizes))
 
         described = {size: describe(Predictor(*models_of(predictor)[:size])) for size in self.sizes}
-        settings = self.essence(study) | {"model": described[self.sizes[-1]]["digest"]}
-        with claim(out, "study", settings) as folder:
+        settings = self.fingerprint(study) | {"model": described[self.sizes[-1]]["digest"]}
+        with open_run_dir(out, "study", settings) as folder:
             about = {"shift": source.identity["shift"], "height": study.plan.data.height or None}
             extras = {
                 folder.inside(self.part(size)) if self.part(size) else folder: about | {"model": model}
                 for size, model in described.items()
             }
             uses = frame_uses([model.frames for model in models_of(predictor)])
-            score_together(source.split, predict, study.plan.scoring, extras, uses)
+            score_ensembles(source.split, predict, study.plan.scoring, extras, uses)
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Pictures:
     """The typical and the worst frames of a result, for the report's viewer."""
 
     score: Score
-    result: ClassVar[str] = EXHIBITS_FILE
+    result: ClassVar[str] = EXAMPLES_FILE
 
     @property
     def name(self) -> str:
@@ -165,16 +165,16 @@ class Pictures:
     def needs(self) -> tuple[Job, ...]:
         return *self.score.needs, self.score
 
-    def essence(self, study: Study) -> dict[str, Any]:
+    def fingerprint(self, study: Study) -> dict[str, Any]:
         return {}
 
     def run(self, study: Study, out: Path) -> None:
         source, method = study.sources.test(self.score.condition), self.entry.method
         predictor = _predictor(study, self.score.needs[: method.members], method)
         result = read_result(study.out / self.score.name)
-        with claim(out, "study", {}) as folder:
-            exhibits = make_exhibits(source.split, lambda scene: predictor(source.image(scene)), result, source.shift)
-            write_exhibits(folder.file(EXHIBITS_FILE), exhibits)
+        with open_run_dir(out, "study", {}) as folder:
+            exhibits = make_examples(source.split, lambda scene: predictor(source.image(scene)), result, source.shift)
+            write_examples(folder.file(EXAMPLES_FILE), exhibits)
 
 
 @dataclass(frozen=True)
@@ -194,14 +194,14 @@ class Time:
     def needs(self) -> tuple[Job, ...]:
         return *self.models, self.baseline
 
-    def essence(self, study: Study) -> dict[str, Any]:
+    def fingerprint(self, study: Study) -> dict[str, Any]:
         return {"samples": self.entry.method.samples} | study.sources.test(CLEAR).identity
 
     def run(self, study: Study, out: Path) -> None:
         predictors = [load(study.out / self.baseline.name, device=study.device)]
         if self.models != (self.baseline,) or self.entry.method.sampler:
             predictors.append(_predictor(study, self.models, self.entry.method))
-        with claim(out, "study", {}) as folder:
+        with open_run_dir(out, "study", {}) as folder:
             time = time_in_turns(predictors, study.sources.test(CLEAR).split)[-1]
             write_json(folder.file(TIME_FILE), {"format": TIME_FORMAT, **time, "environment": describe_environment()})
 

@@ -27,7 +27,7 @@ if sys.platform != "win32":
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+LEASE_FORMAT = 1
 BEAT_SECONDS = 3.0
 SILENCE_SECONDS = 60.0
 LOST = 75  # the exit status of a process whose lease was taken
@@ -64,7 +64,7 @@ class Lease:
         self._close()
         self._term, self._file = term, file
         _open.add(self)
-        holder = {"format": FORMAT, "host": _host(), "pid": os.getpid(), "locked": _lock(file, exclusive=True)}
+        holder = {"format": LEASE_FORMAT, "host": _host(), "pid": os.getpid(), "locked": _lock(file, exclusive=True)}
         with writing(self._folder / str(term)):
             os.write(file, json.dumps(holder).encode())
             os.fsync(file)
@@ -173,7 +173,7 @@ def _is_locked_here(content: bytes, term: Path) -> bool:
         holder = dict(json.loads(content))
     except (ValueError, TypeError):  # it is being written, or never was
         return False
-    check_format(holder.get("format"), FORMAT, term)
+    check_format(holder.get("format"), LEASE_FORMAT, term)
     return holder.get("host") == _host() and holder.get("locked") is True
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import PARTIAL_PREFIX, read_json
-from segdepth.core.output import OutputFolder, check_claim, claim, require_apart
+from segdepth.core.output import RunDir, check_run_dir, open_run_dir, require_apart
 from segdepth.data.streets import write_streets
-from segdepth.report.exhibits import EXHIBITS_FILE
+from segdepth.report.exhibits import EXAMPLES_FILE
 from segdepth.report.page import REPORT_FILE
 from segdepth.study.jobs import Job
 from segdepth.study.lease import hold, is_held
@@ -37,16 +37,16 @@ def open_study(plan_name: str, data: Path | None, out: Path, changes: Sequence[s
 
 
 @contextmanager
-def claim_study(study: Study, overwrite: bool = False) -> Iterator[OutputFolder]:
+def open_study_dir(study: Study, overwrite: bool = False) -> Iterator[RunDir]:
     """Any plan may go on in the folder of another, since each job knows what its own work was for."""
-    with claim(study.out, "study", {}, overwrite=overwrite, patience=_PATIENCE) as folder:
+    with open_run_dir(study.out, "study", {}, overwrite=overwrite, patience=_PATIENCE) as folder:
         folder.file(REPORT_FILE)  # a user's own file of that name is refused now, and not after all the work
         yield folder
 
 
 def check_folder(study: Study, overwrite: bool) -> None:
-    """Refuses the folders that `claim_study` would, and writes nothing."""
-    check_claim(study.out, "study", {}, overwrite=overwrite)
+    """Refuses the folders that `open_study_dir` would, and writes nothing."""
+    check_run_dir(study.out, "study", {}, overwrite=overwrite)
 
 
 def has_generated_data(study: Study) -> bool:
@@ -105,12 +105,12 @@ def discard(study: Study, jobs: Sequence[Job]) -> None:
                 raise SegdepthError(f"{job.name} is running elsewhere, so --overwrite cannot replace it. Wait for it.")
             records.file(job, "json").unlink(missing_ok=True)
             if (study.out / job.name).is_dir():
-                with claim(study.out / job.name, "study", {}, overwrite=True):
+                with open_run_dir(study.out / job.name, "study", {}, overwrite=True):
                     pass
 
 
 def remove_pictures(study: Study) -> None:
     """Also those that were made for earlier plans."""
     for folder in (study.out, study.out / SUPERSEDED):
-        for file in list(folder.glob(f"pictures/*/*/{EXHIBITS_FILE}")):
+        for file in list(folder.glob(f"pictures/*/*/{EXAMPLES_FILE}")):
             file.unlink()

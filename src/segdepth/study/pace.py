@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from segdepth.core.devices import choose_device, synchronise
-from segdepth.core.output import claim
+from segdepth.core.output import open_run_dir
 from segdepth.core.progress import Advance, watching
 from segdepth.core.settings import parse
-from segdepth.evaluation.loop import score_together
+from segdepth.evaluation.loop import score_ensembles
 from segdepth.inference.inputs import Inputs
 from segdepth.inference.predictor import Predictor, load, models_of
 from segdepth.study.matrix import CLEAR
@@ -28,7 +28,7 @@ _CPU_BATCH = 4  # a login node may lack the memory for more, and on a CPU the ti
 
 
 @dataclass(frozen=True)
-class Pace:
+class Timings:
     """Seconds, and bytes on disk.
 
     Attributes:
@@ -53,7 +53,7 @@ class Pace:
     row: int
 
 
-def measure_pace(study: Study, recipe: Recipe, scratch: Path) -> Pace:
+def measure_timings(study: Study, recipe: Recipe, scratch: Path) -> Timings:
     """Trains `recipe`, a single model, into the empty folder `scratch`, and scores it there."""
     on_cpu = choose_device(study.device).type == "cpu"
     batch = recipe.batch_size // recipe.devices
@@ -68,10 +68,10 @@ def measure_pace(study: Study, recipe: Recipe, scratch: Path) -> Pace:
         predictor = load(scratch / "model", device=study.device)
         encode, predict, values = _predicting(predictor, test[0].image)
         predictions = {scene.id: predictor(scene.image) for scene in test}
-        with claim(scratch / "scores", "study", {}) as folder:
-            score_together(test, lambda scene: [predictions[scene.id]], study.plan.scoring, {folder: {}})
+        with open_run_dir(scratch / "scores", "study", {}) as folder:
+            score_ensembles(test, lambda scene: [predictions[scene.id]], study.plan.scoring, {folder: {}})
     network = models_of(predictor)[0].members[0]
-    return Pace(
+    return Timings(
         read=statistics.mean(laps["Reading the frames"]),
         step=statistics.median(laps["Training"][1:]) * batch / tried,
         encode=encode,

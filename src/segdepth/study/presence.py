@@ -14,7 +14,7 @@ from segdepth.core.files import read_versioned_json, write_json
 from segdepth.study.lease import hold, is_held
 from segdepth.study.records import JOBS, is_damage
 
-FORMAT = 1
+RUN_FORMAT = 1
 _COMMANDS = "commands"
 _WISHES = "wishes.json"
 _REMEDY = "Wait for it, or choose another --out."
@@ -30,7 +30,7 @@ def present(out: Path, wishes: Mapping[str, str]) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, own, ignore_errors=True)
         stack.enter_context(hold(own))
-        write_json(own / _WISHES, {"format": FORMAT, "wishes": wishes})
+        write_json(own / _WISHES, {"format": RUN_FORMAT, "wishes": wishes})
         for theirs in _wishes_of_others(out, own):
             if names := [name for name, wish in wishes.items() if theirs.get(name, wish) != wish]:
                 raise SegdepthError(f"Another segdepth is running {out} with other settings for {names[0]}. {_REMEDY}")
@@ -55,7 +55,7 @@ def _wishes(folder: Path) -> dict[str, str]:
             shutil.rmtree(folder, ignore_errors=True)
             return {}
     try:
-        return read_versioned_json(folder / _WISHES, FORMAT)["wishes"]
+        return read_versioned_json(folder / _WISHES, RUN_FORMAT)["wishes"]
     except SegdepthError as error:
         if not is_damage(error):
             raise

@@ -8,7 +8,7 @@ from segdepth.core.digests import json_digest
 from segdepth.core.errors import NewerFormatError, SegdepthError
 from segdepth.core.files import read_versioned_json, write_json
 from segdepth.core.settings import Settings, parse
-from segdepth.study.cluster.tickets import Tickets
+from segdepth.study.cluster.tickets import Submissions
 from segdepth.study.jobs import Job
 from segdepth.study.lease import is_held
 from segdepth.study.study import Study
@@ -72,7 +72,7 @@ class Records:
 
     def __init__(self, study: Study) -> None:
         self.study = study
-        self.tickets = Tickets(study.out / JOBS)
+        self.tickets = Submissions(study.out / JOBS)
 
     def file(self, job: Job, ending: str) -> Path:
         return self.study.out / JOBS / f"{job.name}.{ending}"
@@ -86,11 +86,11 @@ class Records:
     def key(self, job: Job) -> str | None:
         """Changes whenever the job's result would. None until the jobs that it needs have been done."""
         stamps = [self._stamp(need) for need in job.needs]
-        return None if None in stamps else json_digest([job.essence(self.study), stamps])
+        return None if None in stamps else json_digest([job.fingerprint(self.study), stamps])
 
     def wish(self, job: Job) -> str:
         """As `key`, but known before anything has run: it rests on what is asked of the needs, not on their weights."""
-        return json_digest([job.essence(self.study), [self.wish(need) for need in job.needs]])
+        return json_digest([job.fingerprint(self.study), [self.wish(need) for need in job.needs]])
 
     def is_done(self, job: Job) -> bool:
         return self._stamp(job) is not None and (self.study.out / job.name / job.result).is_file()

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 from segdepth.data.check import quick_check
 from segdepth.data.dataset import Dataset, Split
 from segdepth.data.layouts import cityscapes, open_dataset
 from segdepth.data.shifts import Shift, make_shift
-from segdepth.data.shrunk import Shrunk
-from segdepth.evaluation.identity import split_identity
+from segdepth.data.shrunk import DownscaledSplit
+from segdepth.evaluation.identity import split_fingerprint
 from segdepth.evaluation.sections.quoting import QUOTED_SPLITS
 from segdepth.study.matrix import Condition
 from segdepth.study.plan import Data
@@ -25,14 +25,14 @@ class Source:
     split: Split
     shift: Shift | None = None
 
-    def image(self, scene: Scene) -> Tensor:
+    def image(self, scene: Example) -> Tensor:
         """uint8 (H, W, 3): what a model is shown of one of the split's scenes."""
         return (self.shift(scene) if self.shift else scene).image
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         """Changes with the frames, but not when they are moved."""
-        data = split_identity(self.split)
+        data = split_fingerprint(self.split)
         # Some names decide whether the paper's figures stand beside a result. Any other may be just that of a folder.
         data["name"] = data["name"] if data["name"] in QUOTED_SPLITS else ""
         return {"data": data, "shift": self.shift and self.shift.settings}
@@ -62,7 +62,9 @@ class Sources:
             if (wanted := name or dataset.default_split) not in dataset.splits:
                 raise SegdepthError(f"{folder} has no split {wanted!r}. It has: {', '.join(dataset.splits)}. {remedy}")
             quick_check(dataset, wanted)
-            self._splits[folder, name] = Shrunk.of(dataset.split(wanted), height) if height else dataset.split(wanted)
+            self._splits[folder, name] = (
+                DownscaledSplit.of(dataset.split(wanted), height) if height else dataset.split(wanted)
+            )
         return self._splits[folder, name]
 
     def _dataset(self, folder: Path) -> Dataset:

@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from segdepth.core.domain import Domain
-from segdepth.core.scene import Scene, valid_depth
+from segdepth.core.scene import Example, valid_depth
 from segdepth.core.seeding import derive_seed
 from segdepth.data.dataset import Split
 from segdepth.models.intake import round_side
 from segdepth.training.recipe import Recipe
-from segdepth.training.views import View, render
+from segdepth.training.views import View, augment_example
 
 Pick = tuple[int, View]  # a frame's index, and how to look at it
 
 
-class Batch:
+class TrainBatch:
     """uint8 `images` (B, H, W, 3), int16 `labels` (B, H, W) with VOID, and float32 `depth` (B, H, W) with 0.
 
     It is no dataclass, because Fabric would cast a dataclass's depths to half precision.
@@ -43,7 +43,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Views(Dataset[Scene]):
+class TrainDataset(Dataset[Example]):
     """The frames of a split as the recipe crops them, for an encoder that takes multiples of `multiple`."""
 
     split: Split
@@ -51,7 +51,7 @@ class Views(Dataset[Scene]):
     recipe: Recipe
     multiple: int
 
-    def __getitem__(self, pick: Pick) -> Scene:
+    def __getitem__(self, pick: Pick) -> Example:
         scene, recipe = self.split[pick[0]], self.recipe
         if scene.depth is not None:
             valid = valid_depth(scene.depth, self.domain.depth_range) if self.domain.depth_range else None
@@ -81,7 +81,7 @@ class Views(Dataset[Scene]):
         unscaled = number < (2 if augment.flip else 1)
         return frame, replace(view, scale=1 if unscaled else view.scale, flip=bool(augment.flip and number % 2))
 
-    def load(self, batches: Iterable[Sequence[Pick]], device: torch.device) -> Iterator[Batch]:
+    def load(self, batches: Iterable[Sequence[Pick]], device: torch.device) -> Iterator[TrainBatch]:
         loader = DataLoader(
             self,
             batch_sampler=batches,  # type: ignore[arg-type]
@@ -98,17 +98,17 @@ class Views(Dataset[Scene]):
             return self.fixed(frame, seed % augment.views)
         return frame, View.draw(seed, augment.scale, augment.flip)
 
-    def _render(self, scene: Scene, view: View, size: tuple[int, int], crop: tuple[int, int]) -> Scene:
-        return render(scene, view, size, crop, self.recipe.augment.scale_depth)
+    def _render(self, scene: Example, view: View, size: tuple[int, int], crop: tuple[int, int]) -> Example:
+        return augment_example(scene, view, size, crop, self.recipe.augment.scale_depth)
 
     @staticmethod
-    def _collate(scenes: list[Scene]) -> Batch:
-        return Batch(*stacked(scenes, "image", "labels", "depth"))
+    def _collate(scenes: list[Example]) -> TrainBatch:
+        return TrainBatch(*stacked(scenes, "image", "labels", "depth"))
 
 
 def steps_per_epoch(frames: int, batch_size: int) -> int:
     return math.ceil(frames / batch_size)
 
 
-def stacked(scenes: Sequence[Scene], *names: str) -> list[Tensor]:
+def stacked(scenes: Sequence[Example], *names: str) -> list[Tensor]:
     return [torch.stack([getattr(scene, name) for scene in scenes]) for name in names]

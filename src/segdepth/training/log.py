@@ -8,7 +8,7 @@ from pathlib import Path
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import write_text, writing
-from segdepth.core.output import OutputFolder
+from segdepth.core.output import RunDir
 
 FORMAT = 1
 LOG_FILE = "log.csv"
@@ -21,7 +21,7 @@ def require_tensorboard() -> None:
 
 
 @contextmanager
-def open_log(folder: OutputFolder, member: int, done: int, terms: Iterable[str], tensorboard: bool) -> Iterator[Record]:
+def open_log(folder: RunDir, member: int, done: int, terms: Iterable[str], tensorboard: bool) -> Iterator[Record]:
     """Gives `record(step, values)`. Rows that a killed run wrote after its step `done` are dropped first."""
     file = folder.file(LOG_FILE)
     columns = ("member", "step", "epoch", "head", "learning_rate", "loss", *terms, "miou", "rmse", "delta1", "format")

@@ -11,13 +11,13 @@ from lightning_fabric import Fabric
 from torch import Tensor, nn
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import OutputFolder
+from segdepth.core.output import RunDir
 from segdepth.core.progress import task
 from segdepth.core.seeding import derive_seed, seeded
 from segdepth.core.stopping import Stopped, stop_requested
 from segdepth.data.dataset import Split
 from segdepth.models.modes import predicting
-from segdepth.training.batches import Batch, Views
+from segdepth.training.batches import TrainBatch, TrainDataset
 from segdepth.training.checkpoint import DivergedError, State, checkpoint_name
 from segdepth.training.log import Record, open_log
 from segdepth.training.objective import Objective
@@ -30,12 +30,12 @@ _SCORE_FORMS = {"miou": "mIoU {:.3f}", "rmse": "RMSE {:.3f} m", "delta1": "δ1 {
 
 
 @dataclass
-class MemberTraining:
+class Trainer:
     fabric: Fabric
     objective: Objective
-    views: Views
+    views: TrainDataset
     validation: Split
-    folder: OutputFolder
+    folder: RunDir
     member: int
 
     def __post_init__(self) -> None:
@@ -59,7 +59,7 @@ class MemberTraining:
                 "be trained. Raise epochs, or lower batch_size."
             )
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[TrainBatch]:
         """This process's share of each step that is left."""
         rank, processes = self.fabric.global_rank, self.fabric.world_size
         shares = (picks[rank::processes] for picks in self.views.schedule(self.seed, self.state.step))
@@ -95,7 +95,7 @@ class MemberTraining:
             return stop_requested()
         return bool(self._total(torch.tensor(float(stop_requested()), device=self.fabric.device)))
 
-    def _advance(self, batch: Batch, record: Record | None) -> float:
+    def _advance(self, batch: TrainBatch, record: Record | None) -> float:
         state, recipe = self.state, self.recipe
         epoch, head = state.step // self.epoch_steps, state.step % recipe.heads
         rate = learning_rate(recipe.optimizer, state.step, self.steps)
@@ -115,7 +115,7 @@ class MemberTraining:
             record(state.step, values)
         return loss
 
-    def _backward(self, batch: Batch, head: int) -> dict[str, float]:
+    def _backward(self, batch: TrainBatch, head: int) -> dict[str, float]:
         """The gradient of the global batch's mean losses, however that batch is cut up. Returns those that count."""
         fabric, terms, chunks = self.fabric, self.objective.terms, batch.chunks(self.recipe.accumulate)
         divisors = self._total(self.objective.divisors(batch)).clamp(min=1e-6)
@@ -137,7 +137,7 @@ class MemberTraining:
             )
         return {name: loss for name, loss in zip(terms, losses, strict=True) if terms[name]}
 
-    def _forward(self, chunk: Batch, head: int) -> Tensor:
+    def _forward(self, chunk: TrainBatch, head: int) -> Tensor:
         try:
             return self.module(chunk, head)
         except ValueError as error:

@@ -14,7 +14,7 @@ from segdepth.core.scene import VOID
 from segdepth.inference.cache import FeatureCache
 from segdepth.models.intake import to_pixels
 from segdepth.models.network import Network
-from segdepth.training.batches import Batch
+from segdepth.training.batches import TrainBatch
 from segdepth.training.losses import cross_entropy, gaussian_nll, log_depth_loss
 from segdepth.training.recipe import Loss
 
@@ -35,25 +35,25 @@ class Objective(nn.Module):
             "depth_loss": self.loss.depth_weight if self.network.depth_heads else 0,
         }
 
-    def forward(self, batch: Batch, head: int) -> Tensor:
+    def forward(self, batch: TrainBatch, head: int) -> Tensor:
         """float32 (terms + 1,): the sum of each term, and the count of depths above 0."""
         pixels = to_pixels(batch.images)
         features = self.cache.features(self.network.encoder, pixels) if self.cache else None
         return self._against_truth(self.network(pixels, head, features), batch)
 
-    def divisors(self, batch: Batch) -> Tensor:
+    def divisors(self, batch: TrainBatch) -> Tensor:
         """float32 (terms,): what the sums are divided by, once added up over the whole global batch."""
         labels, depth = self._truths(batch)
         weights = torch.cat([self.weights.new_zeros(1), self.weights])
         labelled = weights[labels.long() - VOID].sum() if len(self.weights) else weights[0]
         return torch.stack([labelled, (depth > 0).sum().float()])
 
-    def _against_truth(self, sample: Sample, batch: Batch) -> Tensor:
+    def _against_truth(self, sample: Sample, batch: TrainBatch) -> Tensor:
         labels, depth = self._truths(batch)
         with torch.autocast(labels.device.type, enabled=False):
             return torch.stack([self._class_loss(sample, labels), *self._depth_loss(sample, depth)])
 
-    def _truths(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _truths(self, batch: TrainBatch) -> tuple[Tensor, Tensor]:
         return self._sampled(batch.labels), self._sampled(batch.depth)
 
     def _sampled(self, maps: Tensor) -> Tensor:

@@ -4,15 +4,15 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from segdepth.core.calibration import Targets
-from segdepth.core.essence import essence
+from segdepth.core.calibration import CalibrationTargets
+from segdepth.core.essence import fingerprint
 from segdepth.core.limits import MAX_SAMPLES
 from segdepth.core.settings import Settings
-from segdepth.models.intake import Intake, Side
+from segdepth.models.intake import Preprocess, Side
 from segdepth.models.model import DEFAULT_SAMPLES
 from segdepth.models.neck import NeckSettings
 from segdepth.models.network import MAX_HEADS
-from segdepth.training.weights import weights_identity
+from segdepth.training.weights import weights_fingerprint
 
 FORMAT = 1
 PATH_KEYS = ("encoder", "init")
@@ -120,12 +120,12 @@ class Recipe(Settings):
     tensorboard: bool = False
 
     neck: NeckSettings = NeckSettings()
-    input: Intake = Intake()
+    input: Preprocess = Preprocess()
     augment: Augment = Augment()
     optimizer: Optimizer = Optimizer()
     loss: Loss = Loss()
     holdout: Holdout = Holdout()
-    calibration: Targets = Targets()
+    calibration: CalibrationTargets = CalibrationTargets()
 
     @property
     def crop(self) -> tuple[int, int]:
@@ -140,10 +140,10 @@ class Recipe(Settings):
         augment = self.augment.model_copy(update={"crop": self.input.working_size(*frame, multiple=1)})
         return self.model_copy(update={"augment": augment})
 
-    def essence(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         """Without the keys that only say how the work is spread, and with folders by their content: they may move."""
-        values = essence(self, without=("format", "accumulate", "devices", "workers", "tensorboard"))
-        return values | {key: weights_identity(values[key]) for key in PATH_KEYS if key in values}
+        values = fingerprint(self, without=("format", "accumulate", "devices", "workers", "tensorboard"))
+        return values | {key: weights_fingerprint(values[key]) for key in PATH_KEYS if key in values}
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> "Recipe":

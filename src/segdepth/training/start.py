@@ -12,7 +12,7 @@ from segdepth.models.network import Architecture, Network
 from segdepth.training.recipe import Recipe
 
 
-class Start:
+class ModelFactory:
     """Reads the recipe's encoder or its `init` model once, and makes each member's first network."""
 
     def __init__(self, recipe: Recipe, domain: Domain) -> None:
@@ -26,7 +26,7 @@ class Start:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The models of transformers do not survive pickling, so another process reads them itself.
-        return Start, (self.recipe, self.domain)
+        return ModelFactory, (self.recipe, self.domain)
 
     def digest(self) -> str:
         """Changes when the files behind `encoder` or `init` do. It must outlast an upgrade of transformers."""

@@ -10,16 +10,16 @@ from segdepth.core.digests import tensors_digest
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.progress import task
-from segdepth.core.scene import VOID, Scene, valid_depth
+from segdepth.core.scene import VOID, Example, valid_depth
 from segdepth.data.dataset import Split
-from segdepth.models.model import Frames
+from segdepth.models.model import SeenFrames
 from segdepth.training.holdout import Parts
 
 _THREADS = 4
 
 
 @dataclass(frozen=True)
-class Survey:
+class DatasetStats:
     """
     Attributes:
         digest: Changes with any pixel of any frame, truth included, and with the classes and the depth range.
@@ -28,21 +28,21 @@ class Survey:
         usual_size: Height and width of the frame among those whose shape is the median.
     """
 
-    frames: Frames
+    frames: SeenFrames
     digest: str
     class_pixels: tuple[int, ...]
     mean_depth: float
     usual_size: tuple[int, int]
 
 
-def survey(parts: Parts, domain: Domain) -> Survey:
+def dataset_stats(parts: Parts, domain: Domain) -> DatasetStats:
     """`domain` has the tasks that are going to be trained; each must have some truth."""
     seen: dict[str, dict[str, str]] = {name: {} for name in vars(parts)}
     class_pixels, depth_sum, depth_pixels = torch.zeros(len(domain.classes), dtype=torch.int64), 0.0, 0
     digest, sizes = repr((domain.classes, domain.depth_range)), []
     with task("Reading the frames", sum(map(len, vars(parts).values()))) as advance:
         for name, part in vars(parts).items():
-            for scene in read_scenes(part):
+            for scene in read_examples_ahead(part):
                 seen[name][scene.id] = scene.digest()
                 truths = {key: truth for key in ("labels", "depth") if (truth := getattr(scene, key)) is not None}
                 digest = tensors_digest(truths, [digest, scene.id, seen[name][scene.id]])
@@ -65,10 +65,12 @@ def survey(parts: Parts, domain: Domain) -> Survey:
                 "Run `segdepth data check`, or leave that task out of the recipe's tasks."
             )
     usual = sorted(sizes, key=lambda size: size[0] / size[1])[len(sizes) // 2]
-    return Survey(Frames(**seen), digest[:20], tuple(class_pixels.tolist()), depth_sum / max(1, depth_pixels), usual)
+    return DatasetStats(
+        SeenFrames(**seen), digest[:20], tuple(class_pixels.tolist()), depth_sum / max(1, depth_pixels), usual
+    )
 
 
-def read_scenes(split: Split) -> Iterator[Scene]:
+def read_examples_ahead(split: Split) -> Iterator[Example]:
     # A few at a time, since map() would read ahead without bound.
     with ThreadPoolExecutor(_THREADS) as pool:
         for start in range(0, len(split), _THREADS):

@@ -13,7 +13,7 @@ from segdepth.calibration.frames import held_out
 from segdepth.core.devices import choose_device
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import OutputFolder, claim, require_apart
+from segdepth.core.output import RunDir, open_run_dir, require_apart
 from segdepth.core.progress import track
 from segdepth.data.check import open_split
 from segdepth.data.dataset import Split
@@ -24,16 +24,16 @@ from segdepth.models.intake import to_pixels
 from segdepth.models.members import has_member, read_members, write_member
 from segdepth.models.model import Model
 from segdepth.models.network import Network
-from segdepth.training.batches import Views
+from segdepth.training.batches import TrainDataset
 from segdepth.training.checkpoint import DivergedError, checkpoint_name
 from segdepth.training.holdout import Parts, divide, warn_of_few_frames, without_fold
 from segdepth.training.log import require_tensorboard
-from segdepth.training.loop import MemberTraining
+from segdepth.training.loop import Trainer
 from segdepth.training.objective import Objective, class_weights
 from segdepth.training.processes import launch, make_fabric
 from segdepth.training.recipe import Recipe
-from segdepth.training.start import Start
-from segdepth.training.survey import Survey, survey
+from segdepth.training.start import ModelFactory
+from segdepth.training.survey import DatasetStats, dataset_stats
 from segdepth.training.tasks import trained_domain
 
 log = logging.getLogger(__name__)
@@ -58,12 +58,12 @@ def train(
     require_apart(out, [recipe.init, recipe.encoder])
     frames = data if isinstance(data, Split) else open_split(data, split)
     domain, parts = trained_domain(recipe, frames.domain), divide(frames, recipe.holdout)
-    start = Start(recipe, domain)
-    found = survey(parts, domain)
+    start = ModelFactory(recipe, domain)
+    found = dataset_stats(parts, domain)
     weights = class_weights(recipe.loss, found.class_pixels)
 
-    settings = recipe.essence() | {"the data's digest": found.digest, "the first weights' digest": start.digest()}
-    with claim(out, "train", settings, overwrite=overwrite) as folder:
+    settings = recipe.fingerprint() | {"the data's digest": found.digest, "the first weights' digest": start.digest()}
+    with open_run_dir(out, "train", settings, overwrite=overwrite) as folder:
         if folder.has(MODEL_FILE):
             log.info("%s already holds this model.", out)
             return
@@ -78,10 +78,10 @@ class Run:
     recipe: Recipe
     domain: Domain
     parts: Parts
-    start: Start
-    survey: Survey
+    start: ModelFactory
+    dataset_stats: DatasetStats
     class_weights: torch.Tensor
-    folder: OutputFolder
+    folder: RunDir
 
     def train_members(self, fabric: Fabric) -> None:
         cached: set[Encoder] = set()
@@ -89,7 +89,7 @@ class Run:
             if has_member(self.folder, member):
                 continue
             network = self.start.network(member, self.survey.mean_depth).to(fabric.device)
-            views = Views(self.parts.train, self.domain, self.recipe, network.encoder.multiple)
+            views = TrainDataset(self.parts.train, self.domain, self.recipe, network.encoder.multiple)
             cache = None
             if count := self.recipe.augment.views * len(views.split):
                 cache = FeatureCache(count, torch.float16, required=True)
@@ -98,7 +98,7 @@ class Run:
                     cached.add(network.encoder)
             views = replace(views, split=without_fold(views.split, self.recipe.folds, member))
             objective = Objective(network, self.recipe.loss, self.class_weights, cache)
-            self._train(MemberTraining(fabric, objective, views, self.parts.validation, self.folder, member))
+            self._train(Trainer(fabric, objective, views, self.parts.validation, self.folder, member))
 
     def finish(self, device: torch.device) -> None:
         for index in range(self.recipe.members):  # a kill may have come between a member's last file and this
@@ -111,7 +111,7 @@ class Run:
             model = self._calibrate(model)
         finish_model(self.folder, model, self.recipe.model_dump(mode="json"))
 
-    def _train(self, training: MemberTraining) -> None:
+    def _train(self, training: Trainer) -> None:
         writes, folder = training.fabric.is_global_zero, self.folder
         try:
             training.run()
@@ -130,7 +130,7 @@ class Run:
         if self.folder.has(name := checkpoint_name(member)):
             self.folder.file(name).unlink()
 
-    def _rescue(self, training: MemberTraining) -> str:
+    def _rescue(self, training: Trainer) -> str:
         if not self.folder.has(training.checkpoint):
             return "That is before its first checkpoint."
         state, rescued = training.state, self.folder.inside("last-good")
@@ -149,7 +149,7 @@ class Run:
 
 
 @torch.no_grad()
-def _fill(cache: FeatureCache, encoder: Encoder, views: Views, fabric: Fabric) -> None:
+def _fill(cache: FeatureCache, encoder: Encoder, views: TrainDataset, fabric: Fabric) -> None:
     """Training would fill the cache as it goes, but then its time left would mean nothing."""
     frames = range(fabric.global_rank, len(views.split), fabric.world_size)
     picks = [[views.fixed(frame, number)] for frame in frames for number in range(views.recipe.augment.views)]

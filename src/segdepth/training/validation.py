@@ -9,13 +9,13 @@ from segdepth.inference.predictor import Predictor, predict_batch
 from segdepth.metrics.scorer import Scorer
 from segdepth.models.model import Model
 from segdepth.models.network import Network
-from segdepth.training.batches import Views
+from segdepth.training.batches import TrainDataset
 from segdepth.training.checkpoint import DivergedError
 
 _SCORES = {"miou": "segmentation", "rmse": "depth", "delta1": "depth"}
 
 
-def validate(network: Network, frames: Split, views: Views) -> dict[str, float | None]:
+def validate(network: Network, frames: Split, views: TrainDataset) -> dict[str, float | None]:
     """The network is used as its model will be. With several processes, each passes its share of the frames."""
     domain, recipe = views.domain, views.recipe
     predictor = Predictor(Model("", (network,), domain, recipe.input, recipe.samples))

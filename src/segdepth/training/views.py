@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from segdepth.core.scene import VOID, Scene
+from segdepth.core.scene import VOID, Example
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,9 @@ class View:
         return cls(chance.uniform(*scales), chance.random(), chance.random(), chance.random() < flip)
 
 
-def render(scene: Scene, view: View, size: tuple[int, int], crop: tuple[int, int], scale_depth: bool = False) -> Scene:
+def augment_example(
+    scene: Example, view: View, size: tuple[int, int], crop: tuple[int, int], scale_depth: bool = False
+) -> Example:
     """The scene at `size` × the view's scale, cropped or padded to `crop`, with both truths; padding is black and void.
 
     Truth is copied from the nearest pixel, never interpolated, so sparse depth gains no values between its points.
@@ -53,11 +55,11 @@ def render(scene: Scene, view: View, size: tuple[int, int], crop: tuple[int, int
         depth /= view.scale
     if view.flip:
         image, labels, depth = image.flip(1), labels.flip(1), depth.flip(1)
-    return Scene(scene.id, image, labels, depth)
+    return Example(scene.id, image, labels, depth)
 
 
 def shown_part(view: View, size: tuple[int, int], crop: tuple[int, int]) -> tuple[slice, slice]:
-    """The rows and columns that `render` fills; the rest is padding."""
+    """The rows and columns that `augment_example` fills; the rest is padding."""
     rows = _Axis.of(1, size[0] * view.scale, crop[0], view.down).target
     columns = _Axis.of(1, size[1] * view.scale, crop[1], view.across).target
     return rows, slice(crop[1] - columns.stop, crop[1] - columns.start) if view.flip else columns

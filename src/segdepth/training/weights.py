@@ -9,7 +9,7 @@ from segdepth.core.digests import file_digest, json_digest
 _ENDINGS = (".json", ".safetensors", ".bin")
 
 
-def weights_identity(name: str) -> str:
+def weights_fingerprint(name: str) -> str:
     """For a folder, a digest of its settings and tensors. Any other name, such as one on the hub, stands for itself."""
     if not os.path.isdir(name):  # noqa: PTH112 (any length)
         return name

@@ -13,7 +13,7 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.settings import Settings
 from segdepth.data.dataset import Dataset, Index
 from segdepth.data.description import DepthRange
-from segdepth.data.frame import Frame, Part
+from segdepth.data.frame import ExampleFiles, MapFile
 from segdepth.data.images import read_image
 from segdepth.data.layouts.cityscapes_truth import CLASSES, COLOURS, LABEL_IDS, read_disparity
 from segdepth.data.layouts.layout import Layout
@@ -138,19 +138,19 @@ class _Images:
     def index(self) -> Index:
         return self.files, self.locate
 
-    def locate(self, id: str) -> Frame:
+    def locate(self, id: str) -> ExampleFiles:
         frame = re.split("_foggy_beta_|_rain_alpha_", id)[0]
-        image = Part(self.packages[self.package] / self.files[id], read_image, _unzip(self.package))
+        image = MapFile(self.packages[self.package] / self.files[id], read_image, _unzip(self.package))
         labels = depth = None
         if self.split != "test":
-            labels = Part(self._path("gtFine", frame, "gtFine_labelIds.png"), LABEL_IDS.read, _unzip("gtFine"))
+            labels = MapFile(self._path("gtFine", frame, "gtFine_labelIds.png"), LABEL_IDS.read, _unzip("gtFine"))
         if "disparity" in self.packages:
             disparity, camera = (
                 self._path("disparity", frame, "disparity.png"),
                 self._path("camera", frame, "camera.json"),
             )
-            depth = Part(disparity, partial(read_disparity, camera=camera), _unzip("disparity", "camera"), (camera,))
-        return Frame(id, image, labels, depth, original=frame)
+            depth = MapFile(disparity, partial(read_disparity, camera=camera), _unzip("disparity", "camera"), (camera,))
+        return ExampleFiles(id, image, labels, depth, original=frame)
 
     def _path(self, package: str, frame: str, ending: str) -> Path:
         return self.packages[package] / _file_name(self.split, frame, ending)

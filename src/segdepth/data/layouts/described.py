@@ -14,7 +14,7 @@ from segdepth.data.arrays import MAP_ENDINGS
 from segdepth.data.dataset import Dataset, Index
 from segdepth.data.depth import read_depth
 from segdepth.data.description import Description
-from segdepth.data.frame import Frame, Part
+from segdepth.data.frame import ExampleFiles, MapFile
 from segdepth.data.images import IMAGE_ENDINGS, read_image
 from segdepth.data.listing import natural_key, walk
 from segdepth.data.patterns import Matches, Pattern, find_files
@@ -64,13 +64,13 @@ class _Files:
     def index(self, ids: Collection[str]) -> Index:
         return ids, partial(self.locate, "")
 
-    def locate(self, split: str, id: str) -> Frame:
+    def locate(self, split: str, id: str) -> ExampleFiles:
         truths = [role for role in self.patterns if role != "images"]
         present = [role for role in truths if id in self._names(role, split)]
         # A frame with no truth at all is a mistake, even where each truth is optional.
         wanted = [role for role in truths if role in present or role not in self.optional or not present]
         parts = {role: self._part(role, split, id) for role in ("images", *wanted)}
-        return Frame(id, parts["images"], parts.get("labels"), parts.get("depth"))
+        return ExampleFiles(id, parts["images"], parts.get("labels"), parts.get("depth"))
 
     def warn_of_strays(self, split: str) -> None:
         images = self.patterns["images"]
@@ -85,14 +85,14 @@ class _Files:
     def _names(self, role: str, split: str) -> Mapping[str, str]:
         return self.found[role].get(split) or self.found[role].get("", {})
 
-    def _part(self, role: str, split: str, id: str) -> Part:
+    def _part(self, role: str, split: str, id: str) -> MapFile:
         pattern, name = self.patterns[role], self._names(role, split).get(id)
         if name is not None:
-            return Part(pattern.folder / name, self.readers[role])
+            return MapFile(pattern.folder / name, self.readers[role])
         remedy = "Add it, or remove the image."
         if len(self.patterns) == 3 and role not in self.optional:
             remedy += f' If some frames have no {role}, set optional = ["{role}"] in dataset.toml.'
-        return Part(pattern.expected(split, id), self.readers[role], self.remedy or remedy)
+        return MapFile(pattern.expected(split, id), self.readers[role], self.remedy or remedy)
 
 
 def _indexes(root: Path, description: Description, files: _Files) -> dict[str, Callable[[], Index]]:

@@ -17,7 +17,7 @@ from segdepth.core.scene import VOID
 from segdepth.data.dataset import Dataset, Index
 from segdepth.data.depth import to_metres
 from segdepth.data.fetch import NYUV2
-from segdepth.data.frame import Frame, Part
+from segdepth.data.frame import ExampleFiles, MapFile
 from segdepth.data.images import read_image
 from segdepth.data.labels import LabelCode
 from segdepth.data.layouts import nyuv2
@@ -71,10 +71,10 @@ class _Frames:
     def index(self, name: str, splits: Sequence[str]) -> Index:
         return [f"{number:05d}" for number, split in enumerate(splits, 1) if split == name], self.locate
 
-    def locate(self, id: str) -> Frame:
+    def locate(self, id: str) -> ExampleFiles:
         readers = (self._image, self._labels, self._depth)
-        image, labels, depth = (Part(self.path, partial(read, number=int(id)), _REMEDY) for read in readers)
-        return Frame(id, image, labels, depth, name=id)
+        image, labels, depth = (MapFile(self.path, partial(read, number=int(id)), _REMEDY) for read in readers)
+        return ExampleFiles(id, image, labels, depth, name=id)
 
     def _image(self, path: Path, number: int) -> Tensor:
         return read_image(_read(path, "images", number))

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 
 _JPEG_SIDE = 65_500
 
@@ -24,7 +24,7 @@ class Noise:
 
     deviation: float
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> np.ndarray:
+    def __call__(self, scene: Example, rng: np.random.Generator) -> np.ndarray:
         values = rng.standard_normal(scene.image.shape, dtype=np.float32)
         values *= 255 * self.deviation
         values += scene.image.numpy()
@@ -37,7 +37,7 @@ class Blur:
 
     deviation: float
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> np.ndarray:
+    def __call__(self, scene: Example, rng: np.random.Generator) -> np.ndarray:
         blur = ImageFilter.GaussianBlur(self.deviation * math.hypot(*scene.image.shape[:2]))
         return np.array(Image.fromarray(scene.image.numpy()).filter(blur))
 
@@ -48,7 +48,7 @@ class Darkness:
 
     stops: float
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> np.ndarray:
+    def __call__(self, scene: Example, rng: np.random.Generator) -> np.ndarray:
         return to_bytes(scene.image.numpy() * np.float32(0.5 ** (self.stops / 2.2)))
 
 
@@ -58,7 +58,7 @@ class Compression:
 
     quality: int
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> np.ndarray:
+    def __call__(self, scene: Example, rng: np.random.Generator) -> np.ndarray:
         if (side := max(scene.image.shape)) > _JPEG_SIDE:
             raise SegdepthError(
                 f"--shift jpeg: {scene.id} has a side of {side} pixels, and JPEG holds {_JPEG_SIDE}. Cut it into tiles."

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from segdepth.core.domain import ANY_DEPTH
-from segdepth.core.scene import Scene, valid_depth
+from segdepth.core.scene import Example, valid_depth
 from segdepth.data.dataset import Split
 
 _SAMPLED_FRAMES = 32
@@ -29,7 +29,7 @@ def median_depth(split: Split) -> float | None:
     return float(f"{np.median(values):.4g}") if values.size else None
 
 
-def dense_depth(scene: Scene, sky_class: int | None, median: float) -> np.ndarray:
+def dense_depth(scene: Example, sky_class: int | None, median: float) -> np.ndarray:
     """float32 (H, W), metres: the truth with its holes filled, and infinite in the sky.
 
     A frame whose depth is one single hole lies at the dataset's `median`.

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import torch
 
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 from segdepth.core.seeding import derive_seed
 
 
@@ -15,7 +15,7 @@ class Effect(Protocol):
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> np.ndarray:
+    def __call__(self, scene: Example, rng: np.random.Generator) -> np.ndarray:
         """The changed image, uint8 (H, W, 3)."""
 
 
@@ -42,7 +42,7 @@ class Shift:
         """Everything that decides the images, as JSON values."""
         return {"kind": self.kind, "label": self.label, "simulated": True, "seed": self.seed} | asdict(self.effect)
 
-    def __call__(self, scene: Scene) -> Scene:
+    def __call__(self, scene: Example) -> Example:
         """The scene with another image. What is random depends on the seed and the scene's id alone."""
         rng = np.random.default_rng(derive_seed(self.seed, self.kind, scene.id))
         return replace(scene, image=torch.from_numpy(self.effect(scene, rng)))

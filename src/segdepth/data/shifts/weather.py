@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 from segdepth.data.shifts.camera import to_bytes
 from segdepth.data.shifts.distance import dense_depth
 from segdepth.data.shifts.streaks import streaks
@@ -38,15 +38,15 @@ class Fog:
     median_depth: float
     sky_class: int | None
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> np.ndarray:
+    def __call__(self, scene: Example, rng: np.random.Generator) -> np.ndarray:
         return to_bytes(self._veiled(scene, self._depth(scene)))
 
-    def _depth(self, scene: Scene) -> np.ndarray:
+    def _depth(self, scene: Example) -> np.ndarray:
         if scene.depth is None:
             raise no_depth(type(self).__name__.lower(), f"the frame {scene.id} has none")
         return dense_depth(scene, self.sky_class, self.median_depth)
 
-    def _veiled(self, scene: Scene, depth: np.ndarray) -> np.ndarray:
+    def _veiled(self, scene: Example, depth: np.ndarray) -> np.ndarray:
         light = airlight(scene.image.numpy())
         values = scene.image.numpy() - light
         values *= np.exp(-self.beta * depth.astype(np.float64))[..., None]
@@ -76,7 +76,7 @@ class Rain(Fog):
         # Without the far end no rain would fall in front of the sky.
         return cls(beta / scale, median_depth, sky_class, alpha / scale, near * scale, 50 * scale, cover)
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> np.ndarray:
+    def __call__(self, scene: Example, rng: np.random.Generator) -> np.ndarray:
         depth = self._depth(scene)
         values = self._veiled(scene, depth)
         opacity = streaks(depth.shape, self.cover, rng) * np.exp(-self.alpha * depth.clip(self.near, self.far))

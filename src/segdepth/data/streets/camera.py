@@ -9,7 +9,7 @@ from segdepth.data.streets.solids import Floats
 
 
 @dataclass(frozen=True)
-class Camera:
+class CarCamera:
     """
     Attributes:
         x: Metres to the right of the middle of the road. It stands at z = 0.

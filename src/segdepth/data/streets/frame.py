@@ -7,8 +7,8 @@ import torch
 from scipy import ndimage
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import Scene
-from segdepth.data.streets.camera import Camera
+from segdepth.core.scene import Example
+from segdepth.data.streets.camera import CarCamera
 from segdepth.data.streets.classes import SKY
 from segdepth.data.streets.layout import Street, furnish, place_camera, plan_street
 from segdepth.data.streets.light import Weather, draw_weather, illumination, sky
@@ -22,7 +22,7 @@ _FARTHEST = 130.0  # metres; beyond it, depth is missing
 _BASELINE = 0.22  # metres between the two cameras of the stereo rig whose blind spots the depth has
 
 
-def street_scene(seed: int, size: tuple[int, int] = (96, 192)) -> Scene:
+def street_example(seed: int, size: tuple[int, int] = (96, 192)) -> Example:
     """A generated street of `size` (height, width). A seed gives the same street at every size.
 
     Labels and depth are exact at each pixel's centre. Bins and cabinets are void. Depth is missing in the sky, beyond
@@ -38,7 +38,7 @@ def street_scene(seed: int, size: tuple[int, int] = (96, 192)) -> Scene:
     image = _photograph(rng, _radiance(street, weather, camera, solids, owner, nearness))
     labels = np.where(owner < 0, SKY, solids.label[owner]).astype(np.int16)
     depth = _measure(nearness, camera.focal_pixels(size))
-    return Scene(f"street-{seed}", torch.from_numpy(image), torch.from_numpy(labels), torch.from_numpy(depth))
+    return Example(f"street-{seed}", torch.from_numpy(image), torch.from_numpy(labels), torch.from_numpy(depth))
 
 
 def check_size(size: tuple[int, int]) -> None:
@@ -47,7 +47,7 @@ def check_size(size: tuple[int, int]) -> None:
 
 
 def _radiance(
-    street: Street, weather: Weather, camera: Camera, solids: Solids, owner: Integers, nearness: Floats
+    street: Street, weather: Weather, camera: CarCamera, solids: Solids, owner: Integers, nearness: Floats
 ) -> Floats:
     """float32 (3, H, W), linear RGB."""
     size = (owner.shape[0], owner.shape[1])

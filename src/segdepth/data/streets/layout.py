@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from random import Random
 
 from segdepth.data.streets import things
-from segdepth.data.streets.camera import Camera
+from segdepth.data.streets.camera import CarCamera
 from segdepth.data.streets.classes import GRASS, ROAD, SIDEWALK, TREE
 from segdepth.data.streets.solids import Material, Solid, Triple
 from segdepth.data.streets.things import Parts, place, vary
@@ -49,9 +49,9 @@ def plan_street(rng: Random) -> Street:
     return Street(rng.choice((1, 1, 2)), parking, (junction, junction + rng.uniform(7, 11)), end, vary(rng, *_LEAVES))
 
 
-def place_camera(rng: Random, street: Street) -> Camera:
+def place_camera(rng: Random, street: Street) -> CarCamera:
     x = (rng.randrange(street.lanes) + 0.5) * LANE + rng.uniform(-0.5, 0.5)
-    return Camera(x, rng.uniform(1.3, 1.9), rng.gauss(0, 0.11), rng.uniform(0.46, 0.58), rng.uniform(0.62, 0.72))
+    return CarCamera(x, rng.uniform(1.3, 1.9), rng.gauss(0, 0.11), rng.uniform(0.46, 0.58), rng.uniform(0.62, 0.72))
 
 
 def furnish(rng: Random, street: Street) -> Parts:

@@ -9,12 +9,12 @@ from PIL import Image
 from segdepth.core.errors import SegdepthError
 from segdepth.core.files import PARTIAL_PREFIX, atomic, check_format, read_json, write_json, write_text
 from segdepth.core.progress import track
-from segdepth.core.scene import VOID, Scene
+from segdepth.core.scene import VOID, Example
 from segdepth.core.seeding import derive_seed
 from segdepth.core.settings import differences
 from segdepth.data import description
 from segdepth.data.streets.classes import DOMAIN
-from segdepth.data.streets.frame import check_size, street_scene
+from segdepth.data.streets.frame import check_size, street_example
 
 FORMAT = 1  # of generated.json
 _PARTS = ("image", "labels", "depth")
@@ -35,7 +35,7 @@ def write_streets(folder: Path, *, train: int, test: int, size: tuple[int, int] 
     for split, index in track(frames, "Generating streets"):
         paths = [folder / part / split / f"{split}-{index:05}.png" for part in _PARTS]
         if not all(path.exists() for path in paths):
-            _write_scene(street_scene(derive_seed(seed, split, index), size), paths)
+            _write_scene(street_example(derive_seed(seed, split, index), size), paths)
     if not (folder / "dataset.toml").exists():
         write_text(folder / "dataset.toml", _description())
 
@@ -53,7 +53,7 @@ def _claim(folder: Path, settings: dict[str, object]) -> None:
         write_json(record, {"format": FORMAT, **settings})
 
 
-def _write_scene(scene: Scene, paths: list[Path]) -> None:
+def _write_scene(scene: Example, paths: list[Path]) -> None:
     assert scene.labels is not None and scene.depth is not None
     labels = scene.labels.masked_fill(scene.labels == VOID, _STORED_VOID).numpy().astype(np.uint8)
     depth = np.round(scene.depth.numpy() / _DEPTH_UNIT).astype(np.uint16)

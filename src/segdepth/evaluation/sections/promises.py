@@ -7,7 +7,7 @@ from segdepth.evaluation.sections.lookup import Results, find
 from segdepth.evaluation.sections.tables import filled
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Finding
-from segdepth.report.labels import PROMISES, TASK_LABELS
+from segdepth.report.labels import COVERAGE_LABELS, TASK_LABELS
 from segdepth.report.table import Column, Heading, Measured, Row, Table, percent
 
 _CAPTION = (
@@ -34,7 +34,7 @@ class _Outcome(NamedTuple):
         return "missed, within the noise" if near else "missed"
 
 
-def promise_table(results: Results) -> list[Block]:
+def coverage_table(results: Results) -> list[Block]:
     rows: list[Row] = []
     for name, result in results.items():
         lines: list[Row] = [
@@ -50,7 +50,7 @@ def promise_table(results: Results) -> list[Block]:
     return filled(Table([*map(Column, ("score", "promised", "reached", "verdict"))], rows, _CAPTION, "promises"))
 
 
-def promise_findings(scores: Mapping[str, Any]) -> Iterator[Finding]:
+def coverage_findings(scores: Mapping[str, Any]) -> Iterator[Finding]:
     outcomes = {key: each for key, each in _outcomes(scores).items() if each.reached.value is not None}
     values = {key: each.reached.value or 0.0 for key, each in outcomes.items()}
     for task, nouns, size, unit in (
@@ -78,7 +78,7 @@ def _outcomes(scores: Mapping[str, Any]) -> dict[str, _Outcome]:
     outcomes = {}
     for task in TASKS:
         block = find(scores, f"{task}/calibrated") or {}
-        for name, (label, relation, key) in PROMISES.items():
+        for name, (label, relation, key) in COVERAGE_LABELS.items():
             if block.get(key) or block.get(name) is not None:
                 reached = Measured(block[name], interval=find(block, f"intervals/{name}"))
                 outcomes[f"{task}/{name}"] = _Outcome(

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from segdepth.evaluation.sections.lookup import Results, find, having
 from segdepth.metrics.results import Result
-from segdepth.report.paper import Quote, Topic, quotes
+from segdepth.report.paper import PaperResult, Topic, quotes
 from segdepth.report.table import Quoted
 
 # The paper's datasets by name: their classes, and the frames of the split that it scores.
 QUOTED_SPLITS = {"NYUv2": (40, 654), "Cityscapes": (19, 500)}
 
 
-def quotes_beside(results: Results, topic: Topic) -> list[Quote]:
+def quotes_beside(results: Results, topic: Topic) -> list[PaperResult]:
     """The paper's figures if every result is for their dataset, classes and split, with nothing simulated.
 
     Threshold scores are left out unless all results are reported under the protocol `paper`.
@@ -23,15 +23,15 @@ def quotes_beside(results: Results, topic: Topic) -> list[Quote]:
     kept = []
     for quote in quotes(*place, topic):
         values = {key: value for key, value in quote.values.items() if comparable or not _needs_protocol(key)}
-        kept += [Quote(quote.source, quote.model, quote.method, values)] if values else []
+        kept += [PaperResult(quote.source, quote.model, quote.method, values)] if values else []
     return kept
 
 
-def quoted_row(name: str, quote: Quote, keys: Sequence[str]) -> Quoted:
+def quoted_row(name: str, quote: PaperResult, keys: Sequence[str]) -> Quoted:
     return Quoted([name, *map(quote.values.get, keys)])
 
 
-def quotation_note(results: Results, shown: Sequence[Quote]) -> str:
+def quotation_note(results: Results, shown: Sequence[PaperResult]) -> str:
     """For a caption: where the quoted figures come from, and how our frames differ from theirs."""
     if not shown:
         return ""

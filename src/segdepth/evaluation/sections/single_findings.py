@@ -5,7 +5,7 @@ from typing import Any
 
 from segdepth.evaluation.sections.breakdown import distances
 from segdepth.evaluation.sections.lookup import find, label, measured
-from segdepth.evaluation.sections.promises import promise_findings
+from segdepth.evaluation.sections.promises import coverage_findings
 from segdepth.metrics.results import Result
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Finding, Findings
@@ -21,7 +21,7 @@ def single_findings(result: Result) -> list[Block]:
     scores = result.scores
     items = [*_accuracy(result), *_confidence(result), *_depth_confidence(scores)]
     items += [finding for task in TASKS for finding in _gain(result, task)]
-    items += [*_weakest_classes(scores), *_weakest_distance(scores), *promise_findings(scores)]
+    items += [*_weakest_classes(scores), *_weakest_distance(scores), *coverage_findings(scores)]
     return [Findings(items)] if items else []
 
 

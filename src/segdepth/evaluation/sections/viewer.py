@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from segdepth.report.blocks import Block, Viewer
-from segdepth.report.exhibits import Exhibit
+from segdepth.report.exhibits import ViewerExample
 
 _BUDGET = 3_000_000  # bytes, before they are encoded as text
 _ABOUT = (
@@ -12,7 +12,7 @@ _ABOUT = (
 )
 
 
-def viewer(exhibits: Mapping[str, Sequence[Exhibit]]) -> list[Block]:
+def viewer(exhibits: Mapping[str, Sequence[ViewerExample]]) -> list[Block]:
     """Each result keeps its first exhibit, and as many more as fit."""
     count = max(map(len, exhibits.values()), default=0)
     while count > 1 and sum(_size(exhibit) for each in exhibits.values() for exhibit in each[:count]) > _BUDGET:
@@ -20,5 +20,5 @@ def viewer(exhibits: Mapping[str, Sequence[Exhibit]]) -> list[Block]:
     return [_ABOUT, Viewer({name: each[:count] for name, each in exhibits.items() if each})] if count else []
 
 
-def _size(exhibit: Exhibit) -> int:
+def _size(exhibit: ViewerExample) -> int:
     return len(exhibit.photo) + sum(len(layer.pixels) for view in exhibit.views for layer in view.layers)

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from segdepth.metrics.buckets import Buckets
 from segdepth.metrics.depth_pixels import DepthPixels
-from segdepth.metrics.pixels import at_most, ordered, pieces, quantiles, select, sum_at
+from segdepth.metrics.pixels import at_most, ordered, pixel_chunks, quantiles, select, sum_at
 from segdepth.metrics.rows import ratio
 from segdepth.metrics.score import Counted, Counts, Formula, Score
-from segdepth.metrics.verdicts import Verdicts
+from segdepth.metrics.verdicts import PixelErrors
 
 _STEPS = 50
 
 
-def count_ause(verdicts: Verdicts, error: Tensor, counts: Counts) -> None:
+def count_ause(verdicts: PixelErrors, error: Tensor, counts: Counts) -> None:
     """`error` is float (H, W), metres, without its sign."""
     total = counts.table("sparsification", (2, _STEPS + 1), torch.float64)
     if len(verdicts.counted[0]) == 0:
@@ -28,11 +28,11 @@ def count_ause(verdicts: Verdicts, error: Tensor, counts: Counts) -> None:
     counts.add("ause", torch.trapezoid(curves[0] - curves[1], dx=1 / _STEPS))
 
 
-def _by_uncertainty(verdicts: Verdicts, error: Tensor) -> Tensor:
+def _by_uncertainty(verdicts: PixelErrors, error: Tensor) -> Tensor:
     ascending, _ = verdicts.ascending
     cuts = quantiles(ascending, _STEPS)[1:]
     step, squares = Buckets(cuts), error.new_zeros(_STEPS + 1, dtype=torch.float64)
-    for uncertainty, errors, valid in pieces(verdicts.uncertainty, error, verdicts.valid):
+    for uncertainty, errors, valid in pixel_chunks(verdicts.uncertainty, error, verdicts.valid):
         sum_at(squares, step(select(uncertainty, valid)), select(errors, valid).double().square_())
     return _curve(squares[:-1], at_most(cuts, ascending))
 
@@ -44,7 +44,7 @@ def _by_error(ascending: Tensor) -> Tensor:
 
 
 def _squares(errors: Tensor) -> Tensor:
-    sums = (piece.double().square().sum() for (piece,) in pieces(errors))
+    sums = (piece.double().square().sum() for (piece,) in pixel_chunks(errors))
     return sum(sums, errors.new_zeros((), dtype=torch.float64))
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segdepth.core.bands import bands, fresh
+from segdepth.core.bands import empty_float, row_chunks
 from segdepth.core.resizing import taps
 from segdepth.models.decoder import Decoder
 from segdepth.models.fast.masks import masks_of
@@ -50,13 +50,13 @@ class Decoding:
         (fine, *coarse), bias = _folded(head, keep=len(self._fine) < _MANY_CELLS)
         counts = [len(cells) for cells in self._coarse]
         if self._table is None:  # the heads share it, since new memory costs page faults
-            self._table = fresh((sum(counts), len(bias)), bias.device)
+            self._table = empty_float((sum(counts), len(bias)), bias.device)
         parts = self._table.split(counts)
         for cells, weight, part in zip(self._coarse, coarse, parts, strict=True):
             torch.mm(cells, weight.T, out=part)
         parts[-1].add_(bias)  # a stage's four weights add up to 1
         masks, scores = masks_of(head.dropout), self._fine.new_empty(len(self._fine), head.output.out_channels)
-        for run in bands(len(scores), len(bias), scores.device):
+        for run in row_chunks(len(scores), len(bias), scores.device):
             hidden = self._upsampled(self._table, run).addmm_(self._fine[run], fine.T).relu_()
             scores[run] = F.linear(masks(hidden), head.output.weight.flatten(1), head.output.bias)
         return scores

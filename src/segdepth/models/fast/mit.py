@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from segdepth.core.bands import bands
+from segdepth.core.bands import row_chunks
 from segdepth.core.devices import suits_fast_paths
 from segdepth.models.fast.masks import Masks, masks_of
 from segdepth.models.fast.stock import is_stock
@@ -72,7 +72,7 @@ def _attend_with_dropout(queries: Tensor, keys: Tensor, values: Tensor, masks: M
         return masks((queries @ keys).softmax(-1)) @ values
     mixed = torch.empty_like(queries)
     for head in product(*map(range, queries.shape[:2])):
-        for rows in bands(queries.shape[2], keys.shape[3], queries.device):
+        for rows in row_chunks(queries.shape[2], keys.shape[3], queries.device):
             mixed[head][rows] = masks((queries[head][rows] @ keys[head]).softmax(-1)) @ values[head]
     return mixed
 
@@ -92,8 +92,8 @@ def _feed(mlp: Any, cells: Tensor) -> Tensor:
     fed = torch.empty_like(cells)
     batch, height, width = cells.shape[:3]
     values = width * mlp.fc1.out_features // _FEED_BANDS
-    for images in bands(batch, height * values, cells.device):
-        for rows in bands(height, values, cells.device):
+    for images in row_chunks(batch, height * values, cells.device):
+        for rows in row_chunks(height, values, cells.device):
             first = max(rows.start - 1, 0)
             hidden = mlp.fc1(cells[images, first : rows.stop + 1])
             fed[images, rows] = finish(hidden, slice(rows.start - first, rows.stop - first), masks)

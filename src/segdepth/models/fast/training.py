@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from segdepth.core.bands import bands, fresh
+from segdepth.core.bands import empty_float, row_chunks
 from segdepth.models.decoder import Decoder
 from segdepth.models.fast.masks import masks_of
 
@@ -32,7 +32,7 @@ def _statistics(total: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _runs(total: Tensor) -> list[slice]:
-    return list(bands(len(total), total.shape[1], total.device))
+    return list(row_chunks(len(total), total.shape[1], total.device))
 
 
 class _Tail(Function):
@@ -54,7 +54,7 @@ class _Tail(Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         total, gain, shift, weight, mean, precision = ctx.saved_tensors
         scale, masks, upstream = gain * precision, ctx.masks.again(), upstream.contiguous()
-        d_total = fresh(total.shape, total.device)
+        d_total = empty_float(total.shape, total.device)
         d_gain, d_shift, d_weight = map(torch.zeros_like, (gain, shift, weight))
         for run in _runs(total):
             centred = total[run] - mean

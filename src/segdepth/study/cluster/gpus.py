@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 import torch
 
 from segdepth.core.errors import SegdepthError
-from segdepth.study.cluster.worker import Seat, Worker
+from segdepth.study.cluster.worker import GpuSlot, Worker
 from segdepth.study.jobs import Job
 from segdepth.study.records import Records
 from segdepth.study.running import SECONDS_BETWEEN_LOOKS, forget_ended, ready_jobs
@@ -23,10 +23,10 @@ _SECONDS_TO_SAVE = 15
 
 def run_on_gpus(study: Study, jobs: Sequence[Job], gpus: str) -> None:
     """As `run_here`, with one job at a time on each GPU. `gpus` is a number of them, "all", or a list such as "0,2"."""
-    run_on_seats(study, jobs, choose_seats(study, gpus))
+    run_on_slots(study, jobs, choose_slots(study, gpus))
 
 
-def choose_seats(study: Study, gpus: str) -> list[Seat]:
+def choose_slots(study: Study, gpus: str) -> list[GpuSlot]:
     """One for each GPU, or for as many together as the recipe's `devices`."""
     if study.device not in ("auto", "cuda"):
         raise SegdepthError(f"--gpus chooses the devices, and so does --device {study.device}. Leave out one of them.")
@@ -43,7 +43,7 @@ def choose_seats(study: Study, gpus: str) -> list[Seat]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else [str(index) for index in range(max(chosen) + 1)]
     return [
-        Seat(f"GPU {'+'.join(map(str, group))}", "cuda", ",".join(names[index].strip() for index in group))
+        GpuSlot(f"GPU {'+'.join(map(str, group))}", "cuda", ",".join(names[index].strip() for index in group))
         for group in groups
     ]
 
@@ -65,7 +65,7 @@ def _choose_gpus(gpus: str) -> list[int]:
     return chosen
 
 
-def run_on_seats(study: Study, jobs: Sequence[Job], seats: Sequence[Seat]) -> None:
+def run_on_slots(study: Study, jobs: Sequence[Job], seats: Sequence[GpuSlot]) -> None:
     """Tries each job once. A seat's process starts when there is work for it."""
     records, left = Records(study), list(jobs)
     forget_ended(records, jobs)

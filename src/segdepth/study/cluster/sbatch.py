@@ -16,7 +16,7 @@ from typing import Any
 from segdepth.core.errors import SegdepthError
 from segdepth.models.folder import MODEL_FILE
 from segdepth.study.cluster.slurm_task import Task
-from segdepth.study.cluster.tickets import Cluster, Ticket, call, queue_name
+from segdepth.study.cluster.tickets import Cluster, Submission, call, queue_name
 from segdepth.study.study import Study
 
 _WARNING_SECONDS = 180
@@ -47,7 +47,7 @@ def check_submitting(study: Study) -> None:
         raise SegdepthError(f"Slurm cannot write to --out {str(study.out)!r} because of its {found[0]!r}. Rename it.")
 
 
-def send(task: Task, after: Sequence[Ticket], logs: Path, cluster: Cluster) -> Ticket:
+def send(task: Task, after: Sequence[Submission], logs: Path, cluster: Cluster) -> Submission:
     """Queues the task behind others: a job runs if they all succeed, and a callable however they end."""
     import submitit
     from submitit.core.utils import FailedJobError, FailedSubmissionError
@@ -66,13 +66,13 @@ def send(task: Task, after: Sequence[Ticket], logs: Path, cluster: Cluster) -> T
         executor, task = submitit.LocalExecutor(logs, _REQUEUES, python=python), replace(task, after=tuple(after))
         executor.update_parameters(timeout_min=study.plan.slurm.minutes, stderr_to_stdout=True)
     try:
-        return Ticket(id=executor.submit(task).job_id, cluster=cluster, name=name)
+        return Submission(id=executor.submit(task).job_id, cluster=cluster, name=name)
     except (FailedJobError, FailedSubmissionError) as error:
         said = " ".join(str(error).replace("sbatch: error:", "").split()).rstrip(".")
         raise SegdepthError(f"Slurm refused {_title(task)}: {said}. Check the plan's [slurm].") from error
 
 
-def cancel(tickets: Sequence[Ticket]) -> None:
+def cancel(tickets: Sequence[Submission]) -> None:
     if ids := [ticket.id for ticket in tickets if ticket.cluster == "slurm"]:
         call(["scancel", "--quiet", *ids])
     for ticket in tickets:
@@ -85,7 +85,7 @@ def _title(task: Task) -> str:
     return "the report" if callable(task.work) else task.work.name
 
 
-def _parameters(task: Task, after: Sequence[Ticket], logs: Path, warning: str) -> dict[str, Any]:
+def _parameters(task: Task, after: Sequence[Submission], logs: Path, warning: str) -> dict[str, Any]:
     slurm = task.study.plan.slurm
     options: dict[str, Any] = {
         "signal": f"B:{warning}@{min(_WARNING_SECONDS, slurm.minutes * 60 // 4)}",

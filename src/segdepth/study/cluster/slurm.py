@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.essence import essence
+from segdepth.core.essence import fingerprint
 from segdepth.core.progress import track
 from segdepth.study.cluster.sbatch import cancel, send
 from segdepth.study.cluster.slurm_task import Task
-from segdepth.study.cluster.tickets import UNKNOWN, Cluster, Ticket
+from segdepth.study.cluster.tickets import UNKNOWN, Cluster, Submission
 from segdepth.study.jobs import Job
 from segdepth.study.lease import hold, is_held
 from segdepth.study.listing import list_jobs
@@ -66,8 +66,8 @@ class _Queue:
     def __init__(self, study: Study, cluster: Cluster, pictures: bool) -> None:
         self.study, self.cluster, self.pictures, self.records = study, cluster, pictures, Records(study)
         self.tickets = self.records.tickets
-        self.last_wish = json_digest([essence(study.plan), pictures])
-        self.means = json_digest([essence(study.plan.slurm), str(study.data), study.device])
+        self.last_wish = json_digest([fingerprint(study.plan), pictures])
+        self.means = json_digest([fingerprint(study.plan.slurm), str(study.data), study.device])
         known = {name: ticket for name in self.tickets.names() if (ticket := self.tickets.read(name))}
         self.fates = {name: self.tickets.fate(ticket) for name, ticket in known.items()}
         if any(fate.state == UNKNOWN for fate in self.fates.values()):
@@ -130,7 +130,7 @@ class _Queue:
         except SegdepthError as error:  # some partitions take no job without a GPU
             log.warning("%s The other jobs are queued; the same command writes the report after them.", error)
 
-    def _keep(self, name: str, ticket: Ticket) -> None:
+    def _keep(self, name: str, ticket: Submission) -> None:
         self.tickets.receipt(ticket.id).unlink(missing_ok=True)  # of an earlier job with this id
         self.tickets.write(name, ticket)
         self.active[name] = ticket

@@ -11,7 +11,7 @@ from typing import Any
 from segdepth.core.files import explain
 from segdepth.core.progress import watching
 from segdepth.core.stopping import Stopped, request_stop, stop_requested
-from segdepth.study.cluster.tickets import Ticket
+from segdepth.study.cluster.tickets import Submission
 from segdepth.study.cluster.unattended import log_progress
 from segdepth.study.jobs import Job
 from segdepth.study.records import Records
@@ -31,7 +31,7 @@ class Task:
 
     study: Study
     work: Job | Callable[[], object]
-    after: tuple[Ticket, ...] = ()
+    after: tuple[Submission, ...] = ()
 
     def __call__(self) -> None:
         from submitit import JobEnvironment

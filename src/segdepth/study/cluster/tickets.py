@@ -45,7 +45,7 @@ _LAST_WORDS = {
 }
 
 
-class Ticket(Settings):
+class Submission(Settings):
     """jobs/NAME.ticket, as JSON.
 
     Attributes:
@@ -64,7 +64,7 @@ class Ticket(Settings):
 
 
 @dataclass(frozen=True)
-class Fate:
+class SlurmState:
     """
     Attributes:
         state: Slurm's word. "ENDED" if it has forgotten the job, and "UNKNOWN" if it does not answer.
@@ -84,24 +84,24 @@ def queue_name(out: Path) -> str:
     return f"segdepth-{json_digest(str(out), 8)}"
 
 
-class Tickets:
+class Submissions:
     """Asks Slurm about all jobs at once, and at most every few seconds."""
 
     def __init__(self, jobs: Path) -> None:
         self.jobs, self.logs = jobs, jobs / "slurm"
-        self._answers: dict[tuple[str, str], tuple[float, set[str], dict[str, Fate] | None]] = {}
+        self._answers: dict[tuple[str, str], tuple[float, set[str], dict[str, SlurmState] | None]] = {}
 
     def names(self) -> list[str]:
         return sorted(file.relative_to(self.jobs).with_suffix("").as_posix() for file in self.jobs.rglob("*.ticket"))
 
-    def read(self, name: str) -> Ticket | None:
+    def read(self, name: str) -> Submission | None:
         """In a folder that was moved or copied, the tickets are for jobs that write to the old one."""
         if not (file := self._file(name)).exists():
             return None
-        ticket = parse(Ticket, read_versioned_json(file, FORMAT), file)
+        ticket = parse(Submission, read_versioned_json(file, FORMAT), file)
         return ticket if ticket.name == queue_name(self.jobs.parent) else None
 
-    def write(self, name: str, ticket: Ticket) -> None:
+    def write(self, name: str, ticket: Submission) -> None:
         write_json(self._file(name), ticket.model_dump())
 
     def remove(self, name: str) -> None:
@@ -114,14 +114,14 @@ class Tickets:
         """An empty file, left by a job that came to its own end. Its record then tells the rest."""
         return self.logs / f"{id}_ended"
 
-    def fate(self, ticket: Ticket) -> Fate:
+    def fate(self, ticket: Submission) -> SlurmState:
         if self.receipt(ticket.id).exists():
-            return Fate("COMPLETED")
+            return SlurmState("COMPLETED")
         if ticket.cluster == "local":
-            return Fate("RUNNING" if _is_running(int(ticket.id)) else "ENDED")
-        return self._in_queue(ticket) or self._in_accounts(ticket) or Fate(self._last_words(ticket))
+            return SlurmState("RUNNING" if _is_running(int(ticket.id)) else "ENDED")
+        return self._in_queue(ticket) or self._in_accounts(ticket) or SlurmState(self._last_words(ticket))
 
-    def explain(self, ticket: Ticket, fate: Fate) -> str:
+    def explain(self, ticket: Submission, fate: SlurmState) -> str:
         """Why a job that has ended left no receipt."""
         if (log := self.log(ticket.id)).exists():
             return f"Slurm job {ticket.id} {_ENDINGS[fate.state]}. Its log is {log}."
@@ -132,17 +132,17 @@ class Tickets:
     def _file(self, name: str) -> Path:
         return self.jobs / f"{name}.ticket"
 
-    def _in_queue(self, ticket: Ticket) -> Fate | None:
+    def _in_queue(self, ticket: Submission) -> SlurmState | None:
         if not shutil.which("squeue"):  # on a host that shares only the cluster's file system
             return None
         fates = self._ask(ticket, "squeue", "--all", "--noheader", "--states=all", "--format=%i|%T|%r")
-        return Fate(UNKNOWN) if fates is None else fates.get(ticket.id)
+        return SlurmState(UNKNOWN) if fates is None else fates.get(ticket.id)
 
-    def _in_accounts(self, ticket: Ticket) -> Fate | None:
+    def _in_accounts(self, ticket: Submission) -> SlurmState | None:
         fate = (self._ask(ticket, "sacct", "-nXP", "--format=JobID,State") or {}).get(ticket.id)
         return fate if fate and not fate.is_active else None  # the accounts can lag behind the queue
 
-    def _ask(self, ticket: Ticket, *command: str) -> dict[str, Fate] | None:
+    def _ask(self, ticket: Submission, *command: str) -> dict[str, SlurmState] | None:
         """The fates by id, or None without an answer. An answer from before the ticket was written is not used."""
         asked, ids, fates = self._answers.get((command[0], ticket.name), (0, set(), None))
         if ticket.id not in ids or time.monotonic() - asked > _FRESH_SECONDS:
@@ -155,12 +155,13 @@ class Tickets:
                 ]
                 # sacct says "CANCELLED by 1000".
                 fates = {
-                    id.strip(): Fate(state.partition(" ")[0], note.removeprefix("None")) for id, state, note, *_ in rows
+                    id.strip(): SlurmState(state.partition(" ")[0], note.removeprefix("None"))
+                    for id, state, note, *_ in rows
                 }
             self._answers[command[0], ticket.name] = time.monotonic(), ids, fates
         return fates
 
-    def _last_words(self, ticket: Ticket) -> str:
+    def _last_words(self, ticket: Submission) -> str:
         with suppress(OSError), self.log(ticket.id).open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - 20_000))
             # The log goes on over requeues, and only the last run counts.

@@ -32,7 +32,7 @@ _SECONDS_TO_EXIT = 10
 
 
 @dataclass(frozen=True)
-class Seat:
+class GpuSlot:
     """
     Attributes:
         label: Stands before each line of its output.
@@ -53,7 +53,7 @@ class Worker:
 
     connection: Connection
 
-    def __init__(self, study: Study, seat: Seat, threads: int) -> None:
+    def __init__(self, study: Study, seat: GpuSlot, threads: int) -> None:
         self.study, self.seat, self.threads = study, seat, threads
         self.job: Job | None = None
         self._process: BaseProcess | None = None

@@ -30,7 +30,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Part:
+class ClaimPart:
     claim: str
     checks: Sequence[Check]
 
@@ -55,7 +55,7 @@ class Part:
 @dataclass(frozen=True)
 class Conclusion:
     claim: str
-    parts: Sequence[Part]
+    parts: Sequence[ClaimPart]
 
     @property
     def verdict(self) -> Verdict:

@@ -9,7 +9,7 @@ from segdepth.metrics.settings import TASKS
 from segdepth.report.labels import rule_label
 from segdepth.report.table import Measured
 from segdepth.study.methods import DEEP_ENSEMBLE, SINGLE, STUDENT, SUB_ENSEMBLE
-from segdepth.study.report.checks import Change, Check, Conclusion, Part, expect, gain_of, judge, score_name
+from segdepth.study.report.checks import Change, Check, ClaimPart, Conclusion, expect, gain_of, judge, score_name
 from segdepth.study.report.contrasts import ALL_METHODS, change_in_weather, joint_against_single_task
 from segdepth.study.report.outcomes import Outcomes, Subject
 from segdepth.study.report.readings import Reading
@@ -26,10 +26,10 @@ def conclusions(outcomes: Outcomes) -> list[Conclusion]:
 
 def _ensembles(outcomes: Outcomes) -> Conclusion:
     parts = [
-        Part("The deep ensemble is the most accurate", _against_the_best_rival(outcomes, ACCURACY)),
-        Part("It has the best uncertainty", _against_the_best_rival(outcomes, UNCERTAINTY)),
-        Part("Its lead over one model grows out of domain", list(_out_of_domain(outcomes))),
-        Part("It gains little after about ten members", list(_near_ten(outcomes))),
+        ClaimPart("The deep ensemble is the most accurate", _against_the_best_rival(outcomes, ACCURACY)),
+        ClaimPart("It has the best uncertainty", _against_the_best_rival(outcomes, UNCERTAINTY)),
+        ClaimPart("Its lead over one model grows out of domain", list(_out_of_domain(outcomes))),
+        ClaimPart("It gains little after about ten members", list(_near_ten(outcomes))),
     ]
     return Conclusion("Ensembles are best, most of all out of domain, and the gains end near ten members.", parts)
 
@@ -37,9 +37,11 @@ def _ensembles(outcomes: Outcomes) -> Conclusion:
 def _sub_ensembles(outcomes: Outcomes) -> Conclusion:
     heads, single = outcomes.subject(SUB_ENSEMBLE), outcomes.subject(SINGLE)
     parts = [
-        Part("The sub-ensemble is faster than the deep ensemble", list(_faster(outcomes, heads))),
-        Part("It is no less accurate than one model", _against(outcomes, heads, single, ACCURACY, "not worse")),
-        Part("Its uncertainty is better than one model's", _against(outcomes, heads, single, UNCERTAINTY, "better")),
+        ClaimPart("The sub-ensemble is faster than the deep ensemble", list(_faster(outcomes, heads))),
+        ClaimPart("It is no less accurate than one model", _against(outcomes, heads, single, ACCURACY, "not worse")),
+        ClaimPart(
+            "Its uncertainty is better than one model's", _against(outcomes, heads, single, UNCERTAINTY, "better")
+        ),
     ]
     return Conclusion("Sub-ensembles are the cheap alternative.", parts)
 
@@ -53,9 +55,9 @@ def _mc_dropout(outcomes: Outcomes) -> Conclusion:
 
     rising = _against(outcomes, rates[-1], rates[0], ACCURACY, "worse") if len(rates) > 1 else []
     parts = [
-        Part("It is better calibrated than a single pass", at_each_rate([ECE], "better")),
-        Part("It is less accurate", at_each_rate(ACCURACY, "worse")),
-        Part("The highest rate is less accurate than the lowest", rising),
+        ClaimPart("It is better calibrated than a single pass", at_each_rate([ECE], "better")),
+        ClaimPart("It is less accurate", at_each_rate(ACCURACY, "worse")),
+        ClaimPart("The highest rate is less accurate than the lowest", rising),
     ]
     return Conclusion("MC dropout calibrates well but costs accuracy, most at 50 %.", parts)
 
@@ -67,9 +69,9 @@ def _multi_task(outcomes: Outcomes) -> Conclusion:
         return [check for key, each in differences.items() for check in expect(key, what, each, change)]
 
     parts = [
-        Part("It improves the uncertainty of the classes", checks((ECE, *FINDING["segmentation"]), "better")),
-        Part("It does not improve that of the depth", checks(FINDING["depth"], "not better")),
-        Part("It costs accuracy", checks(ACCURACY, "worse")),
+        ClaimPart("It improves the uncertainty of the classes", checks((ECE, *FINDING["segmentation"]), "better")),
+        ClaimPart("It does not improve that of the depth", checks(FINDING["depth"], "not better")),
+        ClaimPart("It costs accuracy", checks(ACCURACY, "worse")),
     ]
     claim = (
         "Multi-task learning improves the uncertainty of segmentation but not of depth, and costs a little accuracy."
@@ -79,9 +81,9 @@ def _multi_task(outcomes: Outcomes) -> Conclusion:
 
 def _thresholds(outcomes: Outcomes) -> Conclusion:
     parts = [
-        Part("Every method puts the four rules in the same order", list(_same_order(outcomes))),
-        Part("The median scores highest", list(_median_highest(outcomes))),
-        Part("A threshold of its kind is still better at an equal share kept", list(_at_equal_share(outcomes))),
+        ClaimPart("Every method puts the four rules in the same order", list(_same_order(outcomes))),
+        ClaimPart("The median scores highest", list(_median_highest(outcomes))),
+        ClaimPart("A threshold of its kind is still better at an equal share kept", list(_at_equal_share(outcomes))),
     ]
     return Conclusion("The threshold affects every method alike, and the median is the best default.", parts)
 

@@ -8,7 +8,7 @@ from typing import Any
 from segdepth.core.files import read_versioned_json
 from segdepth.metrics.results import Result, read_result
 from segdepth.metrics.rows import Array
-from segdepth.report.exhibits import Exhibit, stored_exhibits
+from segdepth.report.exhibits import ViewerExample, stored_examples
 from segdepth.study.jobs import TIME_FILE, TIME_FORMAT, Job, Pictures, Score, Time
 from segdepth.study.matrix import CLEAR, Condition
 from segdepth.study.methods import DEEP_ENSEMBLE, SINGLE, Method
@@ -110,10 +110,10 @@ class Outcomes:
                 return read_versioned_json(self.study.out / job.name / TIME_FILE, TIME_FORMAT)
         return {}
 
-    def exhibits(self) -> dict[Subject, list[Exhibit]]:
+    def exhibits(self) -> dict[Subject, list[ViewerExample]]:
         jobs = (job for job in self._done if isinstance(job, Pictures))
         return {
-            Subject(job.entry.kind, job.entry.method, job.score.condition): stored_exhibits(self.study.out / job.name)
+            Subject(job.entry.kind, job.entry.method, job.score.condition): stored_examples(self.study.out / job.name)
             for job in jobs
         }
 

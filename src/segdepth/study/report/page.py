@@ -21,7 +21,7 @@ from segdepth.study.jobs import Job
 from segdepth.study.listing import list_jobs
 from segdepth.study.matrix import CLEAR
 from segdepth.study.methods import DEEP_ENSEMBLE, SINGLE
-from segdepth.study.opening import claim_study
+from segdepth.study.opening import open_study_dir
 from segdepth.study.records import Records
 from segdepth.study.report.checks import checks_table
 from segdepth.study.report.conclusions import conclusions
@@ -35,7 +35,7 @@ from segdepth.study.study import Study
 def report_study(study: Study, images: bool = True) -> list[Finding]:
     """Writes the report of whatever is done, and returns its verdict on each of the paper's conclusions."""
     jobs = list_jobs(study, images)
-    with claim_study(study) as folder:
+    with open_study_dir(study) as folder:
         page, verdicts = _page(Outcomes(study, jobs), jobs)
         write_report(page, folder)
     return verdicts

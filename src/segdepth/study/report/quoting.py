@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from segdepth.evaluation.sections.quoting import quotation_note, quotes_beside
 from segdepth.metrics.results import Result
-from segdepth.report.paper import MODELS, Quote, Topic
+from segdepth.report.paper import MODELS, PaperResult, Topic
 from segdepth.study.report.outcomes import Outcomes, Subject
 
 
@@ -13,10 +13,10 @@ class Quoting:
 
     def __init__(self, outcomes: Outcomes, protocol: str) -> None:
         self.outcomes, self.protocol = outcomes, protocol
-        self.shown: list[Quote] = []
+        self.shown: list[PaperResult] = []
         self.results: dict[str, Result] = {}
 
-    def beside(self, subject: Subject, topic: Topic) -> list[Quote]:
+    def beside(self, subject: Subject, topic: Topic) -> list[PaperResult]:
         result = self.outcomes.first(subject)
         results = {"": replace(result, scores=result.scores | {"protocol": self.protocol})}
         found = [quote for quote in quotes_beside(results, topic) if quote.model == MODELS[subject.kind]]

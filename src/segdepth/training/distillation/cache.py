@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from segdepth.core.digests import tensors_digest
-from segdepth.inference.cache import Shelf
+from segdepth.inference.cache import TensorCache
 from segdepth.models.encoder import Encoder
 from segdepth.training.distillation.teacher import Answers, Teacher
 
-FORMAT = 1  # raise it when the same teacher comes to answer differently
+CACHE_FORMAT = 1  # raise it when the same teacher comes to answer differently
 
 
 class AnswerCache:
@@ -24,8 +24,8 @@ class AnswerCache:
     def __init__(self, teacher: Teacher, images: int, encoder: Encoder, precision: str) -> None:
         self.teacher, self.encoder = teacher, encoder
         about = teacher.description
-        key = [FORMAT, about["digest"], encoder.digest(), precision]
-        self.shelf = Shelf(key, f"the answers of the teacher {about['name']}", images, required=True)
+        key = [CACHE_FORMAT, about["digest"], encoder.digest(), precision]
+        self.shelf = TensorCache(key, f"the answers of the teacher {about['name']}", images, required=True)
 
     def answers(self, images: Tensor, size: tuple[int, int], features: Sequence[Tensor]) -> Answers:
         """For uint8 (B, H, W, 3) and the encoder's maps of them."""

@@ -12,7 +12,7 @@ from lightning_fabric import Fabric
 from segdepth.core.devices import choose_device
 from segdepth.core.domain import Domain, check_classes
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import claim, require_apart
+from segdepth.core.output import open_run_dir, require_apart
 from segdepth.core.progress import track
 from segdepth.data.check import open_split
 from segdepth.data.dataset import Split
@@ -26,15 +26,15 @@ from segdepth.training.distillation.frames import find_unlabelled, student_parts
 from segdepth.training.distillation.objective import StudentObjective
 from segdepth.training.distillation.recipe import RecordedRecipe, StudentRecipe, stored_recipe, student_recipe
 from segdepth.training.distillation.teacher import Teacher
-from segdepth.training.distillation.views import StudentViews, unlabelled_slots
+from segdepth.training.distillation.views import StudentDataset, unlabelled_slots
 from segdepth.training.holdout import warn_of_few_frames
 from segdepth.training.log import require_tensorboard
-from segdepth.training.loop import MemberTraining
+from segdepth.training.loop import Trainer
 from segdepth.training.objective import class_weights
 from segdepth.training.processes import choose_precision, launch, make_fabric
 from segdepth.training.recipe import Recipe
-from segdepth.training.start import Start
-from segdepth.training.survey import survey
+from segdepth.training.start import ModelFactory
+from segdepth.training.survey import dataset_stats
 from segdepth.training.tasks import tasks_of, with_tasks
 from segdepth.training.train import Run
 
@@ -77,26 +77,26 @@ def distill(
     frames = data if isinstance(data, Split) else open_split(data, split)
     domain, with_truth = _domains(student, teacher, frames.domain)
     inherits = student.distill.start == "teacher"
-    start = Start(student.model_copy(update={"init": str(teachers[0])}) if inherits else student, domain)
+    start = ModelFactory(student.model_copy(update={"init": str(teachers[0])}) if inherits else student, domain)
     uses = frame_uses([model.frames for model in (*models, start.parent) if model])
     parts, without_truth = student_parts(frames, images, domain, student, uses)
     unlabelled_slots(student, len(parts.train) - without_truth, without_truth)  # refuses before --out is touched
-    found = survey(parts, with_truth)
+    found = dataset_stats(parts, with_truth)
     weights = class_weights(student.loss, found.class_pixels or [1] * len(domain.classes))
 
-    settings = student.essence() | {
+    settings = student.fingerprint() | {
         "the teacher's digest": teacher.description["digest"],
         "the data's digest": found.digest,
         "the first weights' digest": start.digest(),
     }
-    with claim(out, "distill", settings, overwrite=overwrite) as folder:
+    with open_run_dir(out, "distill", settings, overwrite=overwrite) as folder:
         if folder.has(MODEL_FILE):
             log.info("%s already holds this student.", out)
             return
         log.info("The student starts from %s.", "the teacher's first member" if inherits else "its recipe's weights")
         warn_of_few_frames(student, parts)
         recorded = RecordedRecipe(**dict(student.fitted_to(found.usual_size)), student_of=teacher.description)
-        run = _Lessons(recorded, domain, parts, start, found, weights, folder, teacher, without_truth, uses)
+        run = DistillRun(recorded, domain, parts, start, found, weights, folder, teacher, without_truth, uses)
         launch(fabric, student.devices, run.train_members)
         run.finish(target)
 
@@ -120,7 +120,7 @@ def _domains(recipe: Recipe, teacher: Teacher, data: Domain) -> tuple[Domain, Do
 
 
 @dataclass(frozen=True)
-class _Lessons(Run):
+class DistillRun(Run):
     recipe: StudentRecipe
     teacher: Teacher
     unlabelled: int
@@ -132,16 +132,16 @@ class _Lessons(Run):
         recipe, teacher = self.recipe, self.teacher
         network = self.start.network(0, self.survey.mean_depth or _UNKNOWN_DEPTH).to(fabric.device)
         teacher.join(network, fabric.device)
-        views = StudentViews(self.parts.train, self.domain, recipe, network.encoder.multiple, self.unlabelled)
+        views = StudentDataset(self.parts.train, self.domain, recipe, network.encoder.multiple, self.unlabelled)
         objective = StudentObjective(network, recipe, self.class_weights, teacher)
         if not any(objective.terms.values()):
             raise SegdepthError("Every term of the loss has the weight 0. Raise one of those under [distill].")
-        training = MemberTraining(fabric, objective, views, self.parts.validation, self.folder, 0)
+        training = Trainer(fabric, objective, views, self.parts.validation, self.folder, 0)
         if recipe.augment.views:
             self._cache(objective, training)
         self._train(training)
 
-    def _cache(self, objective: StudentObjective, training: MemberTraining) -> None:
+    def _cache(self, objective: StudentObjective, training: Trainer) -> None:
         """The features and the teacher's answers, for every view that is still going to be trained on."""
         fabric, views = training.fabric, training.views
         picks = list(dict.fromkeys(chain.from_iterable(views.schedule(training.seed, training.state.step))))

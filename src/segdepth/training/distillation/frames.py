@@ -8,14 +8,14 @@ from pathlib import Path
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.progress import track
-from segdepth.core.scene import VOID, Scene, valid_depth
+from segdepth.core.scene import VOID, Example, valid_depth
 from segdepth.data.dataset import Locate, Split
-from segdepth.data.frame import Frame, Part
+from segdepth.data.frame import ExampleFiles, MapFile
 from segdepth.data.images import read_image
 from segdepth.inference.naming import name_images
 from segdepth.training.holdout import Parts, divide_as_before
 from segdepth.training.recipe import Recipe
-from segdepth.training.survey import read_scenes
+from segdepth.training.survey import read_examples_ahead
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def student_parts(
     Args:
         uses: What the teacher did with each frame that it has seen, by digest.
     """
-    scenes = track(read_scenes(split), "Looking for the teacher's frames", len(split))
+    scenes = track(read_examples_ahead(split), "Looking for the teacher's frames", len(split))
     found = {scene.id: (scene.digest(), _has_truth(scene, domain)) for scene in scenes}
     digests, labelled = zip(*(found[id] for id in split.ids), strict=True)
     parts = divide_as_before(split, recipe.holdout, [uses.get(digest) for digest in digests], labelled)
@@ -51,7 +51,7 @@ def student_parts(
     return replace(parts, train=train), len(files) + sum(not found[id][1] for id in ids)
 
 
-def _has_truth(scene: Scene, domain: Domain) -> bool:
+def _has_truth(scene: Example, domain: Domain) -> bool:
     if domain.classes and scene.labels is not None and (scene.labels != VOID).any():
         return True
     return bool(domain.depth_range and scene.depth is not None and valid_depth(scene.depth, domain.depth_range).any())
@@ -64,7 +64,9 @@ def _new_images(split: Split, images: Sequence[tuple[str, Path]], known: Contain
     files = {str(index): file for index, (_, file) in enumerate(images)}
     plain = Split(split.name, split.domain, tuple(files), _WithImages(split.locate, files))
     new: dict[str, tuple[str, Path]] = {}
-    for scene, (id, file) in zip(track(read_scenes(plain), "Reading the images", len(plain)), images, strict=True):
+    for scene, (id, file) in zip(
+        track(read_examples_ahead(plain), "Reading the images", len(plain)), images, strict=True
+    ):
         if (digest := scene.digest()) not in known:
             new.setdefault(digest, (f"unlabelled/{id} ({digest[:8]})", file))
     if len(new) < len(images):
@@ -81,5 +83,5 @@ class _WithImages:
     others: Locate
     files: Mapping[str, Path]
 
-    def __call__(self, id: str) -> Frame:
-        return Frame(id, Part(self.files[id], read_image)) if id in self.files else self.others(id)
+    def __call__(self, id: str) -> ExampleFiles:
+        return ExampleFiles(id, MapFile(self.files[id], read_image)) if id in self.files else self.others(id)

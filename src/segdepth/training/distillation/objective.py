@@ -10,7 +10,7 @@ from segdepth.core.resizing import upsample
 from segdepth.core.sample import Sample
 from segdepth.models.intake import to_pixels
 from segdepth.models.network import Network
-from segdepth.training.batches import Batch
+from segdepth.training.batches import TrainBatch
 from segdepth.training.distillation.cache import AnswerCache
 from segdepth.training.distillation.losses import gaussian_mean_loss, kl_divergence, log_mean_loss, rmsle
 from segdepth.training.distillation.recipe import StudentRecipe
@@ -44,7 +44,7 @@ class StudentObjective(Objective):
             "mean_loss": depth * settings.mean * self.loss.depth_weight,
         }
 
-    def forward(self, batch: Batch, head: int) -> Tensor:
+    def forward(self, batch: TrainBatch, head: int) -> Tensor:
         features, targets = self.inputs(batch)
         sample = self.network(to_pixels(batch.images), head, features)
         plain, shown = self._against_truth(sample, batch), self._shown(batch)
@@ -53,14 +53,14 @@ class StudentObjective(Objective):
             taught = [self._kl(sample, targets, shown), *self._depth_terms(sample, targets, shown, without_depth)]
         return torch.cat([plain[:-1], torch.stack(taught), plain[-1:]])
 
-    def divisors(self, batch: Batch) -> Tensor:
+    def divisors(self, batch: TrainBatch) -> Tensor:
         # The mean's term is divided by all pixels too, so that a lone unlabelled image weighs no more than any other.
         shown = self._shown(batch)
         pixels, images = shown.sum(), shown.any((1, 2)).sum()
         return torch.cat([super().divisors(batch), torch.stack([pixels, images, pixels]).float()])
 
     @torch.no_grad()
-    def inputs(self, batch: Batch) -> tuple[Sequence[Tensor] | None, Answers]:
+    def inputs(self, batch: TrainBatch) -> tuple[Sequence[Tensor] | None, Answers]:
         """The features if the encoder is frozen, and the teacher's targets."""
         encoder, (_, height, width) = self.network.encoder, self._shown(batch).shape
         if not encoder.frozen:
@@ -71,7 +71,7 @@ class StudentObjective(Objective):
             return features, self.stored.answers(batch.images, (height, width), features)
         return features, self.teacher(batch.images, (height, width), {encoder: features})
 
-    def _shown(self, batch: Batch) -> Tensor:
+    def _shown(self, batch: TrainBatch) -> Tensor:
         assert isinstance(batch, StudentBatch)
         return self._sampled(batch.shown)
 

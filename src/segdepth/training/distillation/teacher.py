@@ -14,7 +14,7 @@ from segdepth.inference.joining import share_frozen_encoders
 from segdepth.inference.predictor import Predictor, describe, draw_samples
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import open_model
-from segdepth.models.intake import Intake
+from segdepth.models.intake import Preprocess
 from segdepth.models.model import Model
 from segdepth.models.network import Network
 
@@ -42,7 +42,9 @@ class Teacher:
     ) -> None:
         """`models` are those behind `names`, if they are open already."""
         self.names, self.samples, self.seed = names, samples, seed
-        self.models = [replace(model, calibration=None, intake=Intake()) for model in models or map(open_model, names)]
+        self.models = [
+            replace(model, calibration=None, intake=Preprocess()) for model in models or map(open_model, names)
+        ]
         share_frozen_encoders(self.models)
         self.predictor = Predictor(*self.models, samples=samples, seed=seed)
         self.description = describe(self.predictor)

@@ -11,15 +11,15 @@ from PIL import Image, ImageEnhance
 from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import Scene
+from segdepth.core.scene import Example
 from segdepth.core.seeding import derive_seed
 from segdepth.data.dataset import Split
-from segdepth.training.batches import Batch, Pick, Views, stacked
+from segdepth.training.batches import Pick, TrainBatch, TrainDataset, stacked
 from segdepth.training.distillation.recipe import StudentRecipe
 from segdepth.training.views import View, shown_part
 
 
-class StudentBatch(Batch):
+class StudentBatch(TrainBatch):
     """bool `shown` (B, H, W) is false in the padding."""
 
     def __init__(self, images: Tensor, labels: Tensor, depth: Tensor, shown: Tensor) -> None:
@@ -28,12 +28,12 @@ class StudentBatch(Batch):
 
 
 @dataclass(frozen=True)
-class _Padded(Scene):
+class _Padded(Example):
     shown: Tensor = field(kw_only=True)
 
 
 @dataclass(frozen=True)
-class StudentViews(Views):
+class StudentDataset(TrainDataset):
     """The last `unlabelled` frames of the split have no truth. An epoch is one pass over the others."""
 
     recipe: StudentRecipe
@@ -53,15 +53,15 @@ class StudentViews(Views):
         pairs = zip(batches, others.schedule(derive_seed(seed, "unlabelled"), first_step), strict=False)
         return ([*picks, *((first + frame, view) for frame, view in more)] for picks, more in pairs)
 
-    def _labelled(self) -> Views:
+    def _labelled(self) -> TrainDataset:
         frames = len(self.split) - self.unlabelled
         slots = unlabelled_slots(self.recipe, frames, self.unlabelled)
         return self._part(self.split[:frames] if frames else self.split, batch_size=self.recipe.batch_size - slots)
 
-    def _part(self, split: Split, **changes: int) -> Views:
-        return Views(split, self.domain, self.recipe.model_copy(update=changes), self.multiple)
+    def _part(self, split: Split, **changes: int) -> TrainDataset:
+        return TrainDataset(split, self.domain, self.recipe.model_copy(update=changes), self.multiple)
 
-    def _render(self, scene: Scene, view: View, size: tuple[int, int], crop: tuple[int, int]) -> Scene:
+    def _render(self, scene: Example, view: View, size: tuple[int, int], crop: tuple[int, int]) -> Example:
         rendered, part = super()._render(scene, view, size, crop), shown_part(view, size, crop)
         shown = torch.zeros(crop, dtype=torch.bool)
         shown[part] = True
@@ -70,7 +70,7 @@ class StudentViews(Views):
         return _Padded(**vars(rendered), shown=shown)
 
     @staticmethod
-    def _collate(scenes: list[Scene]) -> Batch:
+    def _collate(scenes: list[Example]) -> TrainBatch:
         return StudentBatch(*stacked(scenes, "image", "labels", "depth", "shown"))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import segdepth
-from segdepth.core.scene import VOID, valid_depth
+from segdepth.core.example import VOID, valid_depth
 from segdepth.data.layouts import open_dataset
 
 

@@ -6,7 +6,7 @@ python benchmarks/inference_time.py runs/single runs/mc-dropout runs/seed-0,runs
 import argparse
 
 import segdepth
-from segdepth.cli.memory import reuse_freed_memory
+from segdepth.cli.app import reuse_freed_memory
 from segdepth.data.streets import street_example
 from segdepth.evaluation.timing import time_in_turns
 

@@ -31,7 +31,7 @@ from mishaps import Ending, Kind, Mishap, run
 from transformers import SegformerConfig, SegformerModel
 
 from segdepth.cli.app import main as segdepth
-from segdepth.core.seeding import seeded
+from segdepth.core.devices import seeded
 from segdepth.data.fetch import DOWNLOADS, Download
 from segdepth.data.streets import write_streets
 from segdepth.models.hub import quiet
@@ -44,7 +44,7 @@ _UNREPEATABLE = (".segdepth", "report.html", "tables/*", "figures/*", "time.json
 _HASTE = {
     "segdepth.training.checkpoint.State.is_due": lambda state: state.step % 2 == 0,
     "segdepth.evaluation.loop._SECONDS_BETWEEN_SAVES": 0,
-    "segdepth.study.lease.SILENCE_SECONDS": 10,
+    "segdepth.study.locks.SILENCE_SECONDS": 10,
 }
 
 

@@ -23,8 +23,6 @@ import transformers
 
 from segdepth.cli.app import main as segdepth
 from segdepth.data.streets import write_streets
-from segdepth.evaluation import saved  # noqa: F401 (importing is not what is measured)
-from segdepth.inference import predict  # noqa: F401
 
 FACTOR, DIFFERENT_FRAMES = 10, 20
 TIME_TOLERANCE = 1.5

@@ -14,7 +14,7 @@ from PIL import Image
 import segdepth
 from segdepth.data.layouts import open_dataset
 from segdepth.export.check import Runner
-from segdepth.export.refusals import parse_size
+from segdepth.export.export import parse_size
 
 
 def resized(image, size):

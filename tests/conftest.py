@@ -78,7 +78,7 @@ def quick(mit):
 @pytest.fixture(scope="session")
 def trained(streets, quick, tmp_path_factory):
     """A model folder with two members. Tests must not change it."""
-    from segdepth.training.recipe_files import read_recipe
+    from segdepth.training.recipe import read_recipe
     from segdepth.training.train import train
 
     folder = tmp_path_factory.mktemp("models") / "pair"

@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import save_file
 
 from segdepth.data.layouts import open_dataset
-from segdepth.models.modes import set_dropout
-from segdepth.training.batches import TrainDataset
-from segdepth.training.loop import Trainer
-from segdepth.training.objective import Objective
+from segdepth.models.network import set_dropout
+from segdepth.training.data import TrainDataset
+from segdepth.training.losses import Objective
+from segdepth.training.trainer import Trainer
 
 
 def training_of(fabric, recipe, data, folder):

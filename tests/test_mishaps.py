@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from segdepth.report.drawing import Drawing, DrawnPanel
+from segdepth.report.figures import Drawing, DrawnPanel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and limits the size of files")
 

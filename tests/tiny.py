@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from segdepth import build
-from segdepth.core.seeding import seeded
+from segdepth.core.devices import seeded
 
 MIT = {"hidden_sizes": [8, 8, 16, 16], "depths": [1, 1, 1, 1], "num_attention_heads": [1, 1, 2, 2]}
 CONFIGS = {

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from segdepth.core.devices import choose_device
-from segdepth.core.files import write_json
-from segdepth.evaluation.environment import describe_environment
+from segdepth.evaluation.timing import describe_environment
+from segdepth.storage.files import write_json
 
 from . import commands, engines, inference, training
 from .measuring import Row, best_product_rate

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from segdepth import Prediction, Predictor
-from segdepth.core.fusion import fuse
-from segdepth.core.sample import Sample
+from segdepth.core.chunked_fusion import fuse
+from segdepth.core.fusion import Sample
 from segdepth.export.export import export
-from segdepth.models.intake import to_pixels
+from segdepth.models.preprocess import to_pixels
 
 from .measuring import Row, Work, in_turns
 from .setting import Setting

@@ -12,8 +12,8 @@ from PIL import Image
 from segdepth import Predictor
 from segdepth.data.images import read_image
 from segdepth.data.streets import street_example
-from segdepth.inference.naming import name_images
 from segdepth.inference.predict import predict_files
+from segdepth.inference.sources import name_images
 
 SIZE = (480, 640)
 NOISE = 3  # grey levels; without it a generated image would decode faster than a photograph

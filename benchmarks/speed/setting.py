@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import segdepth
-from segdepth.core.seeding import seeded
+from segdepth.core.devices import seeded
 from segdepth.data.streets import street_example
 from segdepth.models.network import Network
 

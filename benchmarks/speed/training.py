@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from segdepth.training.batches import TrainBatch
-from segdepth.training.objective import Objective
+from segdepth.training.data import TrainBatch
+from segdepth.training.losses import Objective
 from segdepth.training.optimizer import make_optimizer
-from segdepth.training.recipe_files import read_recipe
+from segdepth.training.recipe import read_recipe
 
 from .measuring import Row, Work, apart, in_turns, peak_gigabytes
 from .plain import Plain

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import segdepth
 from segdepth.data.streets import street_example, write_streets
-from segdepth.report.overview import draw_overview
-from segdepth.training.recipe_files import read_recipe
+from segdepth.training.recipe import read_recipe
 from segdepth.training.train import train
+from segdepth.viz.overview import draw_overview
 
 WORK = Path("runs/picture")
 SIZE = (224, 448)

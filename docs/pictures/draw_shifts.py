@@ -6,8 +6,7 @@ from tempfile import TemporaryDirectory
 from segdepth.data.layouts import open_dataset
 from segdepth.data.shifts import make_shift
 from segdepth.data.streets import street_example, write_streets
-from segdepth.report.compose import column, grid, text, with_margin
-from segdepth.report.thumbnails import photo
+from segdepth.viz.canvas import column, grid, photo, text, with_margin
 
 ROWS = [
     ["clear", "noise:3", "blur:3"],

@@ -12,21 +12,21 @@ from PIL import Image
 
 import segdepth
 from segdepth.calibration.calibrate import calibrate, calibrated
-from segdepth.core import fusion
+from segdepth.core import chunked_fusion as fusion
 from segdepth.core.calibration import Calibration, CalibrationTargets
 from segdepth.data.layouts import open_dataset
 from segdepth.data.streets import DOMAIN, write_streets
-from segdepth.evaluation.state import read_state, write_state
+from segdepth.evaluation.loop import read_state, write_state
 from segdepth.inference.predictor import signatures
+from segdepth.metrics.collection import MetricCollection
 from segdepth.metrics.estimate import Estimate
-from segdepth.metrics.scoreboard import MetricCollection
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.summary import summarise
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import open_model
-from segdepth.models.intake import Preprocess
 from segdepth.models.model import Model
-from segdepth.training.recipe_files import read_recipe
+from segdepth.models.preprocess import Preprocess
+from segdepth.training.recipe import read_recipe
 
 LOOSE = CalibrationTargets(level=0.7, class_risk=0.5, depth_risk=0.87, false_alarms=0.2)
 OPTIONS = ["--level", 0.7, "--risk", 0.5, "--depth-risk", 0.87, "--false-alarms", 0.2]

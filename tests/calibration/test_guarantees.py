@@ -8,13 +8,12 @@ import torch
 from scipy.spatial.distance import mahalanobis
 
 from segdepth.calibration.conformal import Misses, frame_threshold, frames_needed, histogram
-from segdepth.calibration.familiarity import fit_detector
-from segdepth.calibration.pixels import Evidence
-from segdepth.calibration.risk import Risks
+from segdepth.calibration.ood import fit_detector
+from segdepth.calibration.thresholds import Evidence, Risks
 from segdepth.core.calibration import Calibration, ConformalThreshold
-from segdepth.core.fusion import fuse
+from segdepth.core.chunked_fusion import fuse
+from segdepth.core.fusion import Sample
 from segdepth.core.prediction import Prediction
-from segdepth.core.sample import Sample
 
 
 def images(rng, count):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import segdepth
-from segdepth.calibration.scales import fit_scales
+from segdepth.calibration.scaling import fit_scales
 from segdepth.data.layouts import open_dataset
 from segdepth.models.folder import open_model
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from segdepth.calibration.temperature import BOUNDS, best_temperature
+from segdepth.calibration.scaling import BOUNDS, best_temperature
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1, 2.5])

@@ -3,10 +3,9 @@
 import pytest
 
 from segdepth import SegdepthError
-from segdepth.core.essence import fingerprint
-from segdepth.core.output import open_run_dir
-from segdepth.training.recipe import Optimizer, Recipe
-from segdepth.training.recipe_files import read_recipe
+from segdepth.storage.fingerprint import fingerprint
+from segdepth.storage.run_dir import open_run_dir
+from segdepth.training.recipe import Optimizer, Recipe, read_recipe
 
 
 class LaterOptimizer(Optimizer):

@@ -10,11 +10,13 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 from segdepth import SegdepthError
-from segdepth.core import bands, fusion, limits
+from segdepth.core import chunked_fusion as fusion
+from segdepth.core import devices as bands
+from segdepth.core import limits
 from segdepth.core.calibration import Calibration
-from segdepth.core.fusion import fuse
-from segdepth.core.resizing import upsample
-from segdepth.core.sample import Sample
+from segdepth.core.chunked_fusion import fuse
+from segdepth.core.fusion import Sample
+from segdepth.core.transforms import upsample
 
 MAPS = ("labels", "probs", "entropy", "entropy_epistemic", "depth", "depth_var", "depth_var_epistemic")
 
@@ -141,7 +143,7 @@ def test_a_class_that_is_masked_out_counts_as_absent(masked, size):
 @pytest.mark.parametrize("size", [(19, 30), (5, 30), (5, 7), (2, 3)])
 def test_an_accelerators_way_of_resizing_fuses_alike(monkeypatch, size):
     expected = fuse(draws(3), size)
-    monkeypatch.setattr("segdepth.core.resizing.suits_fast_paths", lambda maps: False)
+    monkeypatch.setattr("segdepth.core.transforms.suits_fast_paths", lambda maps: False)
     found = fuse(draws(3), size)
     for name in MAPS:
         torch.testing.assert_close(getattr(found, name), getattr(expected, name), msg=name)

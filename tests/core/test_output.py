@@ -1,8 +1,8 @@
 import pytest
 
 from segdepth import SegdepthError
-from segdepth.core.files import atomic, write_text
-from segdepth.core.output import open_run_dir
+from segdepth.storage.files import atomic, write_text
+from segdepth.storage.run_dir import open_run_dir
 
 
 def work(path, command="train", overwrite=False, name="deep/result.txt", **settings):

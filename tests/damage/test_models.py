@@ -13,20 +13,19 @@ from safetensors.torch import load, save
 
 import segdepth
 from segdepth.core.calibration import Calibration, ConformalThreshold, OodThreshold, TrustThreshold
-from segdepth.core.digests import tensors_digest
-from segdepth.core.output import open_run_dir
-from segdepth.core.reference import MahalanobisDetector
+from segdepth.core.ood import MahalanobisDetector
 from segdepth.inference.predictor import describe
 from segdepth.models import hub
 from segdepth.models.encoder import create_encoder
-from segdepth.models.folder import finish_model, open_model
-from segdepth.models.intake import Preprocess
-from segdepth.models.members import write_member
+from segdepth.models.folder import finish_model, open_model, write_member
 from segdepth.models.model import Model, SeenFrames
 from segdepth.models.network import Architecture, Network
+from segdepth.models.preprocess import Preprocess
+from segdepth.storage.fingerprint import tensors_digest
+from segdepth.storage.run_dir import open_run_dir
 from segdepth.training.checkpoint import State
 from segdepth.training.optimizer import make_optimizer
-from segdepth.training.recipe_files import read_recipe
+from segdepth.training.recipe import read_recipe
 
 IMAGE = tiny.images(1, 32, 32)[0]
 

@@ -15,10 +15,10 @@ from lightning_fabric.plugins import Precision
 
 import segdepth
 from segdepth import SegdepthError
-from segdepth.core.arrays import read_arrays
 from segdepth.data.check import open_split
 from segdepth.evaluation.saved import score_saved
 from segdepth.metrics.settings import Scoring
+from segdepth.storage.arrays import read_arrays
 from segdepth.training.checkpoint import State
 
 

@@ -11,10 +11,11 @@ from PIL import Image
 
 import segdepth
 from segdepth.data.check import open_split
-from segdepth.evaluation import report, saved
+from segdepth.evaluation import saved
 from segdepth.evaluation.comparison import compare_folders
 from segdepth.inference.predict import predict_files
 from segdepth.metrics.settings import Scoring
+from segdepth.report import results as report
 
 BATCH = scenes.frames()
 

@@ -4,12 +4,11 @@ from functools import partial
 
 from damage import mutations
 
-from segdepth.study.listing import list_jobs
-from segdepth.study.opening import open_study
-from segdepth.study.plan_files import read_plan
-from segdepth.study.shipped import shipped_plans
-from segdepth.training.recipe_files import read_recipe
-from segdepth.training.shipped import shipped_recipes
+from segdepth.storage.resources import shipped_plans, shipped_recipes
+from segdepth.study.folder import open_study
+from segdepth.study.jobs import list_jobs
+from segdepth.study.plan import read_plan
+from segdepth.training.recipe import read_recipe
 
 
 def test_a_recipe(withstands, tmp_path):

@@ -6,7 +6,7 @@ from data import builders
 from data.builders import RAIN, assert_holds, cityscapes, cityscapes_frame, describe, save, weather
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import valid_depth
+from segdepth.core.example import valid_depth
 from segdepth.data.check import quick_check
 from segdepth.data.layouts import open_dataset
 

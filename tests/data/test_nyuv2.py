@@ -11,7 +11,7 @@ from scipy.io import loadmat
 
 from segdepth import Scorer
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import VOID
+from segdepth.core.example import VOID
 from segdepth.data.layouts import open_dataset
 
 MAT = "nyu_depth_v2_labeled.mat"

@@ -14,13 +14,11 @@ from scipy import ndimage
 
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import Example
-from segdepth.data.dataset import Split
-from segdepth.data.frame import ExampleFiles, MapFile
+from segdepth.core.example import Example
+from segdepth.data.dataset import ExampleFiles, MapFile, Split
 from segdepth.data.shifts import make_shift
-from segdepth.data.shifts.distance import dense_depth
-from segdepth.data.shifts.streaks import streaks
 from segdepth.data.streets import DOMAIN, street_example
+from segdepth.data.weather import dense_depth, streaks
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 OUTSIDE = Domain("Outside", ("ground", "Sky"), depth_range=(0.1, 100))

@@ -3,9 +3,9 @@ import pickle
 import torch
 import torch.nn.functional as F
 
-from segdepth.data import shrunk
+from segdepth.data import dataset as shrunk
 from segdepth.data.check import open_split
-from segdepth.data.shrunk import DownscaledSplit
+from segdepth.data.dataset import DownscaledSplit
 
 
 def test_truth_is_copied_and_the_frame_is_still_recognised(streets):

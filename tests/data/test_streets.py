@@ -7,13 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import VOID, image_digest
+from segdepth.core.example import VOID, image_digest
 from segdepth.data.layouts import open_dataset
-from segdepth.data.streets import DOMAIN, street_example, write_streets, writing
-from segdepth.data.streets.camera import CarCamera
-from segdepth.data.streets.raster import rasterise
-from segdepth.data.streets.solids import Solid, Solids
-from segdepth.data.streets.surfaces import surface_at
+from segdepth.data.streets import DOMAIN, street_example, write_streets
+from segdepth.data.streets import dataset as writing
+from segdepth.data.streets.render import rasterise, surface_at
+from segdepth.data.streets.world import CarCamera, Solid, Solids
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 ROAD, SKY = DOMAIN.classes.index("road"), DOMAIN.classes.index("sky")
@@ -135,7 +134,7 @@ def test_a_negative_count_is_refused(tmp_path):
 
 def test_the_folder_reads_back_as_the_scenes(tmp_path, monkeypatch, scenes):
     remaining = iter(scenes)
-    monkeypatch.setattr(writing, "street_scene", lambda seed, size: next(remaining))
+    monkeypatch.setattr(writing, "street_example", lambda seed, size: next(remaining))
     write_streets(tmp_path, train=3, test=2)
 
     dataset = open_dataset(tmp_path)
@@ -168,7 +167,7 @@ def test_an_interrupted_folder_is_no_dataset_until_a_rerun_finishes_it(tmp_path,
             raise KeyboardInterrupt
         return street_example(seed, size)
 
-    monkeypatch.setattr(writing, "street_scene", two_at_a_time)
+    monkeypatch.setattr(writing, "street_example", two_at_a_time)
     with pytest.raises(KeyboardInterrupt):
         write_streets(tmp_path / "cut", train=2, test=2, size=SMALL)
     assert not (tmp_path / "cut" / "dataset.toml").exists()

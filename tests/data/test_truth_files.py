@@ -7,9 +7,9 @@ import pytest
 from data.builders import COLOURS, describe, palette_picture, png, save
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.scene import valid_depth
-from segdepth.data.depth import read_depth
+from segdepth.core.example import valid_depth
 from segdepth.data.layouts import open_dataset
+from segdepth.data.truth import read_depth
 
 RED, BLACK, DARK = COLOURS
 

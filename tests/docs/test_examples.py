@@ -16,13 +16,13 @@ from docs.pages import PAGES, ROOT, blocks
 from docs.stand_ins import BROUGHT, MADE_EARLIER, StandIns, blank_drawing, run
 from typer import TyperException
 
-from segdepth.core.settings import parse
+from segdepth.core.config import parse
 from segdepth.data.description import Description
 from segdepth.data.layouts import LAYOUTS
-from segdepth.models import bundle
 from segdepth.report import page as report_page
-from segdepth.study.plan_files import read_plan
-from segdepth.training.recipe_files import read_recipe
+from segdepth.storage import resources as bundle
+from segdepth.study.plan import read_plan
+from segdepth.training.recipe import read_recipe
 
 BLOCKS = [block for page in PAGES for block in blocks(page)]
 RUN = [block for block in BLOCKS if block.language in ("sh", "python") and not block.excuse]
@@ -45,7 +45,7 @@ def stand_ins(tmp_path_factory, mit):
 def reader(stand_ins, tmp_path, monkeypatch, caplog):
     """An empty working folder, a cache that may be cleared, and a small bundled model."""
     monkeypatch.setenv("SEGDEPTH_CACHE", str(tmp_path / ".cache"))
-    monkeypatch.setattr(bundle, "__file__", str(stand_ins.bundled.with_name("bundle.py")))
+    monkeypatch.setattr(bundle, "MODELS", stand_ins.bundled)
     monkeypatch.setattr(report_page, "draw_chart", blank_drawing)
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "segdepth")  # and restores the level, whatever an example sets

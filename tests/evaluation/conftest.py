@@ -1,6 +1,6 @@
 import pytest
 
-from segdepth.report.drawing import Drawing, DrawnPanel
+from segdepth.report.figures import Drawing, DrawnPanel
 
 
 @pytest.fixture(autouse=True)

@@ -9,14 +9,14 @@ from evaluation.scenes import IDS, NAMES, frames, read, write_dataset
 from metrics.made_up import assert_same, only, scores
 
 from segdepth import SegdepthError
-from segdepth.core.fusion import fuse
-from segdepth.core.output import open_run_dir
-from segdepth.core.sample import Sample
+from segdepth.core.chunked_fusion import fuse
+from segdepth.core.fusion import Sample
 from segdepth.data.dataset import Split
 from segdepth.data.layouts import open_dataset
 from segdepth.evaluation import loop
 from segdepth.evaluation.identity import result_fingerprint
 from segdepth.metrics.settings import Scoring
+from segdepth.storage.run_dir import open_run_dir
 
 BATCH = frames()
 

@@ -15,14 +15,13 @@ from report.reading import Document
 
 from segdepth import SegdepthError
 from segdepth.core.domain import Domain
-from segdepth.core.scene import Example
+from segdepth.core.example import Example
 from segdepth.data.layouts import open_dataset
-from segdepth.evaluation.sections.viewer import viewer
-from segdepth.evaluation.views import depth_view
+from segdepth.evaluation.examples import ViewerExample, depth_view, stored_examples
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.results import read_result
 from segdepth.metrics.settings import SCORES, Scoring
-from segdepth.report.exhibits import ViewerExample, stored_examples
+from segdepth.report.results import viewer
 
 IDS = [f"frame-{index}" for index in range(7)]
 BATCH = predictions(images=len(IDS), size=(12, 16))

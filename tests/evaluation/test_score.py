@@ -11,10 +11,10 @@ import torch
 from evaluation.scenes import IDS, NAMES, PREDICTED, frames, read, write_dataset, write_predictions
 from metrics.made_up import assert_same, only, scores
 
-from segdepth.core.arrays import prediction_arrays, write_arrays
-from segdepth.core.fusion import fuse
-from segdepth.core.output import open_run_dir
-from segdepth.core.sample import Sample
+from segdepth.core.chunked_fusion import fuse
+from segdepth.core.fusion import Sample
+from segdepth.storage.arrays import prediction_arrays, write_arrays
+from segdepth.storage.run_dir import open_run_dir
 
 BATCH = frames()
 FIRST = {key: BATCH[key][0] for key in PREDICTED}

@@ -9,17 +9,14 @@ from metrics.made_up import assert_same, only, predictions, scorer
 from scipy.special import softmax
 
 from segdepth.evaluation.comparison import compare
-from segdepth.evaluation.sections.compared_findings import compared_findings
-from segdepth.evaluation.sections.curves import percentile_curves
-from segdepth.evaluation.sections.lookup import compared_scores, times_of, under
-from segdepth.evaluation.sections.promises import coverage_findings, coverage_table
-from segdepth.evaluation.sections.provenance import cautions
-from segdepth.evaluation.sections.quoting import quotes_beside
-from segdepth.evaluation.sections.single_findings import single_findings
-from segdepth.evaluation.sections.tables import headline_table, threshold_table
 from segdepth.metrics.results import Result, read_result
-from segdepth.report.paper import quotes
+from segdepth.report.curves import percentile_curves
+from segdepth.report.findings import compared_findings, single_findings
+from segdepth.report.lookup import compared_scores, times_of, under
+from segdepth.report.paper import quotes, quotes_beside
+from segdepth.report.results import cautions
 from segdepth.report.table import Measured
+from segdepth.report.tables import coverage_findings, coverage_table, headline_table, threshold_table
 
 BATCH = predictions(images=12, size=(16, 20)) | {"ids": np.arange(12)}
 NYU = {"name": "NYUv2", "split": "test"}

@@ -6,10 +6,9 @@ import onnx
 import pytest
 import tiny
 
-from segdepth.core.output import open_run_dir
-from segdepth.models.folder import finish_model
-from segdepth.models.members import write_member
+from segdepth.models.folder import finish_model, write_member
 from segdepth.models.model import Model
+from segdepth.storage.run_dir import open_run_dir
 
 
 @pytest.fixture(scope="module")

@@ -17,19 +17,19 @@ import torch
 import segdepth
 from segdepth import Predictor, SegdepthError
 from segdepth.core.calibration import Calibration, ConformalThreshold, OodThreshold, TrustThreshold
+from segdepth.core.devices import seeded
 from segdepth.core.domain import Domain
-from segdepth.core.reference import MahalanobisDetector
-from segdepth.core.seeding import seeded
+from segdepth.core.ood import MahalanobisDetector
 from segdepth.export import export as exporting
 from segdepth.export.check import mismatch
 from segdepth.export.export import export
-from segdepth.export.graph import UNITS
+from segdepth.inference.graph import UNITS
 from segdepth.inference.predictor import signatures
 from segdepth.models.encoder import create_encoder
-from segdepth.models.intake import Preprocess
 from segdepth.models.model import Model
 from segdepth.models.neck import NeckSettings
 from segdepth.models.network import Architecture, Network
+from segdepth.models.preprocess import Preprocess
 
 CLASSES = ("wall", "floor", 'the "café"', "bed", "lamp")
 CLASS_MAPS = ["labels", "entropy", "entropy_epistemic"]

@@ -5,13 +5,12 @@ import tiny
 import torch
 
 from segdepth.core.calibration import Calibration
-from segdepth.core.fusion import fuse
-from segdepth.core.sample import Sample
+from segdepth.core.chunked_fusion import fuse
+from segdepth.core.fusion import Sample
 from segdepth.export.check import Runner
-from segdepth.export.fusion import fuse_whole
-from segdepth.export.intake import prepare
-from segdepth.export.tracing import trace
-from segdepth.models.intake import Preprocess
+from segdepth.export.tracing import prepare, trace
+from segdepth.inference.graph import fuse_whole
+from segdepth.models.preprocess import Preprocess
 
 
 class Function(torch.nn.Module):

@@ -8,7 +8,7 @@ import torch
 from segdepth import SegdepthError
 from segdepth.inference.cache import FeatureCache, cache_root, list_cache
 from segdepth.models.encoder import Encoder, create_encoder
-from segdepth.models.preprocessor import Normalisation
+from segdepth.models.hub import Normalisation
 
 PIXELS = tiny.images(3).permute(0, 3, 1, 2) / 255
 

@@ -17,11 +17,10 @@ from PIL import Image
 import segdepth
 from segdepth.core.calibration import Calibration
 from segdepth.core.domain import Domain
-from segdepth.inference import overlap
-from segdepth.inference.maps import Png
-from segdepth.inference.outputs import make_outputs
+from segdepth.inference import prefetch as overlap
 from segdepth.inference.predict import Outcome, predict_files
 from segdepth.inference.predictor import with_calibration
+from segdepth.inference.writers import Png, make_outputs
 
 
 @pytest.fixture(scope="module")

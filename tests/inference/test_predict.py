@@ -9,7 +9,7 @@ from PIL import Image
 
 import segdepth
 from segdepth.core.domain import Domain
-from segdepth.inference.maps import labels_png, measure_png, step_for
+from segdepth.inference.writers import labels_png, measure_png, step_for
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from segdepth import Predictor, SegdepthError
 from segdepth.core import limits
 from segdepth.inference import predictor as predictor_module
 from segdepth.inference.predictor import draw_samples
-from segdepth.models.intake import Preprocess
 from segdepth.models.model import Model
+from segdepth.models.preprocess import Preprocess
 
 CLASS_MAPS = ("labels", "probs", "entropy", "entropy_epistemic")
 DEPTH_MAPS = ("depth", "depth_var", "depth_var_epistemic")

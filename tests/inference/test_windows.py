@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segdepth.core.sample import Sample
-from segdepth.inference.inputs import Inputs
-from segdepth.inference.windows import Windows, spans
-from segdepth.models.intake import Preprocess
+from segdepth.core.fusion import Sample
+from segdepth.inference.samplers import Inputs, Windows, spans
+from segdepth.models.preprocess import Preprocess
 
 
 @given(st.integers(1, 3000), st.integers(32, 800), st.floats(0, 0.9))

@@ -15,7 +15,8 @@ from pytest import approx
 
 import segdepth.metrics.scorer
 from segdepth import Scorer
-from segdepth.core import bands, fusion
+from segdepth.core import chunked_fusion as fusion
+from segdepth.core import devices as bands
 
 
 def binary(confidence, right):

@@ -10,10 +10,11 @@ from metrics import brute_force
 from metrics.made_up import DEPTH_RANGE, assert_same, only, predictions, scores
 from pytest import approx
 
-from segdepth.core import bands
+from segdepth.core import devices as bands
 from segdepth.core.errors import SegdepthError
-from segdepth.metrics import aside, pixels
-from segdepth.metrics.buckets import Buckets
+from segdepth.metrics import pixels
+from segdepth.metrics import pixels as aside
+from segdepth.metrics.pixels import Buckets
 from segdepth.metrics.thresholds import _deviation
 
 ODD = [0.0, -0.0, 1e-45, -1e-45, 1e-300, 3e38, 1e300, np.inf, -np.inf, -2.5]

@@ -2,7 +2,7 @@ import pickle
 
 import numpy as np
 
-from segdepth.metrics.packed import PackedRows
+from segdepth.metrics.rows import PackedRows
 
 
 def row(seed, **more):

@@ -9,11 +9,14 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from metrics.made_up import assert_same, leaves, only, part, predictions, scorer, scores
 
-from segdepth.metrics import depth, pixels, scoreboard, segmentation
-from segdepth.metrics.buckets import Buckets
-from segdepth.metrics.histogram import FineHistogram
-from segdepth.metrics.scores import ace
+from segdepth.metrics import collection as scoreboard
+from segdepth.metrics import counting as depth
+from segdepth.metrics import counting as segmentation
+from segdepth.metrics import pixels
+from segdepth.metrics.pixels import Buckets
+from segdepth.metrics.scores import segmentation as ace
 from segdepth.metrics.settings import SCORES
+from segdepth.metrics.state import FineHistogram
 
 BATCH = predictions(images=5, size=(9, 14))
 NAMED = BATCH | {"ids": np.array(["a", "b", "c", "d", "e"])}

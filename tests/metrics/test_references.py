@@ -10,7 +10,7 @@ from scipy.special import entr, softmax
 from scipy.stats import norm
 from sklearn import metrics as sklearn
 
-from segdepth.core import bands
+from segdepth.core import devices as bands
 
 BATCH = predictions()
 VALID = BATCH["labels"] != 255

@@ -8,8 +8,8 @@ from PIL import Image
 import segdepth
 from segdepth.core.calibration import Calibration
 from segdepth.data.layouts import open_dataset
-from segdepth.models.bundle import DEFAULT_MODEL, bundled_models
-from segdepth.training.recipe_files import read_recipe
+from segdepth.storage.resources import DEFAULT_MODEL, bundled_models
+from segdepth.training.recipe import read_recipe
 
 FOLDER = bundled_models()[DEFAULT_MODEL]
 STORED = json.loads((FOLDER / "model.json").read_text(encoding="utf-8"))

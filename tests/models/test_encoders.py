@@ -7,12 +7,12 @@ import transformers
 
 import segdepth
 from segdepth import SegdepthError
-from segdepth.core.output import open_run_dir
-from segdepth.core.seeding import seeded
+from segdepth.core.devices import seeded
 from segdepth.models.encoder import create_encoder
-from segdepth.models.members import read_members, write_member
+from segdepth.models.folder import read_members, write_member
 from segdepth.models.neck import NeckSettings
 from segdepth.models.network import Architecture, Network
+from segdepth.storage.run_dir import open_run_dir
 
 NECKS = {"decoder": NeckSettings(), "neck": NeckSettings(width=8, stages=1, upsample=2)}
 

@@ -11,14 +11,13 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from segdepth import Predictor, SegdepthError
-from segdepth.core import bands
-from segdepth.core.devices import suits_fast_paths
-from segdepth.core.seeding import seeded
+from segdepth.core import devices as bands
+from segdepth.core.devices import seeded, suits_fast_paths
 from segdepth.models.decoder import Decoder
 from segdepth.models.fast.decoder import Decoding
-from segdepth.models.fast.masks import Masks
+from segdepth.models.fast.layers import Masks
 from segdepth.models.fast.mit import mit_maps, takes_fast_path
-from segdepth.models.modes import predicting
+from segdepth.models.network import predicting
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 CHANNELS = (3, 5, 6, 7)

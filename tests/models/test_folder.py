@@ -9,11 +9,11 @@ from transformers import SegformerModel
 
 import segdepth
 from segdepth import SegdepthError
-from segdepth.core.output import open_run_dir
 from segdepth.models import hub
 from segdepth.models.encoder import create_encoder
-from segdepth.models.members import read_members, write_member
+from segdepth.models.folder import read_members, write_member
 from segdepth.models.network import Architecture, Network
+from segdepth.storage.run_dir import open_run_dir
 
 IMAGE = tiny.images()[0]
 

@@ -2,8 +2,7 @@ import torch
 import torch.nn.functional as F
 from scipy.ndimage import gaussian_filter
 
-from segdepth.models.smoothing import Smoothing
-from segdepth.models.upsampler import Upsampler
+from segdepth.models.upsampler import Smoothing, Upsampler
 
 
 def test_each_pixel_is_the_weighted_mean_of_the_cells_around_its_own():

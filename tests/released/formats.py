@@ -12,31 +12,31 @@ from PIL import Image
 
 # The constant with each format's number, and a file of an edition that has the format.
 FORMATS = {
-    "ledger": ("core.output:FORMAT", "results/evaluated/.segdepth"),
+    "ledger": ("storage.run_dir:FORMAT", "results/evaluated/.segdepth"),
     "dataset.toml": ("data.description:FORMAT", "streets/dataset.toml"),
-    "generated dataset": ("data.streets.writing:FORMAT", "streets/generated.json"),
+    "generated dataset": ("data.streets.dataset:FORMAT", "streets/generated.json"),
     "recipe": ("training.recipe:FORMAT", "recipe.toml"),
     "model": ("models.folder:FORMAT", "models/ensemble/model.json"),
     "checkpoint": ("training.checkpoint:FORMAT", "unfinished/models/heads/checkpoint-0.pt"),
     "training log": ("training.log:FORMAT", "models/heads/log.csv"),
     "cached features": ("inference.cache:FORMAT", "cache/features/*/about.json"),
-    "cached answers": ("training.distillation.cache:CACHE_FORMAT", None),  # the number is part of the folder's name
+    "cached answers": ("training.distillation.teacher:CACHE_FORMAT", None),  # the number is part of the folder's name
     "predictions.json": ("inference.index:FORMAT", "predictions/predictions.json"),
-    "map": ("inference.maps:FORMAT", "predictions/*.png"),
-    "saved prediction": ("core.arrays:FORMAT", "predictions/*.npz"),
+    "map": ("inference.writers:FORMAT", "predictions/*.png"),
+    "saved prediction": ("storage.arrays:FORMAT", "predictions/*.npz"),
     "result": ("metrics.results:FORMAT", "results/evaluated/scores.json"),
-    "state of scoring": ("evaluation.state:STATE_FORMAT", "unfinished/results/evaluated/state.npz"),
-    "exhibits": ("report.exhibits:FORMAT", "results/evaluated/exhibits.npz"),
+    "state of scoring": ("evaluation.loop:STATE_FORMAT", "unfinished/results/evaluated/state.npz"),
+    "exhibits": ("evaluation.examples:FORMAT", "results/evaluated/exhibits.npz"),
     "comparison": ("evaluation.comparison:FORMAT", "comparison/comparison.json"),
-    "table": ("core.spreadsheet:CSV_FORMAT", "comparison/comparison.csv"),
-    "LaTeX table": ("report.table_files:FORMAT", "results/scored/tables/*.tex"),
+    "table": ("storage.files:CSV_FORMAT", "comparison/comparison.csv"),
+    "LaTeX table": ("report.table:FORMAT", "results/scored/tables/*.tex"),
     "report": ("report.page:FORMAT", "results/scored/report.html"),
     "ONNX file": ("export.metadata:FORMAT", "model.onnx"),
     "plan": ("study.plan:FORMAT", "plan.toml"),
-    "job": ("study.records:FORMAT", "study/jobs/models/seed-0/joint-member-01.json"),
-    "lease": ("study.lease:LEASE_FORMAT", "study/jobs/models/seed-0/joint-member-01.lease/1"),
-    "running command": ("study.presence:RUN_FORMAT", None),  # it exists only while the command runs
-    "ticket": ("study.cluster.tickets:FORMAT", "study/jobs/models/seed-0/joint-member-01.ticket"),
+    "job": ("study.state:FORMAT", "study/jobs/models/seed-0/joint-member-01.json"),
+    "lease": ("study.locks:LEASE_FORMAT", "study/jobs/models/seed-0/joint-member-01.lease/1"),
+    "running command": ("study.active_runs:RUN_FORMAT", None),  # it exists only while the command runs
+    "ticket": ("study.executors.submissions:FORMAT", "study/jobs/models/seed-0/joint-member-01.ticket"),
     "time": ("study.jobs:TIME_FORMAT", "study/times/seed-0/joint-single/time.json"),
 }
 _IN_TEXT = r'("format": |^format = |table, format |"segdepth-format" content=")(\d+)'

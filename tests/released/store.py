@@ -22,10 +22,10 @@ from huggingface_hub import constants
 
 import segdepth
 from segdepth.cli.app import main
-from segdepth.core.seeding import seeded
+from segdepth.core.devices import seeded
 from segdepth.data.streets import write_streets
 from segdepth.models.hub import quiet
-from segdepth.study.cluster.tickets import Submission, Submissions, queue_name
+from segdepth.study.executors.submissions import Submission, Submissions, queue_name
 
 from .formats import FORMATS, current_numbers
 
@@ -130,7 +130,7 @@ def _write_project():
     for out, command in COMMANDS.items():
         _run(f"{command} --out {out}")
     for out, steps in STOPPED.items():
-        with mock.patch("segdepth.core.stopping._flag", mock.Mock(value=True)):
+        with mock.patch("segdepth.core.progress._flag", mock.Mock(value=True)):
             for _ in range(steps):
                 _run(f"{COMMANDS[out]} --out unfinished/{out}", code=1)
     ticket = Submission(id="4711", cluster="slurm", name=queue_name(Path("study")))
@@ -163,7 +163,7 @@ def store(rewrite):
     target = stored[-1] if rewrite and stored else EDITIONS / str(len(stored) + 1)
     with tempfile.TemporaryDirectory() as scratch:
         project = Path(scratch).resolve()
-        with inside(project), mock.patch("segdepth.study.lease._host", lambda: "example"):
+        with inside(project), mock.patch("segdepth.study.locks._host", lambda: "example"):
             _write_project()
         _trim(project)
         shutil.rmtree(target, ignore_errors=True)

@@ -20,13 +20,10 @@ from segdepth.cli.app import app
 from segdepth.data.description import Description
 from segdepth.data.layouts import LAYOUTS, _Choice
 from segdepth.metrics.settings import SCORES
-from segdepth.models.bundle import bundled_models
-from segdepth.models.folder import StoredModel
-from segdepth.models.members import StoredMember
+from segdepth.models.folder import StoredMember, StoredModel
+from segdepth.storage.resources import bundled_models, shipped_plans, shipped_recipes
 from segdepth.study.plan import Plan
-from segdepth.study.shipped import shipped_plans
 from segdepth.training.distillation.recipe import StudentRecipe
-from segdepth.training.shipped import shipped_recipes
 
 LIST = Path(__file__).with_name("surface.txt")
 _SPECIAL = ("__call__", "__getitem__")

@@ -21,7 +21,7 @@ from released.store import IMAGE, about, answers, editions, inside, picked
 import segdepth
 from segdepth.data.streets import write_streets
 from segdepth.inference.cache import list_cache
-from segdepth.study.cluster.tickets import Submissions
+from segdepth.study.executors.submissions import Submissions
 
 # Another CPU rounds otherwise, and may turn a pixel that lies on a threshold.
 ROUNDING, TURNED = 1e-3, 5e-3
@@ -31,7 +31,7 @@ WHOLE = ("labels", "labels_trusted", "depth_trusted", "set_size")
 @pytest.fixture(params=editions(), ids=lambda edition: edition.name)
 def edition(request, tmp_path, monkeypatch):
     """The content of edition.json, inside a copy of its project. Reports are put together, but not drawn."""
-    for module in ("evaluation.report", "study.report.page"):
+    for module in ("evaluation.report", "report.study.page"):
         monkeypatch.setattr(f"segdepth.{module}.write_report", lambda page, out: None)
     with inside(shutil.copytree(request.param, tmp_path / "moved")):
         yield about(request.param)

@@ -8,7 +8,6 @@ from evaluation import scenes
 from report.browser import PROGRAM, Browser
 from report.reading import HOSTILE
 
-from segdepth.core.output import open_run_dir
 from segdepth.data.check import open_split
 from segdepth.evaluation.comparison import compare_folders
 from segdepth.evaluation.saved import score_saved
@@ -16,6 +15,7 @@ from segdepth.metrics.settings import Scoring
 from segdepth.report.blocks import Page, Section
 from segdepth.report.page import write_report
 from segdepth.report.table import Column, Measured, Table
+from segdepth.storage.run_dir import open_run_dir
 
 pytestmark = pytest.mark.skipif(PROGRAM is None, reason="chromium is not on the PATH")
 

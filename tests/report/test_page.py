@@ -12,15 +12,13 @@ import pytest
 from report.reading import HOSTILE, Document
 from scipy.spatial.distance import pdist
 
-from segdepth.core.domain import Domain
+from segdepth.core.domain import Domain, appearances
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import open_run_dir
-from segdepth.core.palette import appearances
-from segdepth.report.blocks import Caution, Details, Facts, Finding, Findings, Page, Section
-from segdepth.report.chart import Chart, Panel, Series
+from segdepth.report.blocks import Caution, Chart, Details, Facts, Finding, Findings, Page, Panel, Section, Series
+from segdepth.report.figures import styles_for
 from segdepth.report.page import write_report
-from segdepth.report.styles import styles_for
 from segdepth.report.table import Column, Heading, Measured, Quoted, Table
+from segdepth.storage.run_dir import open_run_dir
 
 
 def write(folder, *blocks, word="Title"):

@@ -10,14 +10,12 @@ from matplotlib import colormaps
 from PIL import ImageDraw
 
 from segdepth.core.domain import Domain
+from segdepth.core.example import VOID, Example
 from segdepth.core.prediction import Prediction
-from segdepth.core.scene import VOID, Example
-from segdepth.report.colouring import Scale, paint_labels, paint_values, scale_for
-from segdepth.report.compose import text
-from segdepth.report.contact_sheet import draw_contact_sheet
-from segdepth.report.keys import colour_bar, legend
-from segdepth.report.overview import draw_overview
-from segdepth.report.thumbnails import pick
+from segdepth.viz.canvas import pick, text
+from segdepth.viz.colours import Scale, colour_bar, legend, paint_labels, paint_values, scale_for
+from segdepth.viz.contact_sheet import draw_contact_sheet
+from segdepth.viz.overview import draw_overview
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 RED, GREEN, BLUE, PHOTO = (250, 0, 0), (0, 250, 0), (0, 0, 250), (11, 77, 33)

@@ -4,10 +4,10 @@ import shutil
 import pytest
 from study.stand_ins import HOSTILE, Cluster
 
+from segdepth.report.study import page
 from segdepth.report.table import Table
-from segdepth.study.conduct import Choice, run_study
-from segdepth.study.opening import open_study
-from segdepth.study.report import page
+from segdepth.study.folder import open_study
+from segdepth.study.run import Choice, run_study
 
 
 @pytest.fixture(scope="session")

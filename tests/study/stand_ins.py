@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import ClassVar
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.stopping import Stopped, stop_requested
-from segdepth.study.listing import list_jobs
-from segdepth.study.opening import open_study
-from segdepth.study.records import Records
+from segdepth.core.progress import Stopped, stop_requested
+from segdepth.study.folder import open_study
+from segdepth.study.jobs import list_jobs
+from segdepth.study.state import Records
 
 HOSTILE = "<b>&_=1+1"
 ENSEMBLE = "scores/seed-0/joint-deep-ensemble"

@@ -5,13 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from segdepth.evaluation.sections.lookup import better
-from segdepth.study.listing import list_jobs
-from segdepth.study.opening import open_study
-from segdepth.study.report.checks import Check, ClaimPart, Conclusion
-from segdepth.study.report.conclusions import conclusions
-from segdepth.study.report.outcomes import Outcomes
-from segdepth.study.report.readings import Reading
+from segdepth.report.lookup import better
+from segdepth.report.study.conclusions import Check, ClaimPart, Conclusion, conclusions
+from segdepth.report.study.outcomes import Outcomes, Reading
+from segdepth.study.folder import open_study
+from segdepth.study.jobs import list_jobs
 
 ACCURACY = {"single": 0, "mc-dropout-20": -1, "mc-dropout-50": -2, "sub-ensemble": 0.5, "deep-ensemble": 0}
 UNCERTAINTY = ACCURACY | {"mc-dropout-20": 1, "mc-dropout-50": 1}

@@ -13,11 +13,10 @@ import torch
 from study.stand_ins import SMALL, Act, command, importable, small_study, until
 
 from segdepth.core.errors import SegdepthError
-from segdepth.study.cluster import gpus as runner
-from segdepth.study.cluster.gpus import choose_slots, run_on_slots
-from segdepth.study.cluster.worker import GpuSlot
-from segdepth.study.records import Records
-from segdepth.study.running import run_here
+from segdepth.study.executors import gpus as runner
+from segdepth.study.executors.gpus import GpuSlot, choose_slots, run_on_slots
+from segdepth.study.scheduler import run_here
+from segdepth.study.state import Records
 
 SEATS = [GpuSlot("GPU 0", "cpu", "5"), GpuSlot("GPU 1", "cpu", "7")]
 PARENT = """

@@ -12,8 +12,8 @@ import time
 import pytest
 
 from segdepth.core.errors import SegdepthError
-from segdepth.study import lease
-from segdepth.study.lease import hold, is_held
+from segdepth.study import locks as lease
+from segdepth.study.locks import hold, is_held
 
 BEAT, SILENCE = 0.05, 1.5
 PRELUDE = f"""

@@ -7,11 +7,10 @@ from study.stand_ins import left, scores
 
 from segdepth import Scorer, load
 from segdepth.data.check import open_split
-from segdepth.inference.inputs import Inputs
-from segdepth.inference.samplers import Sampler
+from segdepth.inference.samplers import Inputs, Sampler
 from segdepth.study import matrix
-from segdepth.study.conduct import Choice, run_study
-from segdepth.study.methods import Method, methods_of
+from segdepth.study.matrix import Method, methods_of
+from segdepth.study.run import Choice, run_study
 
 
 @dataclass(frozen=True)

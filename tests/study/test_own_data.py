@@ -8,7 +8,7 @@ from data import builders
 from study.stand_ins import command
 
 from segdepth.report.table import Heading, Quoted
-from segdepth.study.opening import open_study
+from segdepth.study.folder import open_study
 
 BRIEF = ["methods.mc_dropout=[]", "methods.heads=0", "methods.members=2", "methods.curve=[]", "training.epochs=1"]
 

@@ -6,12 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segdepth import SegdepthError
-from segdepth.study.jobs import Score, Train
-from segdepth.study.listing import list_jobs
-from segdepth.study.opening import open_study, select, with_needs
-from segdepth.study.plan import Plan
-from segdepth.study.plan_files import read_plan
-from segdepth.study.shipped import shipped_plans
+from segdepth.storage.resources import shipped_plans
+from segdepth.study.folder import open_study, select, with_needs
+from segdepth.study.jobs import Score, Train, list_jobs
+from segdepth.study.plan import Plan, read_plan
 
 
 def jobs_of(plan, data, *changes):

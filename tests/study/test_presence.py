@@ -4,10 +4,10 @@ import pytest
 from study.stand_ins import left, small_study
 
 from segdepth import SegdepthError
-from segdepth.study import conduct
-from segdepth.study.conduct import Choice
-from segdepth.study.opening import generate_data, open_study
-from segdepth.study.presence import present
+from segdepth.study import run as conduct
+from segdepth.study.active_runs import present
+from segdepth.study.folder import generate_data, open_study
+from segdepth.study.run import Choice
 
 
 def test_a_second_plan_may_add_jobs_but_change_none(again, no_report, monkeypatch):

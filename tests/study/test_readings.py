@@ -4,12 +4,11 @@ import torch
 from scipy import stats
 
 from segdepth.core.domain import Domain
+from segdepth.metrics.collection import MetricCollection
 from segdepth.metrics.estimate import Estimate
-from segdepth.metrics.scoreboard import MetricCollection
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.summary import summarise
-from segdepth.study.report.readings import Reading
-from segdepth.study.report.resampling import resampled
+from segdepth.report.study.outcomes import Reading, resampled
 
 
 def test_several_runs_without_noise_in_the_images_give_students_interval():

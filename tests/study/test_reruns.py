@@ -6,14 +6,14 @@ import shutil
 import pytest
 from study.stand_ins import ENSEMBLE, command, left, scores
 
-from segdepth.core.output import open_run_dir
-from segdepth.study import conduct
-from segdepth.study.conduct import Choice
+from segdepth.storage.run_dir import open_run_dir
+from segdepth.study import run as conduct
 from segdepth.study.estimate import Cost, Forecast
-from segdepth.study.lease import hold
-from segdepth.study.listing import list_jobs
-from segdepth.study.opening import open_study, open_study_dir
-from segdepth.study.records import Records
+from segdepth.study.folder import open_study, open_study_dir
+from segdepth.study.jobs import list_jobs
+from segdepth.study.locks import hold
+from segdepth.study.run import Choice
+from segdepth.study.state import Records
 
 MEMBER = "models/seed-0/joint-member-0{}"
 

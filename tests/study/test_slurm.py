@@ -9,11 +9,11 @@ import pytest
 from study.stand_ins import SMALL, Act, command, small_study
 
 from segdepth.core.errors import SegdepthError
-from segdepth.study.cluster.slurm import submit
-from segdepth.study.lease import hold
-from segdepth.study.listing import list_jobs
-from segdepth.study.records import Records
-from segdepth.study.running import run_here
+from segdepth.study.executors.slurm import submit
+from segdepth.study.jobs import list_jobs
+from segdepth.study.locks import hold
+from segdepth.study.scheduler import run_here
+from segdepth.study.state import Records
 
 FIRST, OTHER = Act("first"), Act("other")
 SECOND = Act("second", needs=(FIRST,))

@@ -9,12 +9,12 @@ from functools import partial
 import pytest
 from study.stand_ins import Act, importable, small_study, until
 
-from segdepth.core import stopping
-from segdepth.core.stopping import Stopped
-from segdepth.study.cluster.slurm import submit
-from segdepth.study.listing import list_jobs
-from segdepth.study.records import Records
-from segdepth.study.running import run_here, run_job
+from segdepth.core import progress as stopping
+from segdepth.core.progress import Stopped
+from segdepth.study.executors.slurm import submit
+from segdepth.study.jobs import list_jobs
+from segdepth.study.scheduler import run_here, run_job
+from segdepth.study.state import Records
 
 
 def outcome(study, model, score):

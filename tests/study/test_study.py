@@ -13,16 +13,15 @@ from segdepth.data.streets import write_streets
 from segdepth.evaluation import loop
 from segdepth.evaluation.evaluate import evaluate
 from segdepth.metrics.settings import Scoring
+from segdepth.report.study.outcomes import Outcomes, change_in_weather
 from segdepth.study import jobs as kinds
-from segdepth.study.checking import check_data
-from segdepth.study.listing import list_jobs
-from segdepth.study.opening import open_study
-from segdepth.study.records import Records
-from segdepth.study.report.contrasts import change_in_weather
-from segdepth.study.report.outcomes import Outcomes
-from segdepth.study.running import run_here
+from segdepth.study.folder import open_study
+from segdepth.study.jobs import list_jobs
+from segdepth.study.scheduler import run_here
+from segdepth.study.state import Records
+from segdepth.study.study import check_data
 from segdepth.training import checkpoint
-from segdepth.training.loop import Trainer
+from segdepth.training.trainer import Trainer
 
 
 def run(study):

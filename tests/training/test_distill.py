@@ -12,9 +12,9 @@ import segdepth
 from segdepth import SegdepthError
 from segdepth.calibration.calibrate import calibrate
 from segdepth.core.calibration import CalibrationTargets
-from segdepth.core.scene import image_digest
+from segdepth.core.example import image_digest
+from segdepth.data.dataset import DownscaledSplit
 from segdepth.data.layouts import open_dataset
-from segdepth.data.shrunk import DownscaledSplit
 from segdepth.inference.cache import clear_cache
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import open_model
@@ -22,7 +22,7 @@ from segdepth.models.model import frame_uses
 from segdepth.training import checkpoint
 from segdepth.training.distillation.distill import distill
 from segdepth.training.distillation.teacher import Teacher
-from segdepth.training.recipe_files import read_recipe
+from segdepth.training.recipe import read_recipe
 from segdepth.training.train import train
 
 

@@ -10,23 +10,22 @@ import torch
 from scipy.special import rel_entr, softmax
 
 from segdepth.core.calibration import Calibration
-from segdepth.core.output import open_run_dir
-from segdepth.core.scene import VOID
+from segdepth.core.example import VOID
 from segdepth.data.layouts import open_dataset
 from segdepth.inference.predictor import Predictor
 from segdepth.models.model import Model
-from segdepth.models.modes import set_dropout
 from segdepth.models.neck import NeckSettings
-from segdepth.models.network import Architecture, Network
+from segdepth.models.network import Architecture, Network, set_dropout
+from segdepth.storage.run_dir import open_run_dir
+from segdepth.training.data import View
 from segdepth.training.distillation import losses
-from segdepth.training.distillation.objective import StudentObjective
+from segdepth.training.distillation.data import StudentBatch, StudentDataset, jitter
+from segdepth.training.distillation.losses import StudentObjective
 from segdepth.training.distillation.recipe import student_recipe
 from segdepth.training.distillation.teacher import Teacher
-from segdepth.training.distillation.views import StudentBatch, StudentDataset, jitter
-from segdepth.training.loop import Trainer
-from segdepth.training.processes import make_fabric
-from segdepth.training.recipe_files import recipe_content
-from segdepth.training.views import View
+from segdepth.training.distributed import make_fabric
+from segdepth.training.recipe import recipe_content
+from segdepth.training.trainer import Trainer
 
 
 @pytest.fixture(autouse=True)

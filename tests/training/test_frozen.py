@@ -7,16 +7,17 @@ import tiny
 import torch
 
 import segdepth
-from segdepth.core import stopping
+from segdepth.core import progress as stopping
 from segdepth.data.dataset import Split
 from segdepth.inference.cache import list_cache
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import open_model
-from segdepth.training import checkpoint, loop
+from segdepth.training import checkpoint
+from segdepth.training import trainer as loop
 from segdepth.training.holdout import without_fold
 from segdepth.training.losses import log_depth_loss
-from segdepth.training.muon import MuonAdamW
-from segdepth.training.recipe_files import read_recipe
+from segdepth.training.optimizer import MuonAdamW
+from segdepth.training.recipe import read_recipe
 from segdepth.training.train import train
 
 

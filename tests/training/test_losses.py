@@ -4,12 +4,11 @@ import torch
 import torch.nn.functional as F
 
 from segdepth import SegdepthError, build
-from segdepth.core.sample import Sample
-from segdepth.core.scene import VOID
-from segdepth.models.intake import to_pixels
-from segdepth.training.batches import TrainBatch
-from segdepth.training.losses import gaussian_nll
-from segdepth.training.objective import Objective, class_weights
+from segdepth.core.example import VOID
+from segdepth.core.fusion import Sample
+from segdepth.models.preprocess import to_pixels
+from segdepth.training.data import TrainBatch
+from segdepth.training.losses import Objective, class_weights, gaussian_nll
 from segdepth.training.optimizer import make_optimizer
 from segdepth.training.recipe import Loss, Optimizer
 

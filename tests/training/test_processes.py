@@ -9,10 +9,10 @@ from probing import probe
 from safetensors.torch import load_file
 
 from segdepth import SegdepthError
-from segdepth.core.output import open_run_dir
 from segdepth.models.folder import open_model
-from segdepth.training.processes import launch, make_fabric
-from segdepth.training.recipe_files import read_recipe
+from segdepth.storage.run_dir import open_run_dir
+from segdepth.training.distributed import launch, make_fabric
+from segdepth.training.recipe import read_recipe
 from segdepth.training.train import train
 
 CPU = torch.device("cpu")

@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segdepth import SegdepthError
+from segdepth.storage.resources import shipped_recipes
 from segdepth.training.optimizer import learning_rate
-from segdepth.training.recipe import Recipe
-from segdepth.training.recipe_files import read_recipe
-from segdepth.training.shipped import shipped_recipes
+from segdepth.training.recipe import Recipe, read_recipe
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

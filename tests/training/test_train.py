@@ -13,9 +13,10 @@ from segdepth import SegdepthError
 from segdepth.data.layouts import open_dataset
 from segdepth.models.folder import open_model
 from segdepth.models.network import Network
-from segdepth.training import checkpoint, loop, objective
-from segdepth.training.recipe import Recipe
-from segdepth.training.recipe_files import read_recipe, recipe_content
+from segdepth.training import checkpoint
+from segdepth.training import losses as objective
+from segdepth.training import trainer as loop
+from segdepth.training.recipe import Recipe, read_recipe, recipe_content
 from segdepth.training.train import train
 
 

@@ -6,14 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segdepth import SegdepthError
-from segdepth.core.scene import VOID, Example
+from segdepth.core.example import VOID, Example
 from segdepth.data.dataset import Split
 from segdepth.data.layouts import open_dataset
-from segdepth.training.batches import TrainDataset
+from segdepth.training.data import TrainDataset, View, augment_example
 from segdepth.training.holdout import divide
-from segdepth.training.recipe import Holdout
-from segdepth.training.recipe_files import read_recipe
-from segdepth.training.views import View, augment_example
+from segdepth.training.recipe import Holdout, read_recipe
 
 ROWS, COLUMNS = torch.meshgrid(torch.arange(60), torch.arange(90), indexing="ij")
 # Every map tells where each of its pixels came from.

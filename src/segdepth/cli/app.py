@@ -1,8 +1,10 @@
-"""The `segdepth` program: its commands, and how it ends."""
+"""The `segdepth` program: its commands, its error handling and its exit status."""
 
 import atexit
+import ctypes
 import gc
 import logging
+import platform
 import re
 import sys
 from typing import Annotated, NoReturn
@@ -10,26 +12,26 @@ from typing import Annotated, NoReturn
 import typer
 
 from segdepth import __version__
-from segdepth.cli import (
-    cache,
-    calibrate,
-    compare,
-    console,
-    data,
-    demo,
-    distill,
-    evaluate,
-    export,
-    predict,
-    score,
-    show,
-    study,
-    train,
-)
-from segdepth.cli.memory import reuse_freed_memory
+from segdepth.cli import cache, console, data, evaluate, predict, show, study, train
+from segdepth.cli import evaluate as compare
+from segdepth.cli import evaluate as score
+from segdepth.cli import predict as export
+from segdepth.cli import study as demo
+from segdepth.cli import train as calibrate
+from segdepth.cli import train as distill
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import explain
 from segdepth.core.progress import watching
+from segdepth.storage.files import explain
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for these settings
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands every large tensor back to the system, and the next step then pays for its page faults again."""
+    if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_MMAP_THRESHOLD, 2**27)
+        libc.mallopt(_TRIM_THRESHOLD, 2**29)
+
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -3,9 +3,7 @@
 import glob
 from collections.abc import Callable, Iterable
 
-from segdepth.models.bundle import bundled_models
-from segdepth.study.shipped import shipped_plans
-from segdepth.training.shipped import shipped_recipes
+from segdepth.storage.resources import bundled_models, shipped_plans, shipped_recipes
 
 
 def among(*choices: str) -> Callable[[], list[str]]:

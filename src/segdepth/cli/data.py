@@ -13,9 +13,8 @@ from segdepth.cli import completion, console, options
 
 if TYPE_CHECKING:
     from segdepth.core.domain import Domain
-    from segdepth.core.output import RunDir
-    from segdepth.data.check import Findings
-    from segdepth.data.summary import Summary
+    from segdepth.data.check import Findings, Summary
+    from segdepth.storage.run_dir import RunDir
 
 app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Check a dataset, or download one.")
 log = logging.getLogger(__name__)
@@ -36,9 +35,9 @@ def check(
     Also prints the counts, the class shares and the range of depths, and draws a contact sheet. For a folder
     without a dataset.toml, it prints one to start from.
     """
-    from segdepth.core.output import open_run_dir
     from segdepth.data.check import full_check, refusal
     from segdepth.data.layouts import open_dataset
+    from segdepth.storage.run_dir import open_run_dir
 
     dataset = open_dataset(data)
     names = dataset.splits if split is None else [dataset.split(split).name]
@@ -68,8 +67,8 @@ def fetch(
 
 
 def _write(findings: "Findings", domain: "Domain", folder: "RunDir") -> None:
-    from segdepth.core.files import atomic, write_text
-    from segdepth.report.contact_sheet import draw_contact_sheet
+    from segdepth.storage.files import atomic, write_text
+    from segdepth.viz.contact_sheet import draw_contact_sheet
 
     for stale in filter(folder.has, (_SHEET, _PROBLEMS)):
         folder.file(stale).unlink()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from segdepth.cli import completion
+from segdepth.cli import completion, console
 
 DATA_HELP = "A dataset: Cityscapes, NYUv2, or a folder with a dataset.toml."
 MODEL_HELP = (
@@ -40,3 +40,12 @@ Samples = Annotated[
 ]
 Seed = Annotated[int, Option(metavar="N", min=0, help="Seeds every random draw.")]
 NoCache = Annotated[bool, Option("--no-cache", help="Keep no features of a frozen encoder on disk.")]
+
+
+NoImages = Annotated[
+    bool, Option("--no-images", help="Keep every frame out of the report and its folder, as some licences demand.")
+]
+
+
+def announce(out: Path) -> None:
+    console.say(f"The report is {out / 'report.html'}")

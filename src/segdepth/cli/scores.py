@@ -62,7 +62,7 @@ EigenCrop = Annotated[bool, Option("--eigen-crop", help="Score depth only inside
 
 def scoring(parameters: Mapping[str, Any]) -> "Scoring":
     """The settings from a command's parameters, of which those above are named as the fields of `Scoring`."""
-    from segdepth.core.settings import parse
+    from segdepth.core.config import parse
     from segdepth.metrics.settings import Scoring
 
     given = {name: value for name, value in parameters.items() if name in Scoring.model_fields and value is not None}
@@ -89,7 +89,7 @@ def span(interval: list[float] | None, sign: str = "") -> str:
 
 
 def _print_task(task: str, scores: Mapping[str, Any]) -> None:
-    from segdepth.metrics.headline import direction
+    from segdepth.metrics.bootstrap import direction
 
     intervals = scores.get("intervals", {})
     rows = [

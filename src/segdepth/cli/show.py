@@ -8,10 +8,8 @@ from typer import Argument
 
 from segdepth.cli import console
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import read_text
-from segdepth.models.bundle import CARD_FILE, bundled_models
-from segdepth.study.shipped import shipped_plans
-from segdepth.training.shipped import shipped_recipes
+from segdepth.storage.files import read_text
+from segdepth.storage.resources import CARD_FILE, bundled_models, shipped_plans, shipped_recipes
 
 _NAME_HELP = "What to print. Default: list the names. Where a recipe and a plan share one, plan/NAME is the plan."
 

@@ -1,4 +1,4 @@
-"""`segdepth study`."""
+"""`segdepth study` and `segdepth demo`."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from segdepth.cli import completion, console, options, reports
+from segdepth.cli import completion, console, options
+from segdepth.cli import options as reports
 from segdepth.core.errors import SegdepthError
 
 if TYPE_CHECKING:
     from segdepth.study.estimate import Cost, Forecast
-    from segdepth.study.records import Status
+    from segdepth.study.state import Status
 
 _PLAN_HELP = "A TOML file, or a name from `segdepth show`."
 _SET_HELP = "Change a key of the plan, as in training.epochs=20. Repeatable."
@@ -39,8 +40,8 @@ def study(
     Trains and scores every method in the plan, and writes report.html to --out. The same command does what is missing
     or changed.
     """
-    from segdepth.study.conduct import Choice, preview, run_study
-    from segdepth.study.opening import open_study
+    from segdepth.study.folder import open_study
+    from segdepth.study.run import Choice, preview, run_study
 
     opened, choice = open_study(plan, data, out, changes or (), device), Choice(only or (), not no_images, overwrite)
     if dry_run:
@@ -88,3 +89,13 @@ def _duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+
+
+def demo(
+    out: options.Out = Path("runs/demo"), device: options.Device = "auto", overwrite: options.Overwrite = False
+) -> None:
+    """Run a small study on generated street scenes.
+
+    It takes a few minutes of a CPU, downloads nothing, and writes report.html to --out.
+    """
+    study("demo", out, device=device, overwrite=overwrite)

@@ -1,8 +1,13 @@
-"""Which device to work on, and how."""
+"""Devices: choosing one, sizing chunks of work for it, and seeding it."""
 
+import hashlib
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
 
@@ -39,3 +44,45 @@ def suits_fast_paths(tensor: torch.Tensor) -> bool:
         return False
     plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype == torch.float32
     return plain and not torch.is_autocast_enabled("cpu")
+
+
+# A CPU is fastest when a band stays in its cache; an accelerator wants few, large operations.
+_CPU_VALUES = 2**19
+_ACCELERATOR_VALUES = 2**27
+
+
+def row_chunks(height: int, values_per_row: int, device: torch.device) -> Iterator[slice]:
+    """Slices that cover `height` rows in order, each of a size that suits the device."""
+    budget = _CPU_VALUES if device.type == "cpu" else _ACCELERATOR_VALUES
+    step = max(1, budget // max(1, values_per_row))
+    for start in range(0, height, step):
+        yield slice(start, min(start + step, height))
+
+
+def empty_float(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """`torch.empty` for a large float32 tensor. NumPy asks Linux for huge pages, which spares most page faults."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape, np.float32))
+    return torch.empty(shape, dtype=torch.float32, device=device)
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed; any change in the parts gives an unrelated one."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seeds torch on the CPU and on `device`, and gives the caller's random state back afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        if device is None or device.type == "cpu":
+            yield
+            return
+        backend = torch.get_device_module(device)
+        state = backend.get_rng_state(device)
+        backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        try:
+            yield
+        finally:
+            backend.set_rng_state(state, device)

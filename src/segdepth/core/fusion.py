@@ -1,76 +1,91 @@
-"""From a stream of samples to one prediction."""
+"""Samples, and their fusion into one prediction."""
 
-from collections.abc import Container, Iterable, Iterator
-from copy import deepcopy
-from itertools import chain
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from segdepth.core.calibration import Calibration
-from segdepth.core.limits import check_probabilities
-from segdepth.core.prediction import Prediction
-from segdepth.core.sample import Sample
-from segdepth.core.totals import EnsembleAccumulator
+from segdepth.core.transforms import upsample
 
-# Above this many classes × pixels, the samples at their own resolution are kept rather than one full-size total.
-_MAX_RUNNING_TOTAL = 2**27
+TINY = torch.finfo(torch.float32).tiny  # stands in for 0 under a logarithm
 
 
-def fuse(samples: Iterable[Sample], size: tuple[int, int], calibration: Calibration | None = None) -> Prediction:
-    """Upsamples, activates and averages samples into a batched prediction at `size`.
+def top_class(probs: Tensor) -> tuple[Tensor, Tensor]:
+    """The highest of the probabilities (B, C, H, W) and its int64 index, the first among equals; each (B, H, W)."""
+    if not probs.is_cpu:
+        return probs.amax(1), probs.argmax(1)
+    # A CPU's only vectorised way to an index is its pooling with channels last, so the pixels pose as channels.
+    batch, classes, height, width = probs.shape
+    pixels = probs.contiguous().view(batch, classes, 1, -1).permute(0, 3, 1, 2)
+    top, best = F.max_pool2d(pixels, (classes, 1), return_indices=True)
+    return top.view(batch, height, width), best.view(batch, height, width)
 
-    A calibration's temperature acts on the mean probabilities; the epistemic part keeps its share of the entropy.
+
+def entropy(probs: Tensor) -> Tensor:
+    """float (B, H, W) in nats, from probabilities (B, C, H, W)."""
+    return probs.clamp(min=TINY).log_().mul_(probs).sum(1).neg_()
+
+
+def temper(probs: Tensor, temperature: float) -> Tensor:
+    """Probabilities (B, C, ...) with their logarithms divided by the temperature. The order of classes is kept."""
+    return probs.clamp(min=TINY).log_().div_(temperature).softmax(1)
+
+
+DepthActivation = Literal["none", "relu", "exp"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Maps at any resolution. They are upsampled first and activated afterwards.
+
+    Attributes:
+        logits: float (B, C, h, w).
+        probs: float (B, C, h, w), in place of `logits`.
+        depth: float (B, h, w); metres once activated.
+        depth_var: float (B, h, w); square metres once activated.
+        activation: "none" if the depth maps are final; "relu" for the paper's ReLU and Softplus; "exp" if they
+            are the logarithms of the depth and of the variance relative to the squared depth.
     """
-    stream, calibration = iter(samples), calibration or Calibration()
-    first = next(stream)
-    scores = first.class_scores
-    if scores is not None and scores.shape[1] * size[0] * size[1] > _MAX_RUNNING_TOTAL:
-        return _fuse_in_strips([first, *stream], size, calibration)
-    return _fuse_rows(chain([first], stream), size, slice(0, size[0]), calibration)
+
+    logits: Tensor | None = None
+    probs: Tensor | None = None
+    depth: Tensor | None = None
+    depth_var: Tensor | None = None
+    activation: DepthActivation = "none"
+
+    @property
+    def class_scores(self) -> Tensor | None:
+        return self.probs if self.logits is None else self.logits
+
+    @property
+    def maps(self) -> dict[str, Tensor]:
+        """The tensors that it has, by name."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def probs_at(self, size: tuple[int, int], rows: slice | None = None) -> Tensor:
+        """float32 (B, C, H, W) probabilities at `size`, or only some rows of them."""
+        assert self.class_scores is not None
+        scores = upsample(self.class_scores.float(), size, rows)
+        return scores if self.logits is None else scores.softmax(1)
+
+    def depth_at(self, size: tuple[int, int], rows: slice | None = None) -> tuple[Tensor, Tensor | None]:
+        """float32 (B, H, W) depth in metres and variance in square metres at `size`, or only some rows of them."""
+        assert self.depth is not None
+        depth = upsample(self.depth[:, None].float(), size, rows)[:, 0]
+        if self.depth_var is None:
+            return depth, None
+        variance = upsample(self.depth_var[:, None].float(), size, rows)[:, 0]
+        if self.activation == "relu":
+            return F.relu(depth), F.softplus(variance)
+        if self.activation == "exp":
+            return torch.exp(depth), torch.exp(variance + 2 * depth)
+        return depth, variance
 
 
-def fuse_growing(samples: Iterable[Sample], size: tuple[int, int], counts: Container[int]) -> Iterator[Prediction]:
-    """What `fuse` gives for the first n samples, for each n in `counts`, from one pass over them."""
-    totals = EnsembleAccumulator(size, slice(0, size[0]))
-    for count, sample in enumerate(samples, 1):
-        totals.add(sample)
-        if count in counts:
-            yield deepcopy(totals).finish(Calibration())
-
-
-def _fuse_rows(samples: Iterable[Sample], size: tuple[int, int], rows: slice, calibration: Calibration) -> Prediction:
-    totals = EnsembleAccumulator(size, rows)
-    for sample in samples:
-        totals.add(sample)
-    return totals.finish(calibration)
-
-
-def _fuse_in_strips(samples: list[Sample], size: tuple[int, int], calibration: Calibration) -> Prediction:
-    scores = samples[0].class_scores
-    assert scores is not None
-    batch, classes = scores.shape[:2]
-    step = max(1, _MAX_RUNNING_TOTAL // (4 * classes * size[1]))
-    strips = [slice(start, min(start + step, size[0])) for start in range(0, size[0], step)]
-
-    maps: dict[str, Any] = {}
-    for rows in strips:
-        for name, strip in vars(_fuse_rows(samples, size, rows, calibration)).items():
-            if isinstance(strip, Tensor):
-                if name not in maps:
-                    maps[name] = strip.new_empty(batch, *size)
-                maps[name][:, rows] = strip
-
-    def prob_chunks() -> Iterator[Tensor]:
-        for rows in strips:
-            yield from _fuse_rows(samples, size, rows, calibration).prob_chunks()
-
-    def probs() -> Tensor:
-        check_probabilities(classes, *size, "this image")
-        full = torch.empty(batch, classes, *size, dtype=torch.float32, device=scores.device)
-        for rows, strip in zip(strips, prob_chunks(), strict=True):
-            full[:, :, rows] = strip
-        return full
-
-    return Prediction(**maps, _probs=probs, _chunks=prob_chunks)
+def concatenate(samples: Sequence[Sample]) -> Sample:
+    """One sample for all their images."""
+    maps: dict[str, Any] = {name: torch.cat([sample.maps[name] for sample in samples]) for name in samples[0].maps}
+    return replace(samples[0], **maps)

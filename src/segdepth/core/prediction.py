@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segdepth.core import bounds
+from segdepth.core import calibration as bounds
 from segdepth.core.calibration import Calibration
 
 

@@ -1,9 +1,13 @@
-"""Progress of long work. The library only reports it; whoever called `watching` shows it."""
+"""Progress reports of long work, and requests to stop it."""
 
+import ctypes
+import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
+
+from segdepth.core.errors import SegdepthError
 
 T = TypeVar("T")
 
@@ -41,3 +45,33 @@ def track(items: Iterable[T], description: str, total: int | None = None) -> Ite
         for item in items:
             yield item
             advance()
+
+
+_flag: Any = ctypes.c_bool()
+
+
+class Stopped(SegdepthError):
+    """The work was saved on request, and the same call resumes it."""
+
+
+def request_stop() -> None:
+    """Safe in a signal handler. It holds for the rest of this process's life."""
+    _flag.value = True
+
+
+def stop_requested() -> bool:
+    return bool(_flag.value)
+
+
+def share_requests() -> Any:
+    """To hand to `follow_requests` in a process that this one starts."""
+    global _flag
+    earlier, _flag = _flag, multiprocessing.RawValue(ctypes.c_bool)
+    if earlier.value:
+        request_stop()
+    return _flag
+
+
+def follow_requests(shared: Any) -> None:
+    global _flag
+    _flag = shared

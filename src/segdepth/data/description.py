@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt, model_validator
 
+from segdepth.core.config import Settings
 from segdepth.core.domain import ANY_DEPTH, Colour, Domain
+from segdepth.core.example import VOID
 from segdepth.core.limits import check_class_limit
-from segdepth.core.scene import VOID
-from segdepth.core.settings import Settings
-from segdepth.data.labels import HIGHEST_VALUE, LOWEST_VALUE, LabelCode
-from segdepth.data.patterns import check_path, check_pattern
+from segdepth.data.listing import check_path, check_pattern
+from segdepth.data.truth import HIGHEST_VALUE, LOWEST_VALUE, LabelCode
 
 log = logging.getLogger(__name__)
 

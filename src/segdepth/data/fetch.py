@@ -10,11 +10,11 @@ from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from ssl import SSLError
 
-from segdepth.core.digests import file_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import writing
-from segdepth.core.output import FETCH, open_run_dir
 from segdepth.core.progress import task
+from segdepth.storage.files import writing
+from segdepth.storage.fingerprint import file_digest
+from segdepth.storage.run_dir import FETCH, open_run_dir
 
 logger = logging.getLogger(__name__)
 _MEGABYTE = 10**6

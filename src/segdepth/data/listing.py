@@ -1,8 +1,11 @@
-"""The files below a folder, without what operating systems leave among them."""
+"""Finding a dataset's files."""
 
 import os
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from segdepth.core.errors import SegdepthError
@@ -53,3 +56,107 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
     except OSError as error:
         raise SegdepthError(f"Cannot list {folder}: {error.strerror}.") from error
     return sorted(kept, key=lambda entry: natural_key(entry.name))
+
+
+# Split ("" if the pattern has none), then id, to the file's name below the pattern's folder.
+Matches = dict[str, dict[str, str]]
+_TOKEN = re.compile(r"(\{id\}|\{split\}|\*)")
+_MOST_TOKENS = 6  # matching time grows with the length of a name to this power
+
+
+def plain(name: str) -> str:
+    """One spelling for a path as Windows, macOS or Linux wrote it. Bytes that are not UTF-8 become %E9 and so on."""
+    name = re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 255:X}", name)
+    return unicodedata.normalize("NFC", name).replace("\\", "/")
+
+
+def check_path(text: str) -> str:
+    """`text` with /, if it can be a path."""
+    if re.search(r"[\x00-\x1f]", text):
+        raise ValueError("it holds a control character; write a path with / or in 'single quotes'")
+    return text.replace("\\", "/")
+
+
+def check_pattern(text: str) -> str:
+    """`text` with /, if it is a pattern."""
+    if "{id}" not in text:
+        raise ValueError('it needs {id} where the names of frames differ, as in "images/{id}.png"')
+    if unknown := re.search(r"\{\w*\}", _TOKEN.sub("", text)):
+        raise ValueError(f"{unknown[0]} means nothing here; use {{id}}, {{split}} and *")
+    if "**" in text or len(_TOKEN.findall(text)) > _MOST_TOKENS:
+        raise ValueError("it has too many wildcards; {id} alone already reaches into subfolders")
+    return re.sub(r"(?<=[^/])/+", "/", check_path(text))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """
+    Attributes:
+        root: What `text` is relative to.
+        text: `{id}` may span folders; `{split}` and `*` stay within one name. The ending matches in any case.
+        endings: What an ending of `.*` stands for.
+    """
+
+    root: Path
+    text: str
+    endings: tuple[str, ...]
+
+    @cached_property
+    def folder(self) -> Path:
+        """The deepest folder that holds every match."""
+        return self.root / os.path.expanduser(self._head)  # noqa: PTH111 (Path.expanduser raises on ~unknown)
+
+    def expected(self, split: str, id: str) -> Path:
+        """Where a frame's file would be."""
+        return self.folder / self._tail.replace("{split}", split).replace("{id}", id)
+
+    def match(self, name: str) -> tuple[str, str] | None:
+        """The split and id of a file below `folder`."""
+        found = self._regex.fullmatch(plain(name))
+        return found and (found.groupdict().get("split", ""), found["id"])
+
+    @property
+    def _head(self) -> str:
+        return self.text[: _TOKEN.split(self.text)[0].rfind("/") + 1]
+
+    @property
+    def _tail(self) -> str:
+        return self.text[len(self._head) :]
+
+    @cached_property
+    def _regex(self) -> re.Pattern[str]:
+        stem, ending = plain(self._tail), ""
+        if found := re.search(r"\.(\w+|\*)$", stem):
+            endings = self.endings if found[1] == "*" else (found[0],)
+            stem, ending = stem[: found.start()], f"(?i:{'|'.join(map(re.escape, endings))})"
+        fresh = {"{id}": "(?P<id>.+)", "{split}": "(?P<split>[^/]+?)"}
+        again = {"{id}": "(?P=id)", "{split}": "(?P=split)", "*": "[^/]*"}
+        pieces = [fresh.pop(piece, again.get(piece, re.escape(piece))) for piece in _TOKEN.split(stem)]
+        return re.compile("".join(pieces) + ending)
+
+
+def find_files(patterns: Mapping[str, Pattern]) -> dict[str, Matches]:
+    """The matches of each pattern. A file that fits several, such as `a_mask.png`, goes to the most exact."""
+    found: dict[str, Matches] = {}
+    for role, pattern in patterns.items():
+        matches = found[role] = {}
+        rivals = [other for other in patterns.values() if other is not pattern and _overlap(pattern, other)]
+        for name in walk(pattern.folder):
+            if (key := pattern.match(name)) is None or any(_claims(r, pattern.folder / name, key[1]) for r in rivals):
+                continue
+            earlier = matches.setdefault(key[0], {}).setdefault(key[1], name)
+            if earlier != name:
+                raise SegdepthError(
+                    f"{pattern.folder / earlier} and {pattern.folder / name} are both the {role} of frame {key[1]!r}. "
+                    f"Remove one, or make the pattern {pattern.text!r} tell them apart."
+                )
+    return found
+
+
+def _overlap(one: Pattern, other: Pattern) -> bool:
+    return one.folder.is_relative_to(other.folder) or other.folder.is_relative_to(one.folder)
+
+
+def _claims(rival: Pattern, path: Path, id: str) -> bool:
+    key = rival.match(path.relative_to(rival.folder).as_posix()) if path.is_relative_to(rival.folder) else None
+    return key is not None and len(key[1]) < len(id)

@@ -6,9 +6,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import read_text
-from segdepth.data.listing import natural_key, require_file
-from segdepth.data.patterns import Pattern, plain
+from segdepth.data.listing import Pattern, natural_key, plain, require_file
+from segdepth.storage.files import read_text
 
 _FRAMES_PER_ROUND, _MOST_ROUNDS = 200, 10
 _SHOWN = 5

@@ -5,9 +5,9 @@ import re
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from segdepth.data.arrays import MAP_ENDINGS
 from segdepth.data.images import IMAGE_ENDINGS
 from segdepth.data.listing import subfolders, walk
+from segdepth.data.truth import MAP_ENDINGS
 
 # In this order, so that "depth_images" and "label_images" are not taken for the images.
 _ROLES = {"depth": "depth", "labels": "label|mask|seg|annot|^gt|^ann", "images": "image|img|rgb|jpeg|photo|colou?r"}

@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from segdepth.core.digests import json_digest
+from segdepth.core.config import differences
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import write_json
-from segdepth.core.output import open_run_dir, require_apart
-from segdepth.core.settings import differences
-from segdepth.core.spreadsheet import write_csv
-from segdepth.evaluation.report import report_comparison
-from segdepth.metrics.headline import direction, headline_scores, interval, replicates
+from segdepth.evaluation.examples import stored_examples
+from segdepth.metrics.bootstrap import direction, headline_scores, interval, replicates
 from segdepth.metrics.results import SCORES_FILE, Result, read_result
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import TASKS
 from segdepth.metrics.summary import to_json
-from segdepth.report.exhibits import stored_examples
 from segdepth.report.labels import LABELS
+from segdepth.report.results import report_comparison
+from segdepth.storage.files import write_csv, write_json
+from segdepth.storage.fingerprint import json_digest
+from segdepth.storage.run_dir import open_run_dir, require_apart
 
 FORMAT = 1
 _TRUTH_ROUNDING = 1e-6

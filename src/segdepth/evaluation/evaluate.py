@@ -9,21 +9,21 @@ from typing import Any
 
 from segdepth.core.domain import check_classes
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import open_run_dir
+from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
-from segdepth.core.scene import Example
 from segdepth.data.dataset import Split
 from segdepth.data.shifts import Shift
-from segdepth.evaluation.exhibiting import make_examples
+from segdepth.evaluation.examples import make_examples
 from segdepth.evaluation.identity import result_fingerprint
 from segdepth.evaluation.loop import score_split
-from segdepth.evaluation.report import report_result
 from segdepth.evaluation.timing import time_inference
 from segdepth.inference.cache import FeatureCache
 from segdepth.inference.predictor import Predictor, describe, models_of, predict_batch
 from segdepth.metrics.results import SCORES_FILE
 from segdepth.metrics.settings import Scoring
 from segdepth.models.model import frame_uses
+from segdepth.report.results import report_result
+from segdepth.storage.run_dir import open_run_dir
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 
-from segdepth.core.digests import file_digest, json_digest, tensors_digest
-from segdepth.core.essence import fingerprint
 from segdepth.data.dataset import Split
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.summary import to_json
+from segdepth.storage.fingerprint import file_digest, fingerprint, json_digest, tensors_digest
 
 _DIGESTED_SCENES = 8
 

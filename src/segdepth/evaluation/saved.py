@@ -7,20 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from segdepth.core.arrays import CLASS_KEYS, DEPTH_KEYS, list_arrays, read_prediction
-from segdepth.core.digests import json_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import open_run_dir, require_apart
+from segdepth.core.example import Example
 from segdepth.core.progress import track
-from segdepth.core.scene import Example
 from segdepth.data.dataset import Split
-from segdepth.evaluation.exhibiting import make_examples
+from segdepth.evaluation.examples import make_examples
 from segdepth.evaluation.identity import result_fingerprint
 from segdepth.evaluation.loop import score_split
-from segdepth.evaluation.report import report_result
-from segdepth.metrics.checks import check_keys, check_shapes, check_values
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.settings import Scoring
+from segdepth.metrics.validation import check_keys, check_shapes, check_values
+from segdepth.report.results import report_result
+from segdepth.storage.arrays import CLASS_KEYS, DEPTH_KEYS, list_arrays, read_prediction
+from segdepth.storage.fingerprint import json_digest
+from segdepth.storage.run_dir import open_run_dir, require_apart
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from segdepth.core import bounds
+from segdepth.core import calibration as bounds
 from segdepth.core.errors import SegdepthError
 from segdepth.core.prediction import Prediction
 from segdepth.export.tracing import INPUT

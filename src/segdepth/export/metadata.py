@@ -11,10 +11,10 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from segdepth.core.calibration import Calibration, ConformalThreshold, TrustThreshold
-from segdepth.core.digests import json_digest
-from segdepth.core.files import check_format
-from segdepth.export.graph import UNITS, Graph
+from segdepth.inference.graph import UNITS, Graph
 from segdepth.inference.predictor import Predictor, describe
+from segdepth.storage.files import check_format
+from segdepth.storage.fingerprint import json_digest
 
 FORMAT = 1
 _PRODUCER = "segdepth"

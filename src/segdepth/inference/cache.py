@@ -14,11 +14,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from segdepth.core.digests import json_digest, tensors_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import PARTIAL_PREFIX, atomic, read_json, write_json
-from segdepth.core.stopping import Stopped, stop_requested
+from segdepth.core.progress import Stopped, stop_requested
 from segdepth.models.encoder import Encoder
+from segdepth.storage.files import PARTIAL_PREFIX, atomic, read_json, write_json
+from segdepth.storage.fingerprint import json_digest, tensors_digest
 
 log = logging.getLogger(__name__)
 

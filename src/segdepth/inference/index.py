@@ -8,14 +8,14 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from segdepth.core.digests import file_digest
+from segdepth.core.config import Record, Settings, parse
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import atomic, read_versioned_json
-from segdepth.core.output import RunDir
 from segdepth.core.progress import track
-from segdepth.core.settings import Record, Settings, parse
-from segdepth.inference.naming import ENDINGS
 from segdepth.inference.predictor import Predictor, calibration_of, describe
+from segdepth.inference.sources import ENDINGS
+from segdepth.storage.files import atomic, read_versioned_json
+from segdepth.storage.fingerprint import file_digest
+from segdepth.storage.run_dir import RunDir
 
 FORMAT = 1
 INDEX_FILE = "predictions.json"

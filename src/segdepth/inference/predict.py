@@ -14,15 +14,15 @@ from rich.filesize import decimal
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import check_probabilities
-from segdepth.core.output import open_run_dir
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
 from segdepth.data.images import open_picture, quiet_pillow
 from segdepth.inference.index import Index
-from segdepth.inference.naming import ENDINGS
-from segdepth.inference.outputs import kinds_of, make_outputs
-from segdepth.inference.overlap import Photo, WriteQueue, read_ahead
 from segdepth.inference.predictor import Predictor, calibration_of, models_of
+from segdepth.inference.prefetch import Photo, WriteQueue, read_ahead
+from segdepth.inference.sources import ENDINGS
+from segdepth.inference.writers import kinds_of, make_outputs
+from segdepth.storage.run_dir import open_run_dir
 
 log = logging.getLogger(__name__)
 

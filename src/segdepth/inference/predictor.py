@@ -1,38 +1,47 @@
-"""The front door: from models to a function of images."""
+"""`Predictor`, and loading one."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
+from threading import RLock
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from segdepth.core.calibration import Calibration
-from segdepth.core.devices import choose_device
-from segdepth.core.digests import json_digest
+from segdepth.core.chunked_fusion import fuse
+from segdepth.core.devices import choose_device, derive_seed
 from segdepth.core.errors import SegdepthError
-from segdepth.core.essence import fingerprint
-from segdepth.core.fusion import fuse
+from segdepth.core.fusion import Sample
 from segdepth.core.limits import MAX_SAMPLES
 from segdepth.core.prediction import Prediction
-from segdepth.core.sample import Sample
-from segdepth.core.seeding import derive_seed
 from segdepth.data.images import ImageSource, read_image
 from segdepth.inference.cache import FeatureCache
-from segdepth.inference.inputs import Inputs
-from segdepth.inference.joining import joint_calibration, joint_domain, share_frozen_encoders, warn_of_twins
-from segdepth.inference.samplers import DeepEnsemble, EveryHead, McDropout, Sampler
-from segdepth.inference.turns import inference_lock
-from segdepth.inference.windows import Windows, tiles
-from segdepth.models.bundle import DEFAULT_MODEL
+from segdepth.inference.ensemble import joint_calibration, joint_domain, share_frozen_encoders, warn_of_twins
+from segdepth.inference.samplers import DeepEnsemble, EveryHead, Inputs, McDropout, Sampler, Windows, tiles
 from segdepth.models.folder import open_model
-from segdepth.models.intake import Preprocess
 from segdepth.models.model import Model
-from segdepth.models.modes import predicting
-from segdepth.models.network import Network
+from segdepth.models.network import Network, predicting
+from segdepth.models.preprocess import Preprocess
+from segdepth.storage.fingerprint import fingerprint, json_digest
+from segdepth.storage.resources import DEFAULT_MODEL
+
+_TURN = RLock()  # one for all, as torch's random state is
+
+
+@contextmanager
+def inference_lock(networks: Iterable[Network]) -> Iterator[None]:
+    """One thread at a time, if predicting has to switch the networks' modes or to seed torch."""
+    with _TURN:  # also while asking, since another thread's turn makes a network look as if it were in evaluation mode
+        if any(one.architecture.mc_dropout or any(module.training for module in one.modules()) for one in networks):
+            yield
+            return
+    yield
+
 
 log = logging.getLogger(__name__)
 

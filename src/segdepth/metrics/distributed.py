@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from segdepth.core.errors import SegdepthError
-from segdepth.metrics.scoreboard import MetricCollection
-from segdepth.metrics.tally import Snapshot
+from segdepth.metrics.collection import MetricCollection
+from segdepth.metrics.state import Snapshot
 
 _RECENT_BYTES = 2**26
 

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from segdepth.core.fusion import fuse
+from segdepth.core.chunked_fusion import fuse
+from segdepth.core.fusion import Sample
 from segdepth.core.prediction import Prediction
-from segdepth.core.resizing import upsample
-from segdepth.core.sample import Sample
+from segdepth.core.transforms import upsample
 from segdepth.metrics.pixels import class_chunks
 
 Size = tuple[int, int]

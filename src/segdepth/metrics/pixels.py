@@ -4,16 +4,18 @@ On the host, some go through NumPy, which shares the memory and has vector instr
 """
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from segdepth.core.bands import row_chunks
+from segdepth.core.devices import row_chunks
 
 # Temporaries in float64 should stay in the cache, and each step should be long enough to share among threads.
 VALUES_PER_PIXEL = 2
@@ -136,3 +138,84 @@ def sum_at(table: Tensor, cells: Tensor, amounts: Tensor) -> None:
 @lru_cache(maxsize=4)
 def _turns(bits: int) -> Tensor:
     return torch.arange(2**bits, dtype=torch.int32, device="cpu") % _TURNS
+
+
+_CELL_BITS = 18
+
+
+class Buckets:
+    """`torch.bucketize` of many values by the same ascending float (K,) `cuts`.
+
+    A CPU is slow at a binary search. So the leading bits of a value name a cell, whose bucket is looked up, and only
+    the values that share their cell with a cut are searched for.
+    """
+
+    def __init__(self, cuts: Tensor, right: bool = False) -> None:
+        self._cuts, self._right = cuts, right
+        self._by_cell: Tensor | None = None
+        if cuts.is_cpu:
+            cells, marks = _cell(cuts), cuts.new_zeros(2**_CELL_BITS, dtype=torch.int32)
+            add_at(marks, cells)
+            self._by_cell = marks.cumsum_(0).index_fill_(0, cells.long(), -1)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """int32 (N,), for (N,) values of the cuts' type."""
+        if self._by_cell is None:
+            return self._search(values)
+        found = self._by_cell.index_select(0, _cell(values))
+        doubtful = np.flatnonzero(found.numpy() < 0)
+        found.numpy()[doubtful] = self._search(torch.from_numpy(values.numpy()[doubtful])).numpy()
+        return found
+
+    def _search(self, values: Tensor) -> Tensor:
+        return torch.bucketize(values, self._cuts, right=self._right, out_int32=True)
+
+
+def _cell(values: Tensor) -> Tensor:
+    """int32, never lower for a higher value. All negative values share the first cell."""
+    return values.float().view(torch.int32).clamp(min=0).bitwise_right_shift_(31 - _CELL_BITS)
+
+
+Outcome = TypeVar("Outcome")
+_LEAST_PIXELS = 2**20  # on fewer, the two threads lose at the interpreter's lock what they gain
+
+
+class BackgroundWorker:
+    """Takes one job at a time. Without a pool it takes none."""
+
+    def __init__(self, pool: ThreadPoolExecutor | None = None) -> None:
+        self._pool = pool
+        self._last: Future[Any] | None = None
+
+    def offer(self, job: Callable[[], Outcome]) -> Callable[[], Outcome]:
+        """Starts the job on the second thread if that is free, or else does it now. Call the result to await it."""
+        if self._pool is None or (self._last and not self._last.done()):
+            outcome = job()
+            return lambda: outcome
+        self._last = self._pool.submit(torch.inference_mode()(job))
+        return self._last.result
+
+
+def pays(*maps: Tensor | None) -> bool:
+    """Not for small maps, nor for any on an accelerator, which only one thread should use."""
+    large = (each is not None and each.is_cpu and each.numel() >= _LEAST_PIXELS for each in maps)
+    return torch.get_num_threads() > 1 and all(large)
+
+
+@contextmanager
+def second_thread() -> Iterator[BackgroundWorker]:
+    """Meanwhile it has half of torch's threads, and the caller has the other half."""
+    threads = torch.get_num_threads()
+    with _limit(threads - threads // 2), ThreadPoolExecutor(1, initializer=_limit, initargs=(threads // 2,)) as pool:
+        yield BackgroundWorker(pool)
+
+
+def _limit(threads: int) -> AbstractContextManager[object]:
+    """At once, and for the calling thread alone. `torch.set_num_threads` would also reach any that start meanwhile."""
+    torch.get_num_threads()  # a thread's first call takes on the process's number, which would undo the limit
+    return _openmp().limit(limits=threads)
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")

@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from segdepth.core.arrays import read_versioned, write_arrays
-from segdepth.core.digests import json_digest
+from segdepth.core.config import parse
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import check_format, read_json, write_json
-from segdepth.core.output import RunDir
-from segdepth.core.settings import parse
-from segdepth.core.spreadsheet import write_csv
-from segdepth.metrics.headline import headline_scores
+from segdepth.metrics.bootstrap import headline_scores
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import SCORES, TASKS, Scoring
+from segdepth.storage.arrays import read_versioned, write_arrays
+from segdepth.storage.files import check_format, read_json, write_csv, write_json
+from segdepth.storage.fingerprint import json_digest
+from segdepth.storage.run_dir import RunDir
 
 FORMAT = 1
 SCORES_FILE, _ROWS_FILE, _TABLE_FILE = "scores.json", "images.npz", "images.csv"

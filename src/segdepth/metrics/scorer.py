@@ -11,19 +11,20 @@ from numpy.typing import ArrayLike
 from pydantic import NonNegativeInt, field_validator
 from torch import Tensor
 
+from segdepth.core.config import Settings, parse
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import check_class_limit, check_pixels
-from segdepth.core.output import open_run_dir
-from segdepth.core.settings import Settings, parse
-from segdepth.metrics import batch, checks
+from segdepth.metrics import validation as batch
+from segdepth.metrics import validation as checks
+from segdepth.metrics.collection import MetricCollection
 from segdepth.metrics.distributed import Recent, is_distributed, is_first_process, pool
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.results import SCORES_FILE, Result
 from segdepth.metrics.rows import is_named
-from segdepth.metrics.scoreboard import MetricCollection
 from segdepth.metrics.settings import ClassMeasure, DepthMeasure, Protocol, Scoring
 from segdepth.metrics.summary import summarise
+from segdepth.storage.run_dir import open_run_dir
 
 Maps = Tensor | ArrayLike | None
 _Image = tuple[str, Estimate, Tensor | None, Tensor | None]

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, field_validator
 
-from segdepth.core.settings import Settings, parse
+from segdepth.core.config import Settings, parse
 from segdepth.metrics.score import Score
 from segdepth.metrics.scores import BY_TASK
 

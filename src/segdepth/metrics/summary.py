@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from segdepth.metrics.headline import certainty_scores, interval, plain_scores, replicates
-from segdepth.metrics.promises import alarm_scores, coverage_scores
+from segdepth.metrics.bootstrap import certainty_scores, interval, plain_scores, replicates
+from segdepth.metrics.collection import MetricCollection
+from segdepth.metrics.coverage import alarm_scores, coverage_scores
 from segdepth.metrics.results import FORMAT, Result
 from segdepth.metrics.rows import Array, Pool, Rows, is_named
 from segdepth.metrics.score import Counted
-from segdepth.metrics.scoreboard import MetricCollection
 from segdepth.metrics.settings import TASKS, Scoring
 from segdepth.metrics.thresholds import PERCENTILES
 

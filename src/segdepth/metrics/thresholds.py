@@ -11,10 +11,9 @@ import operator
 import torch
 from torch import Tensor
 
-from segdepth.metrics.patches import patches
+from segdepth.metrics.pixel_errors import PixelErrors, patches
 from segdepth.metrics.pixels import at_most, count_true, holds, merged, ordered, pixel_chunks, quantiles
 from segdepth.metrics.settings import PROTOCOLS, Scoring
-from segdepth.metrics.verdicts import PixelErrors
 
 PERCENTILES = 100
 _MAD_OF_A_NORMAL = 0.6745

@@ -10,15 +10,30 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_BACKBONE_MAPPING, PreTrainedConfig, SegformerConfig, SegformerModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from segdepth.core.digests import json_digest, tensors_digest
+from segdepth.core.config import Record, Settings
 from segdepth.core.errors import SegdepthError
-from segdepth.core.essence import fingerprint
-from segdepth.core.files import read_json
-from segdepth.core.settings import Record, Settings
 from segdepth.models import hub
 from segdepth.models.fast.mit import mit_maps, takes_fast_path
-from segdepth.models.mit import MIT_NAMES, mit_config
-from segdepth.models.preprocessor import Normalisation, read_preprocessor
+from segdepth.models.hub import Normalisation, read_preprocessor
+from segdepth.storage.files import read_json
+from segdepth.storage.fingerprint import fingerprint, json_digest, tensors_digest
+
+_WIDE = [64, 128, 320, 512]
+_SIZES = {  # widths and depths of the four stages, and the decoder's width
+    "mit-b0": ([32, 64, 160, 256], [2, 2, 2, 2], 256),
+    "mit-b1": (_WIDE, [2, 2, 2, 2], 256),
+    "mit-b2": (_WIDE, [3, 4, 6, 3], 768),
+    "mit-b3": (_WIDE, [3, 4, 18, 3], 768),
+    "mit-b4": (_WIDE, [3, 8, 27, 3], 768),
+    "mit-b5": (_WIDE, [3, 6, 40, 3], 768),
+}
+MIT_NAMES = tuple(_SIZES)
+
+
+def mit_config(name: str) -> SegformerConfig:
+    widths, depths, decoder_width = _SIZES[name]
+    return SegformerConfig(hidden_sizes=list(widths), depths=list(depths), decoder_hidden_size=decoder_width)
+
 
 _DEFAULT_DECODER_WIDTH = 256
 # A published classifier has no norms on its inner stages, so a backbone made from one starts them afresh.

@@ -4,22 +4,88 @@ import copy
 import logging
 import os
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import transformers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import RemoteEntryNotFoundError
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedConfig
 
+from segdepth.core.config import Settings, parse
 from segdepth.core.errors import SegdepthError, first_line
-from segdepth.core.files import read_json
-from segdepth.models.building import building_for, check_loading, try_out
+from segdepth.models.preprocess import MIN_SIDE
+from segdepth.storage.files import read_json
+
+# Up to twice the stored weights and this much more may be built, so that the tensor that differs can be named.
+_SPARE_TENSORS, _SPARE_VALUES = 256, 2**22
+_USUAL_SIDE, _LARGEST_TRIAL = 224, 1024
+
+
+@contextmanager
+def building_for(tensors: Mapping[str, Tensor], source: object) -> Iterator[None]:
+    """Stops a network that outgrows the weights it is for, before it fills the memory. Any failure names `source`."""
+    most_tensors = 2 * len(tensors) + _SPARE_TENSORS
+    values_left = 2 * sum(tensor.numel() for tensor in tensors.values()) + _SPARE_VALUES
+    seen, thread = set[tuple[int, str]](), threading.get_ident()
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal values_left
+        if threading.get_ident() == thread and (id(module), name) not in seen:  # loading registers each one again
+            seen.add((id(module), name))
+            values_left -= parameter.numel()
+            if values_left < 0 or len(seen) > most_tensors:
+                raise ValueError("they describe a far larger network than its weights do")
+
+    try:
+        with register_module_parameter_registration_hook(count):
+            yield
+    except SegdepthError:
+        raise
+    except Exception as error:  # each architecture fails in its own way on sizes that make no sense
+        raise SegdepthError(
+            f"{source} cannot be built from its settings: {first_line(error)}. "
+            "Restore the settings and weights that were saved together."
+        ) from error
+
+
+def check_loading(model: nn.Module, report: Mapping[str, Any], source: object, fresh: str) -> None:
+    """Raises what transformers would only warn of in its `report`. Names that start with `fresh` may be missing."""
+    missing = sorted(name for name in report["missing_keys"] if not (fresh and name.startswith(fresh)))
+    if missing:
+        raise SegdepthError(f"{source} lacks {len(missing)} of its tensors, such as {missing[0]}. Restore its weights.")
+    if report["mismatched_keys"]:
+        name, found, expected = min(report["mismatched_keys"])
+        raise SegdepthError(f"In {source}, {name} has the shape {list(found)}, not {list(expected)} as in config.json.")
+    if not fresh:  # a finished model, and not an encoder that someone may have shortened on purpose
+        _check_layers(report["unexpected_keys"], model, source)
+
+
+@torch.no_grad()
+def try_out(backbone: Any, config: PreTrainedConfig) -> None:
+    """Strides and numbers of heads shape no weight, so only a pass shows whether they make sense."""
+    try:
+        backbone(torch.zeros(1, 3, MIN_SIDE, MIN_SIDE))
+    except Exception:  # it may need larger images
+        side = getattr(config, "image_size", None)
+        side = side if isinstance(side, int) and 0 < side <= _LARGEST_TRIAL else _USUAL_SIDE
+        backbone(torch.zeros(1, 3, side, side))
+
+
+def _check_layers(unused: Iterable[str], model: nn.Module, source: object) -> None:
+    """A head's tensors may be left over, but none that differs from a used one only in its layer's number."""
+    used = tuple({re.sub(r"\d+", "N", name) for name in model.state_dict()})
+    if spare := sorted(name for name in unused if re.sub(r"\d+", "N", name).endswith(used)):
+        raise SegdepthError(f"{source} has more layers than its config.json says, such as {spare[0]}. Restore it.")
+
 
 log = logging.getLogger(__name__)
 
@@ -179,3 +245,57 @@ def _weight_files(folder: Path) -> list[Path]:
         return [file] if file else []
     shards = read_json(file).get("weight_map")
     return sorted({folder / Path(str(name)).name for name in shards.values()}) if isinstance(shards, dict) else []
+
+
+# Far beyond any real value, and near enough to 1 that what is derived from them is finite in float32.
+_Mean = Annotated[float, Field(ge=-1e6, le=1e6)]
+_Scale = Annotated[float, Field(ge=1e-6, le=1e6)]
+
+
+class Normalisation(Settings):
+    """Per channel, for RGB values from 0 to 1. The defaults are ImageNet's."""
+
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+
+
+class Preprocessor(Settings):
+    """The keys that matter here, with the defaults of SegFormer's processor."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    do_rescale: bool = True
+    rescale_factor: _Scale = 1 / 255
+    do_normalize: bool = True
+    image_mean: _Mean | tuple[_Mean, _Mean, _Mean] = Normalisation().mean
+    image_std: _Scale | tuple[_Scale, _Scale, _Scale] = Normalisation().std
+    do_resize: bool = True
+    size: PositiveInt | tuple[PositiveInt, PositiveInt] | dict[str, PositiveInt | None] = 512
+    resample: Annotated[int, Field(ge=0, le=5)] = 2
+
+    @property
+    def normalisation(self) -> Normalisation:
+        span = 255 * (self.rescale_factor if self.do_rescale else 1)
+        mean, std = (self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0)
+        return Normalisation(mean=_per_channel(mean, span), std=_per_channel(std, span))
+
+    def height_and_width(self, source: object) -> tuple[int, int]:
+        if isinstance(self.size, int):
+            return self.size, self.size
+        height, width = self.size if isinstance(self.size, tuple) else (self.size.get("height"), self.size.get("width"))
+        if not height or not width:
+            raise SegdepthError(f"{source} has the size {self.size}. Give it a height and a width.")
+        return height, width
+
+
+def read_preprocessor(folder: Path) -> Preprocessor:
+    """Without the file: ImageNet's normalisation, and no resizing."""
+    file = folder / PREPROCESSOR
+    if not file.exists():
+        return Preprocessor(do_resize=False)
+    return parse(Preprocessor, {key: value for key, value in read_json(file).items() if value is not None}, file)
+
+
+def _per_channel(values: float | tuple[float, float, float], span: float) -> tuple[float, float, float]:
+    red, green, blue = values if isinstance(values, tuple) else (values,) * 3
+    return red / span, green / span, blue / span

@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import Field
 
 from segdepth.core.calibration import Calibration
+from segdepth.core.config import Settings
 from segdepth.core.domain import ANY_DEPTH, Domain
-from segdepth.core.reference import MahalanobisDetector
-from segdepth.core.settings import Settings
-from segdepth.models.intake import Preprocess
+from segdepth.core.ood import MahalanobisDetector
 from segdepth.models.network import Network
+from segdepth.models.preprocess import Preprocess
 
 DEFAULT_SAMPLES = 10
 

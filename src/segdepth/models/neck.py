@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from segdepth.core.settings import Settings
+from segdepth.core.config import Settings
 
 _CONTEXT_WIDTH = 64
 

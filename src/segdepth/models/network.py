@@ -1,25 +1,61 @@
-"""The one network: an encoder, optionally a neck, and heads for classes, for depth, or for both."""
+"""The network: an encoder, optionally a neck, and heads for classes, for depth, or for both."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
+import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from segdepth.core.config import Settings, parse
 from segdepth.core.devices import suits_fast_paths
-from segdepth.core.digests import tensors_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.essence import fingerprint
+from segdepth.core.fusion import DepthActivation, Sample
 from segdepth.core.limits import MAX_CLASSES
-from segdepth.core.sample import DepthActivation, Sample
-from segdepth.core.settings import Settings, parse
 from segdepth.models.decoder import Decoder
 from segdepth.models.encoder import Encoder, create_encoder
 from segdepth.models.fast.decoder import Decoding, is_pyramid
-from segdepth.models.modes import set_dropout
+from segdepth.models.hub import building_for
 from segdepth.models.neck import LightHead, Neck, NeckSettings
-from segdepth.models.smoothing import Smoothing
-from segdepth.models.upsampler import Upsampler
+from segdepth.models.upsampler import Smoothing, Upsampler
+from segdepth.storage.fingerprint import fingerprint, tensors_digest
+
+_LAYERS = (nn.Dropout, nn.Dropout2d)
+
+
+def set_dropout(network: nn.Module, rate: float) -> None:
+    """One rate for every dropout outside a frozen encoder. Drop-path keeps its own."""
+    for module in _dropout_places(network):
+        setattr(module, "p" if isinstance(module, _LAYERS) else "attention_dropout", rate)
+
+
+@contextmanager
+def predicting(network: nn.Module, dropout: bool = False) -> Iterator[None]:
+    """Evaluation mode, with dropout active on request; each module gets its earlier mode back."""
+    modes = [(module, module.training) for module in network.modules()]
+    active = set(_dropout_places(network)) if dropout else set()
+    # Each flag is set alone: train() would also switch on the BatchNorm and drop-path below a module.
+    for module, mode in modes:
+        if mode != (module in active):
+            module.training = not mode
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            if module.training != mode:
+                module.training = mode
+
+
+def _dropout_places(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, Encoder) and module.frozen:
+        return
+    # transformers drops attention weights in a function, which reads this rate and the module's own flag.
+    if isinstance(module, _LAYERS) or isinstance(getattr(module, "attention_dropout", None), int | float):
+        yield module
+    for child in module.children():
+        yield from _dropout_places(child)
+
 
 MAX_HEADS = 256
 _DEPTH_HEAD_WIDTH = 64
@@ -179,3 +215,14 @@ def build(
     settings = {"classes": classes or 0, "depth": depth, "heads": heads, "mc_dropout": mc_dropout}
     architecture = parse(Architecture, settings, "segdepth.build")
     return Network(create_encoder(str(encoder), pretrained).freeze(False), architecture)
+
+
+def restore_network(
+    encoder: Encoder, architecture: Architecture, tensors: Mapping[str, Tensor], source: object
+) -> Network:
+    """In evaluation mode, with `tensors` for all but the encoder."""
+    # Opening a model must not move the caller's random state.
+    with building_for(tensors, source), torch.random.fork_rng(devices=[]):
+        network = Network(encoder, architecture)
+    network.load_own_state(tensors, source)
+    return network.eval()

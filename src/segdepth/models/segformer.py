@@ -7,16 +7,15 @@ from typing import Any
 from torch import Tensor
 from transformers import SegformerConfig, SegformerModel
 
+from segdepth.core.config import parse
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.core.settings import parse
 from segdepth.models import hub
 from segdepth.models.encoder import Encoder
-from segdepth.models.intake import Preprocess
-from segdepth.models.members import restore_network
+from segdepth.models.hub import Preprocessor, read_preprocessor
 from segdepth.models.model import Model
-from segdepth.models.network import Architecture
-from segdepth.models.preprocessor import Preprocessor, read_preprocessor
+from segdepth.models.network import Architecture, restore_network
+from segdepth.models.preprocess import Preprocess
 
 _DECODER = "decode_head."
 _RENAMES = {

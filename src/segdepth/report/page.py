@@ -11,15 +11,12 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from segdepth.core.files import atomic, write_text
-from segdepth.core.output import RunDir
 from segdepth.core.progress import track
-from segdepth.report.blocks import Page, Viewer
-from segdepth.report.chart import Chart
-from segdepth.report.drawing import Drawing, draw_chart
-from segdepth.report.styles import styles_for
-from segdepth.report.table import Table
-from segdepth.report.table_files import write_table_csv, write_table_latex
+from segdepth.report.blocks import Chart, Page, Viewer
+from segdepth.report.figures import Drawing, draw_chart, styles_for
+from segdepth.report.table import Table, write_table_csv, write_table_latex
+from segdepth.storage.files import atomic, write_text
+from segdepth.storage.run_dir import RunDir
 
 FORMAT = 1
 REPORT_FILE = "report.html"

@@ -1,34 +1,31 @@
 """The jobs of a study: each makes one folder, with a model, a result, pictures or a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import torch
 
-from segdepth.core.changes import as_changes
-from segdepth.core.essence import fingerprint
-from segdepth.core.files import write_json
-from segdepth.core.fusion import fuse_growing
-from segdepth.core.output import open_run_dir
+from segdepth.core.chunked_fusion import fuse_growing
+from segdepth.core.config import as_changes, parse
+from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
-from segdepth.core.scene import Example
-from segdepth.evaluation.environment import describe_environment
-from segdepth.evaluation.exhibiting import make_examples
+from segdepth.evaluation.examples import EXAMPLES_FILE, make_examples, write_examples
 from segdepth.evaluation.loop import score_ensembles
-from segdepth.evaluation.timing import time_in_turns
+from segdepth.evaluation.timing import describe_environment, time_in_turns
 from segdepth.inference.cache import FeatureCache
 from segdepth.inference.predictor import Predictor, describe, draw_samples, load, models_of, predict_batch
 from segdepth.metrics.results import SCORES_FILE, read_result
 from segdepth.models.folder import MODEL_FILE
 from segdepth.models.model import frame_uses
-from segdepth.report.exhibits import EXAMPLES_FILE, write_examples
-from segdepth.study.matrix import CLEAR, Condition, Entry
-from segdepth.study.methods import Method
+from segdepth.storage.files import write_json
+from segdepth.storage.fingerprint import fingerprint
+from segdepth.storage.run_dir import open_run_dir
+from segdepth.study.matrix import CLEAR, SINGLE, STUDENT, Condition, Entry, Method
 from segdepth.study.study import Study
 from segdepth.training.distillation.distill import distill
-from segdepth.training.recipe import Recipe
+from segdepth.training.recipe import Recipe, apply_changes
 from segdepth.training.train import train
 
 TIME_FORMAT = 1
@@ -56,7 +53,7 @@ class Job(Protocol):
     def needs(self) -> tuple["Job", ...]: ...
 
     def fingerprint(self, study: Study) -> dict[str, Any]:
-        """As JSON, all that shapes the result besides `needs`. It follows the rule in `core.essence`."""
+        """As JSON, all that shapes the result besides `needs`. It follows the rule in `storage.fingerprint`."""
 
     def run(self, study: Study, out: Path) -> None:
         """Resumes what `out` holds."""
@@ -210,3 +207,34 @@ def _predictor(study: Study, models: Sequence[Job], method: Method) -> Predictor
     return method.applied_to(
         load(*(study.out / job.name for job in models), device=study.device, samples=method.samples)
     )
+
+
+def list_jobs(study: Study, pictures: bool = True) -> list[Job]:
+    """Each job once, after those that it needs. Timing comes last, when a machine has nothing else to do."""
+    matrix, jobs = study.matrix, list[Job]()
+    for seed in study.plan.seeds:
+        for entry in matrix.entries(seed):
+            for condition in matrix.conditions(entry):
+                sizes = matrix.sizes(entry, condition)
+                models = _models(study, entry, sizes[-1])
+                jobs += [*models, Score(entry, condition, sizes, models)]
+    entries = matrix.entries(study.plan.seeds[0])
+    scores = [job for job in jobs if isinstance(job, Score) and pictures]
+    jobs += [Pictures(job) for job in scores if matrix.is_pictured(job.entry, job.condition)]
+    (baseline,) = _models(study, entries[0], 1)
+    jobs += [Time(entry, _models(study, entry, entry.method.members), baseline) for entry in entries]
+    return list({job.name: job for job in jobs}.values())
+
+
+def recipe_of(study: Study, entry: Entry, member: int = 0) -> Recipe:
+    content = study.recipe.model_dump() | entry.recipe_keys(member)
+    content["optimizer"]["catch_up"] &= entry.method.heads > 1  # it does nothing to the others, so they stay done
+    apply_changes(content, entry.method.changes, entry.method.name)
+    return parse(Recipe, content, f"The recipe of {entry.model(member)}")
+
+
+def _models(study: Study, entry: Entry, members: int) -> tuple[Job, ...]:
+    if entry.method.name == STUDENT:
+        teachers = _models(study, replace(entry, method=Method(SINGLE, "")), study.plan.methods.members)
+        return (Distill(entry.model(), entry, recipe_of(study, entry), teachers),)
+    return tuple(Train(entry.model(member), entry, recipe_of(study, entry, member)) for member in range(members))

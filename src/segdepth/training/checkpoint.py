@@ -12,10 +12,10 @@ from lightning_fabric.plugins import Precision
 from torch import Tensor
 from torch.optim import Optimizer
 
-from segdepth.core.digests import tensors_digest
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import atomic, check_format
 from segdepth.models.network import Network
+from segdepth.storage.files import atomic, check_format
+from segdepth.storage.fingerprint import tensors_digest
 
 FORMAT = 1
 MIN_SECONDS = 10.0

@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import write_text, writing
-from segdepth.core.output import RunDir
+from segdepth.storage.files import write_text, writing
+from segdepth.storage.run_dir import RunDir
 
 FORMAT = 1
 LOG_FILE = "log.csv"

@@ -1,11 +1,22 @@
-"""The losses, each summed over the valid pixels and computed in float32."""
+"""The losses, and the module that joins them with a network."""
+
+import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from segdepth.core.bounds import LEAST_DEPTH
-from segdepth.core.scene import VOID
+from segdepth.core.calibration import LEAST_DEPTH
+from segdepth.core.errors import SegdepthError
+from segdepth.core.example import VOID
+from segdepth.core.fusion import Sample
+from segdepth.core.transforms import upsample
+from segdepth.inference.cache import FeatureCache
+from segdepth.models.network import Network
+from segdepth.models.preprocess import to_pixels
+from segdepth.training.data import TrainBatch
+from segdepth.training.recipe import Loss
 
 VARIANCE_FLOOR = 1e-6
 _VARIANCE_WEIGHT = 1 / 60  # small, so that the layers that both outputs share serve the mean
@@ -35,3 +46,82 @@ def log_depth_loss(mean: Tensor, relative_variance: Tensor, truth: Tensor) -> Te
     ratio = truth.where(valid, 1) / mean.float().clamp(min=LEAST_DEPTH)
     nll = gaussian_nll(torch.ones_like(ratio), relative_variance, ratio.detach().where(valid, 0))
     return ratio.log().abs().where(valid, 0).sum() + _VARIANCE_WEIGHT * nll
+
+
+class Objective(nn.Module):
+    weights: Tensor
+
+    def __init__(self, network: Network, loss: Loss, weights: Tensor, cache: FeatureCache | None) -> None:
+        super().__init__()
+        self.network, self.loss, self.cache = network, loss, cache
+        self.register_buffer("weights", weights, persistent=False)
+
+    @property
+    def terms(self) -> dict[str, float]:
+        """The weight of each term of the loss, by its name in the log; 0 for a task that the network lacks."""
+        return {
+            "class_loss": 1 if self.network.class_heads else 0,
+            "depth_loss": self.loss.depth_weight if self.network.depth_heads else 0,
+        }
+
+    def forward(self, batch: TrainBatch, head: int) -> Tensor:
+        """float32 (terms + 1,): the sum of each term, and the count of depths above 0."""
+        pixels = to_pixels(batch.images)
+        features = self.cache.features(self.network.encoder, pixels) if self.cache else None
+        return self._against_truth(self.network(pixels, head, features), batch)
+
+    def divisors(self, batch: TrainBatch) -> Tensor:
+        """float32 (terms,): what the sums are divided by, once added up over the whole global batch."""
+        labels, depth = self._truths(batch)
+        weights = torch.cat([self.weights.new_zeros(1), self.weights])
+        labelled = weights[labels.long() - VOID].sum() if len(self.weights) else weights[0]
+        return torch.stack([labelled, (depth > 0).sum().float()])
+
+    def _against_truth(self, sample: Sample, batch: TrainBatch) -> Tensor:
+        labels, depth = self._truths(batch)
+        with torch.autocast(labels.device.type, enabled=False):
+            return torch.stack([self._class_loss(sample, labels), *self._depth_loss(sample, depth)])
+
+    def _truths(self, batch: TrainBatch) -> tuple[Tensor, Tensor]:
+        return self._sampled(batch.labels), self._sampled(batch.depth)
+
+    def _sampled(self, maps: Tensor) -> Tensor:
+        """(B, H, W) at the size at which the loss is taken."""
+        if self.loss.full_size:
+            return maps
+        rows, columns = (self._centres(length, maps.device) for length in maps.shape[1:])
+        return maps[:, rows[:, None], columns]
+
+    def _centres(self, length: int, device: torch.device) -> Tensor:
+        cells = math.ceil(length / self.network.stride)
+        return (2 * torch.arange(cells, device=device) + 1) * length // (2 * cells)
+
+    def _class_loss(self, sample: Sample, labels: Tensor) -> Tensor:
+        if sample.logits is None:
+            return self.weights.new_zeros(())
+        return cross_entropy(upsample(sample.logits.float(), (labels.shape[1], labels.shape[2])), labels, self.weights)
+
+    def _depth_loss(self, sample: Sample, truth: Tensor) -> tuple[Tensor, Tensor]:
+        if sample.depth is None:
+            return truth.new_zeros(()), truth.new_zeros(())
+        mean, variance = sample.depth_at((truth.shape[1], truth.shape[2]))
+        assert variance is not None
+        alive = (mean > 0).sum().float()
+        if self.loss.depth == "gaussian":
+            return gaussian_nll(mean, variance, truth), alive
+        # No gradient may reach the mean from here. An exponential head's variance has mean² as a factor, which cancels.
+        divisor = mean if sample.activation == "exp" else mean.detach().clamp(min=LEAST_DEPTH)
+        return log_depth_loss(mean, variance / divisor.square(), truth), alive
+
+
+def class_weights(loss: Loss, class_pixels: Sequence[int]) -> Tensor:
+    """float32 (C,). Only their ratios matter, since the loss is divided by the weights of its pixels."""
+    if loss.class_weights and class_pixels and len(loss.class_weights) != len(class_pixels):
+        raise SegdepthError(
+            f"loss.class_weights has {len(loss.class_weights)} values, and the dataset has {len(class_pixels)} "
+            "classes. Give one for each class."
+        )
+    pixels = torch.tensor(class_pixels, dtype=torch.float64)
+    shares = (pixels / pixels.sum()).clamp(min=1e-4)  # or a class of a few pixels would outweigh all others
+    weights = shares.pow(-loss.class_balance).float()
+    return weights * torch.tensor(loss.class_weights) if loss.class_weights and class_pixels else weights

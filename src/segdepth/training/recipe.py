@@ -1,18 +1,45 @@
-"""What a recipe can say. The defaults are the paper's."""
+"""Training recipes, and reading them from TOML."""
 
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from segdepth.core.calibration import CalibrationTargets
-from segdepth.core.essence import fingerprint
+from segdepth.core.config import Settings, apply_change, parse
+from segdepth.core.domain import Domain
+from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import MAX_SAMPLES
-from segdepth.core.settings import Settings
-from segdepth.models.intake import Preprocess, Side
 from segdepth.models.model import DEFAULT_SAMPLES
 from segdepth.models.neck import NeckSettings
 from segdepth.models.network import MAX_HEADS
-from segdepth.training.weights import weights_fingerprint
+from segdepth.models.preprocess import Preprocess, Side
+from segdepth.storage.files import check_format, read_toml
+from segdepth.storage.fingerprint import file_digest, fingerprint, json_digest
+from segdepth.storage.resources import shipped_recipes
+
+_ENDINGS = (".json", ".safetensors", ".bin")
+
+
+def weights_fingerprint(name: str) -> str:
+    """For a folder, a digest of its settings and tensors. Any other name, such as one on the hub, stands for itself."""
+    if not os.path.isdir(name):  # noqa: PTH112 (any length)
+        return name
+    found = [*Path(name).glob("[!.]*"), *Path(name).glob("encoder-*/[!.]*")]
+    files = [file.resolve() for file in found if file.suffix in _ENDINGS and file.is_file()]
+    digests = sorted(_digest(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+    return f"a folder with the digest {json_digest(digests)}"
+
+
+@cache
+def _digest(file: Path, size: int, modified: int) -> str:
+    """A study asks for every job, again and again. `size` and `modified` tell when to read anew."""
+    return file_digest(file)
+
 
 FORMAT = 1
 PATH_KEYS = ("encoder", "init")
@@ -174,3 +201,60 @@ class Recipe(Settings):
         if found := [message for message, conflict in conflicts.items() if conflict]:
             raise ValueError("; ".join(found))
         return self
+
+
+def read_recipe(name: str | Path, changes: Sequence[str] = ()) -> Recipe:
+    """`changes` are `key=value`, with dots in the keys of tables and TOML for the values."""
+    content = recipe_content(name)
+    apply_changes(content, changes, name)
+    return parse(Recipe, content, f"The recipe {name}" + (" with --set" if changes else ""))
+
+
+def recipe_content(name: str | Path) -> dict[str, Any]:
+    """The keys of a file, unchecked."""
+    file = Path(name) if os.path.isfile(name) else shipped_recipes().get(str(name))  # noqa: PTH113 (any length)
+    if file is None:
+        raise SegdepthError(
+            f"The recipe {name} is no file. Name a TOML file, or one of: {', '.join(shipped_recipes())}."
+        )
+    content = read_toml(file)
+    for key in PATH_KEYS:
+        if isinstance(content.get(key), str) and content[key]:
+            content[key] = _beside(file, content[key])
+    return content
+
+
+def apply_changes(content: dict[str, Any], changes: Sequence[str], source: object) -> None:
+    for change in changes:
+        apply_change(content, change, PATH_KEYS)
+    check_format(content.get("format", FORMAT), FORMAT, source)
+
+
+def _beside(file: Path, name: str) -> str:
+    """A path in a recipe is looked for beside the recipe first, and may be written with backslashes."""
+    name = name.replace("\\", "/")
+    path = file.parent / name
+    return str(path.resolve()) if os.path.isdir(path) else name  # noqa: PTH112 (any length)
+
+
+def tasks_of(domain: Domain) -> tuple[Task, ...]:
+    has: dict[Task, bool] = {"segmentation": bool(domain.classes), "depth": domain.has_depth}
+    return tuple(task for task in has if has[task])
+
+
+def with_tasks(domain: Domain, tasks: Collection[Task]) -> Domain:
+    """The domain without what belongs to any other task."""
+    if "segmentation" not in tasks:
+        domain = replace(domain, classes=(), colours=())
+    return domain if "depth" in tasks else replace(domain, depth_range=None)
+
+
+def trained_domain(recipe: Recipe, data: Domain) -> Domain:
+    """The dataset's domain, with only the recipe's tasks."""
+    for task in recipe.tasks:
+        if task not in tasks_of(data):
+            raise SegdepthError(
+                f"The recipe's tasks include {task}, but the dataset {data.name} has only {data.tasks}. "
+                "Pass --set 'tasks=[]' to train on what it has."
+            )
+    return with_tasks(data, recipe.tasks or tasks_of(data))

@@ -8,33 +8,29 @@ from pathlib import Path
 import torch
 from lightning_fabric import Fabric
 
-from segdepth.calibration.calibrate import calibrated
-from segdepth.calibration.frames import held_out
+from segdepth.calibration.calibrate import calibrated, held_out
 from segdepth.core.devices import choose_device
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import RunDir, open_run_dir, require_apart
 from segdepth.core.progress import track
 from segdepth.data.check import open_split
 from segdepth.data.dataset import Split
 from segdepth.inference.cache import FeatureCache, stop_filling
 from segdepth.models.encoder import Encoder
-from segdepth.models.folder import MODEL_FILE, finish_model
-from segdepth.models.intake import to_pixels
-from segdepth.models.members import has_member, read_members, write_member
+from segdepth.models.folder import MODEL_FILE, finish_model, has_member, read_members, write_member
 from segdepth.models.model import Model
 from segdepth.models.network import Network
-from segdepth.training.batches import TrainDataset
+from segdepth.models.preprocess import to_pixels
+from segdepth.storage.run_dir import RunDir, open_run_dir, require_apart
 from segdepth.training.checkpoint import DivergedError, checkpoint_name
-from segdepth.training.holdout import Parts, divide, warn_of_few_frames, without_fold
+from segdepth.training.data import TrainDataset
+from segdepth.training.distributed import launch, make_fabric
+from segdepth.training.holdout import DatasetStats, Parts, dataset_stats, divide, warn_of_few_frames, without_fold
 from segdepth.training.log import require_tensorboard
-from segdepth.training.loop import Trainer
-from segdepth.training.objective import Objective, class_weights
-from segdepth.training.processes import launch, make_fabric
-from segdepth.training.recipe import Recipe
-from segdepth.training.start import ModelFactory
-from segdepth.training.survey import DatasetStats, dataset_stats
-from segdepth.training.tasks import trained_domain
+from segdepth.training.losses import Objective, class_weights
+from segdepth.training.model_factory import ModelFactory
+from segdepth.training.recipe import Recipe, trained_domain
+from segdepth.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 

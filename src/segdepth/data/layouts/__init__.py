@@ -6,19 +6,23 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from segdepth.core.config import Settings, parse
 from segdepth.core.errors import SegdepthError
-from segdepth.core.files import check_format, read_toml
-from segdepth.core.settings import Settings, parse
-from segdepth.data.dataset import Dataset
+from segdepth.data.dataset import Dataset, Layout
 from segdepth.data.description import FORMAT, Description, PathText
-from segdepth.data.layouts import cityscapes, nyuv2_mat, nyuv2_mtan, nyuv2_vainf
+from segdepth.data.layouts import cityscapes, nyuv2, nyuv2_mat
 from segdepth.data.layouts.described import open_described
-from segdepth.data.layouts.layout import Layout
 from segdepth.data.listing import require_file, subfolders
 from segdepth.data.starter import starter_toml
+from segdepth.storage.files import check_format, read_toml
 
 # The first that recognises a folder opens it.
-LAYOUTS: tuple[Layout[Any], ...] = (cityscapes.LAYOUT, nyuv2_mat.LAYOUT, nyuv2_vainf.LAYOUT, nyuv2_mtan.LAYOUT)
+LAYOUTS: tuple[Layout[Any], ...] = (
+    cityscapes.LAYOUT,
+    nyuv2_mat.LAYOUT,
+    nyuv2.VAINF_LAYOUT,
+    nyuv2.MTAN_LAYOUT,
+)
 _TOML = "dataset.toml"
 
 

@@ -10,15 +10,12 @@ from pathlib import Path
 from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
-from segdepth.data.arrays import MAP_ENDINGS
-from segdepth.data.dataset import Dataset, Index
-from segdepth.data.depth import read_depth
+from segdepth.data.dataset import Dataset, ExampleFiles, Index, MapFile
 from segdepth.data.description import Description
-from segdepth.data.frame import ExampleFiles, MapFile
 from segdepth.data.images import IMAGE_ENDINGS, read_image
-from segdepth.data.listing import natural_key, walk
-from segdepth.data.patterns import Matches, Pattern, find_files
+from segdepth.data.listing import Matches, Pattern, find_files, natural_key, walk
 from segdepth.data.splits import divide, read_list
+from segdepth.data.truth import MAP_ENDINGS, read_depth
 
 log = logging.getLogger(__name__)
 _Readers = Mapping[str, Callable[[Path], Tensor]]  # by role: images, labels or depth

@@ -1,13 +1,23 @@
-"""What every form of NYUv2 shares: its classes, its official split and its options."""
+"""NYUv2: its classes and official split, and its two common folder layouts."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+from torch import Tensor
+
+from segdepth.core.config import Settings
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.core.settings import Settings
-from segdepth.data.description import DepthRange
+from segdepth.core.example import VOID
+from segdepth.data.dataset import Dataset, Layout
+from segdepth.data.description import DepthRange, Description
+from segdepth.data.images import read_image
+from segdepth.data.layouts.described import open_described
+from segdepth.data.truth import LabelCode, read_npy
 
 FRAMES, RAW_CLASSES = 1449, 894
 
@@ -113,3 +123,73 @@ def from_raw(classes: int) -> dict[int, int]:
 def official_splits() -> list[str]:
     """The split of each frame, in the order of the official file."""
     return [name for name, length in zip(cycle(("test", "train")), _RUNS) for _ in range(length)]
+
+
+def _recognises(folder: Path) -> bool:
+    labelled = (folder / "seg40").is_dir() or (folder / "seg13").is_dir()
+    return labelled and any(folder.glob("image/t*/[0-9]*.png"))
+
+
+def _open(folders: Sequence[Path], options: Options) -> Dataset:
+    root = folders[0]
+    require_inpainted(options, root)
+    classes = options.classes or (40 if (root / "seg40").is_dir() else 13)
+    stored = 13 if classes == 13 and (root / "seg13").is_dir() else 40
+    code = LabelCode(
+        dict(enumerate(from_forty(classes) if stored == 40 else range(13))) | {255: VOID},
+        f"The toolkit stores 0 to {stored - 1}, and 255 for void. If this copy counts from 1, describe it in a "
+        "dataset.toml with first_label = 1 and void = [0].",
+    )
+    description = Description(
+        images="image/{split}/{id}.png",
+        labels=f"seg{stored}/{{split}}/{{id}}.png",
+        depth="depth/{split}/{id}.png",
+        classes=CLASSES[classes],
+        depth_unit=0.001,
+    )
+    dataset = open_described(root, description, {"labels": code.read}, remedy="Run the toolkit again.")
+    return replace(dataset, domain=domain(classes, options))
+
+
+VAINF_LAYOUT = Layout("nyuv2", _recognises, Options, _open)
+
+
+_REMEDY = "Download MTAN's NYUv2 arrays again."
+
+
+def _recognises_nyuv2_mtan(folder: Path) -> bool:
+    return any(
+        (folder / name / "label").is_dir() and any(folder.glob(f"{name}/image/*.npy")) for name in ("train", "val")
+    )
+
+
+def _open_nyuv2_mtan(folders: Sequence[Path], options: Options) -> Dataset:
+    root = folders[0]
+    require_inpainted(options, root)
+    if options.classes == 40:
+        raise SegdepthError(f"classes = 40, but MTAN's arrays in {root} have 13. Use the official .mat file for 40.")
+    description = Description(
+        images="{split}/image/{id}.npy",
+        labels="{split}/label/{id}.npy",
+        depth="{split}/depth/{id}.npy",
+        classes=CLASSES[13],
+    )
+    code = LabelCode({index: index for index in range(13)} | {-1: VOID}, _REMEDY)
+    dataset = open_described(root, description, {"images": _read_image, "labels": code.read}, _REMEDY)
+    # Its val is the official test split. Under that name, nobody takes it for frames that are free to tune on.
+    indexes = {"test" if name == "val" else name: index for name, index in dataset.indexes.items()}
+    return replace(dataset, domain=domain(13, options, "MTAN"), indexes=indexes)
+
+
+def _read_image(path: Path) -> Tensor:
+    values = read_npy(path)
+    white = 255 if values.dtype == np.uint8 else 1
+    if values.ndim != 3 or not 0 <= values.min() <= values.max() <= white * 1.001:
+        raise SegdepthError(
+            f"{path} has the shape {values.shape} and values from {values.min()} to {values.max()}, "
+            f"not RGB from 0 to 1. {_REMEDY}"
+        )
+    return read_image(np.rint(values * (255 / white)).astype(np.uint8))
+
+
+MTAN_LAYOUT = Layout("nyuv2", _recognises_nyuv2_mtan, Options, _open_nyuv2_mtan)

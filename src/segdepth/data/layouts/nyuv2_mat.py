@@ -12,17 +12,14 @@ import numpy as np
 from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
+from segdepth.core.example import VOID
 from segdepth.core.limits import check_pixels
-from segdepth.core.scene import VOID
-from segdepth.data.dataset import Dataset, Index
-from segdepth.data.depth import to_metres
+from segdepth.data.dataset import Dataset, ExampleFiles, Index, Layout, MapFile
 from segdepth.data.fetch import NYUV2
-from segdepth.data.frame import ExampleFiles, MapFile
 from segdepth.data.images import read_image
-from segdepth.data.labels import LabelCode
 from segdepth.data.layouts import nyuv2
-from segdepth.data.layouts.layout import Layout
 from segdepth.data.listing import require_file
+from segdepth.data.truth import LabelCode, to_metres
 
 log = logging.getLogger(__name__)
 _REMEDY = "Get the official file with `segdepth data fetch nyuv2 --out DIR`."

@@ -2,10 +2,17 @@
 
 from typing import Any
 
-from segdepth.metrics.class_pixels import ClassPixels
-from segdepth.metrics.depth_pixels import DepthPixels
-from segdepth.metrics.score import Score
-from segdepth.metrics.scores import ace, ause, bands, ece, errors, gaussian, overlap, proper, ranking, smece
+from segdepth.metrics.score import ClassPixels, DepthPixels, Score
+from segdepth.metrics.scores import depth as bands
+from segdepth.metrics.scores import depth as errors
+from segdepth.metrics.scores import depth as gaussian
+from segdepth.metrics.scores import ranking
+from segdepth.metrics.scores import ranking as ause
+from segdepth.metrics.scores import segmentation as ace
+from segdepth.metrics.scores import segmentation as ece
+from segdepth.metrics.scores import segmentation as overlap
+from segdepth.metrics.scores import segmentation as proper
+from segdepth.metrics.scores import segmentation as smece
 
 _CLASSES: tuple[Score[ClassPixels], ...] = (
     overlap.MIOU,

@@ -2,10 +2,8 @@
 
 import torch
 
-from segdepth.metrics.class_pixels import ClassPixels
-from segdepth.metrics.depth_pixels import DepthPixels, within
 from segdepth.metrics.pixels import add_at, count_true, select
-from segdepth.metrics.score import Counts
+from segdepth.metrics.score import ClassPixels, Counts, DepthPixels, within
 
 
 def count_outcomes(pixels: ClassPixels, counts: Counts) -> None:

@@ -11,10 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from segdepth.core.bands import row_chunks
-from segdepth.core.devices import suits_fast_paths
-from segdepth.models.fast.masks import Masks, masks_of
-from segdepth.models.fast.stock import is_stock
+from segdepth.core.devices import row_chunks, suits_fast_paths
+from segdepth.models.fast.layers import Masks, is_stock, masks_of
 from segdepth.models.neck import channels_first, channels_last
 
 _BLOCK = {"layernorm_before", "attention", "hidden_dropout", "drop_path", "layernorm_after", "mlp"}

@@ -12,31 +12,26 @@ from lightning_fabric import Fabric
 from segdepth.core.devices import choose_device
 from segdepth.core.domain import Domain, check_classes
 from segdepth.core.errors import SegdepthError
-from segdepth.core.output import open_run_dir, require_apart
 from segdepth.core.progress import track
 from segdepth.data.check import open_split
 from segdepth.data.dataset import Split
 from segdepth.inference.cache import FeatureCache, stop_filling
-from segdepth.models.folder import MODEL_FILE, open_model
-from segdepth.models.members import has_member
+from segdepth.models.folder import MODEL_FILE, has_member, open_model
 from segdepth.models.model import Model, frame_uses
 from segdepth.models.network import Network
-from segdepth.training.distillation.cache import AnswerCache
-from segdepth.training.distillation.frames import find_unlabelled, student_parts
-from segdepth.training.distillation.objective import StudentObjective
+from segdepth.storage.run_dir import open_run_dir, require_apart
+from segdepth.training.distillation.data import StudentDataset, find_unlabelled, student_parts, unlabelled_slots
+from segdepth.training.distillation.losses import StudentObjective
 from segdepth.training.distillation.recipe import RecordedRecipe, StudentRecipe, stored_recipe, student_recipe
-from segdepth.training.distillation.teacher import Teacher
-from segdepth.training.distillation.views import StudentDataset, unlabelled_slots
-from segdepth.training.holdout import warn_of_few_frames
+from segdepth.training.distillation.teacher import AnswerCache, Teacher
+from segdepth.training.distributed import choose_precision, launch, make_fabric
+from segdepth.training.holdout import dataset_stats, warn_of_few_frames
 from segdepth.training.log import require_tensorboard
-from segdepth.training.loop import Trainer
-from segdepth.training.objective import class_weights
-from segdepth.training.processes import choose_precision, launch, make_fabric
-from segdepth.training.recipe import Recipe
-from segdepth.training.start import ModelFactory
-from segdepth.training.survey import dataset_stats
-from segdepth.training.tasks import tasks_of, with_tasks
+from segdepth.training.losses import class_weights
+from segdepth.training.model_factory import ModelFactory
+from segdepth.training.recipe import Recipe, tasks_of, with_tasks
 from segdepth.training.train import Run
+from segdepth.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 

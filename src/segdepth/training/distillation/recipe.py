@@ -6,13 +6,11 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
+from segdepth.core.config import Settings, parse
 from segdepth.core.errors import SegdepthError
-from segdepth.core.settings import Settings, parse
-from segdepth.models.folder import MODEL_FILE
-from segdepth.models.members import first_encoder
+from segdepth.models.folder import MODEL_FILE, first_encoder
 from segdepth.models.model import Model
-from segdepth.training.recipe import Recipe
-from segdepth.training.recipe_files import apply_changes, recipe_content
+from segdepth.training.recipe import Recipe, apply_changes, recipe_content
 
 _CROP = (512, 512)  # for a checkpoint that names no size
 _ARCHITECTURE = ("encoder", "pretrained", "layers", "neck", "init")

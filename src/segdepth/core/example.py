@@ -1,0 +1,54 @@
+"""One item of a dataset: an image and its ground truth."""
+
+import hashlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+VOID = -1
+
+
+@dataclass(frozen=True)
+class Example:
+    """
+    Attributes:
+        id: Unique within its split.
+        image: uint8 (H, W, 3), RGB.
+        labels: int16 (H, W), class indices from 0 and `VOID` where there is none; None if the frame has no labels.
+        depth: float32 (H, W), metres, and 0 where unknown; None if the frame has no depth. It may lie outside
+            the domain's range: see `valid_depth`.
+        original: If the image has been scaled, the `digest` that it had before.
+    """
+
+    id: str
+    image: Tensor
+    labels: Tensor | None = None
+    depth: Tensor | None = None
+    original: str = ""
+
+    def digest(self) -> str:
+        """By which a model remembers that it has seen this frame."""
+        return self.original or image_digest(self.image)
+
+
+def valid_depth(depth: Tensor, depth_range: tuple[float, float]) -> Tensor:
+    """bool, shaped as `depth` (metres): finite, positive and inside the range, ends included."""
+    depth = depth if depth.is_floating_point() else depth.float()
+    limits = torch.finfo(depth.dtype)
+    least, greatest = max(depth_range[0], limits.tiny), min(depth_range[1], limits.max)
+    if least > greatest:
+        return torch.zeros_like(depth, dtype=torch.bool)
+    return depth.clamp(least, greatest) == depth  # one comparison, since each is slow on a CPU; NaN equals nothing
+
+
+def nearest(old: int, new: int, device: torch.device | None = None) -> Tensor:
+    """int64 (new,): for each pixel along a side that is resized from `old` to `new`, the one under its centre."""
+    return (2 * torch.arange(new, device=device) + 1) * old // (2 * new)
+
+
+def image_digest(image: Tensor) -> str:
+    """Names a uint8 (H, W, 3) image by its pixels, whatever its file is called."""
+    digest = hashlib.sha256(str(tuple(image.shape)).encode())
+    digest.update(image.cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:20]

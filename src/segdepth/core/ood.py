@@ -1,0 +1,41 @@
+"""Out-of-distribution detection by Mahalanobis distance."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from segdepth.storage.fingerprint import tensors_digest
+
+
+def pooled_features(features: Sequence[Tensor]) -> Tensor:
+    """float32 (B, C) from an encoder's maps (B, C, h, w), fine to coarse: the mean of the first.
+
+    Later maps are trained to see through weather and lighting, and adding them hides such changes.
+    """
+    return features[0].float().mean((2, 3))
+
+
+@dataclass(frozen=True, eq=False)
+class MahalanobisDetector:
+    """A Gaussian over the signatures of familiar frames.
+
+    Attributes:
+        mean: float32 (C,).
+        whitening: float32 (C, C). Multiplied by it, a signature's offset from the mean has unit covariance.
+    """
+
+    mean: Tensor
+    whitening: Tensor
+
+    def unfamiliarity(self, signatures: Tensor) -> Tensor:
+        """float32 (B,) for float32 (B, C): the Mahalanobis distance, divided by √C."""
+        # No matrix product: autocast and TF32 would round it, and whitening magnifies what they lose.
+        return ((signatures - self.mean)[:, :, None] * self.whitening).sum(1).square().mean(1).sqrt()
+
+    def to(self, device: torch.device) -> "MahalanobisDetector":
+        return MahalanobisDetector(self.mean.to(device), self.whitening.to(device))
+
+    def digest(self) -> str:
+        return tensors_digest(vars(self))

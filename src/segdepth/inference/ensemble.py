@@ -1,0 +1,92 @@
+"""What must hold for several models to make one deep ensemble."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from segdepth.core.calibration import Calibration
+from segdepth.core.config import differences
+from segdepth.core.domain import Domain, class_mismatch
+from segdepth.core.errors import SegdepthError
+from segdepth.models.encoder import Encoder
+from segdepth.models.model import Model, SeenFrames
+
+log = logging.getLogger(__name__)
+
+
+def join(models: Sequence[Model], samples: int | None = None) -> Model:
+    """One uncalibrated model with all their members, as a folder can hold it. It has seen what any of them has."""
+    first = replace(models[0], calibration=None, reference=None)
+    if len(models) == 1:
+        return first
+    domain = joint_domain(models)
+    if other := next((model for model in models if model.intake != first.intake), None):
+        changes = "; ".join(differences(first.intake.model_dump(), other.intake.model_dump()))
+        raise SegdepthError(
+            f"{first.name} and {other.name} take an image in different ways ({changes}), and a model folder holds "
+            "only one. Join models with the same [input]."
+        )
+    draws = {model.samples for model in models if any(member.architecture.mc_dropout for member in model.members)}
+    if len(draws) > 1 and samples is None:
+        raise SegdepthError(f"These models draw {sorted(draws)} samples, and a model folder holds one. Pass --samples.")
+    share_frozen_encoders(models)
+    name, members = " + ".join(model.name for model in models), sum((model.members for model in models), ())
+    frames, recipe = _joint_frames([model.frames for model in models]), [dict(model.recipe) for model in models]
+    return Model(name, members, domain, first.intake, max(draws or [first.samples]), frames, recipe={"joined": recipe})
+
+
+def _joint_frames(records: Sequence[SeenFrames]) -> SeenFrames:
+    parts: dict[str, dict[str, str]] = {"train": {}, "validation": {}, "calibration": {}}
+    for number, record in enumerate(records):
+        for part, joint in parts.items():
+            for id, digest in getattr(record, part).items():
+                # Two datasets may give one id to different frames, and neither may be forgotten.
+                joint[id if joint.get(id, digest) == digest else f"{id} (model {number})"] = digest
+    return SeenFrames(**parts, inherited=tuple(sorted({digest for record in records for digest in record.inherited})))
+
+
+def joint_domain(models: Sequence[Model]) -> Domain:
+    first = models[0]
+    domain = first.domain
+    for model in models[1:]:
+        if (len(model.domain.classes), model.domain.has_depth) != (len(domain.classes), domain.has_depth):
+            raise SegdepthError(
+                f"{first.name} predicts {domain.tasks}, but {model.name} predicts {model.domain.tasks}. "
+                "The members of an ensemble must predict the same."
+            )
+        if mismatch := class_mismatch(domain, first.name, model.domain, model.name):
+            raise SegdepthError(f"{mismatch}. The members of an ensemble must have the same classes in one order.")
+        if domain.depth_range and (other := model.domain.depth_range):
+            domain = replace(
+                domain, depth_range=(min(domain.depth_range[0], other[0]), max(domain.depth_range[1], other[1]))
+            )
+    return domain
+
+
+def joint_calibration(models: Sequence[Model]) -> Calibration | None:
+    if len(models) == 1:
+        return models[0].calibration
+    if calibrated := [model.name for model in models if model.calibration]:
+        log.warning("The calibration of %s is dropped: it was not fitted for this ensemble.", ", ".join(calibrated))
+    return None
+
+
+def share_frozen_encoders(models: Sequence[Model]) -> None:
+    """Gives members with equal frozen encoders the same one, which then runs once for all of them."""
+    members = [member for model in models for member in model.members if member.encoder.frozen]
+    digests = {encoder: encoder.digest() for encoder in {member.encoder for member in members}}
+    kept: dict[str, Encoder] = {}
+    for member in members:
+        member.encoder = kept.setdefault(digests[member.encoder], member.encoder)
+
+
+def warn_of_twins(models: Sequence[Model]) -> None:
+    members = [member for model in models for member in model.members]
+    distinct = len({member.digest() for member in members}) if len(members) > 1 else 1
+    if distinct < len(members):
+        log.warning(
+            "Only %d of the %d members differ. Identical members never disagree, so the epistemic uncertainty "
+            "is too low. Train each with its own seed.",
+            distinct,
+            len(members),
+        )

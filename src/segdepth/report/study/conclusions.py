@@ -1,0 +1,296 @@
+"""The paper's five conclusions, each tested on this study's results."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Literal
+
+from segdepth.metrics.settings import TASKS
+from segdepth.report.blocks import Block, Details, Finding
+from segdepth.report.labels import ARROWS, listing, rule_label
+from segdepth.report.lookup import better, label
+from segdepth.report.study.outcomes import (
+    ACCURACY,
+    ALL_METHODS,
+    ECE,
+    EQUAL_SHARE,
+    FINDING,
+    RULES,
+    UNCERTAINTY,
+    Outcomes,
+    Reading,
+    Subject,
+    change_in_weather,
+    joint_against_single_task,
+    triple,
+)
+from segdepth.report.table import Column, Heading, Measured, Row, Table, Value
+from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE, STUDENT, SUB_ENSEMBLE
+
+Change = Literal["better", "worse", "not better", "not worse"]
+Verdict = Literal["held", "did not hold", "within noise", "partly held", "not tested"]
+
+
+@dataclass(frozen=True)
+class Check:
+    """
+    Attributes:
+        score: Such as "class AUROC".
+        what: What `value` is, such as "deep ensemble of 10 − single pass".
+    """
+
+    score: str
+    what: str
+    value: Value
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class ClaimPart:
+    claim: str
+    checks: Sequence[Check]
+
+    @property
+    def verdict(self) -> Verdict:
+        counts = Counter(check.verdict for check in self.checks)
+        yes, no = counts["held"], counts["did not hold"]
+        if no and (not yes or 2 * no > counts.total()):
+            return "did not hold"
+        if yes:
+            return "held" if not no and 2 * yes > counts.total() else "partly held"
+        return "within noise" if counts else "not tested"
+
+    @property
+    def finding(self) -> Finding:
+        kinds = {"held": "Yes", "did not hold": "No", "within noise": "Within the noise"}
+        found = {word: [each.score for each in self.checks if each.verdict == kind] for kind, word in kinds.items()}
+        answers = [f"{word} for {listing(scores)}." for word, scores in found.items() if scores]
+        return Finding(f"{self.claim}.", " ".join(answers), self.verdict)
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    claim: str
+    parts: Sequence[ClaimPart]
+
+    @property
+    def verdict(self) -> Verdict:
+        counts = Counter(part.verdict for part in self.parts if part.checks)
+        if len(counts) < 2:
+            return next(iter(counts), "not tested")
+        partly = (counts["held"] or counts["partly held"]) and 2 * counts["did not hold"] <= counts.total()
+        return "partly held" if partly else "did not hold"
+
+    @property
+    def finding(self) -> Finding:
+        limited = self.verdict == "held" and not all(part.checks for part in self.parts)
+        return Finding(self.claim, "", self.verdict + " where tested" * limited, [part.finding for part in self.parts])
+
+
+def score_name(key: str) -> str:
+    name = label(key).removesuffix(" (m)")
+    return name if name in ("mIoU", "ECE", "RMSE") else f"{'depth' if key.startswith('depth') else 'class'} {name}"
+
+
+def gain_of(key: str, difference: Reading) -> int:
+    """1 if a difference in that score is an improvement beyond the noise, −1 if the opposite, and otherwise 0."""
+    return difference.side() * (1 if better(key) == "higher" else -1)
+
+
+def expect(key: str, what: str, difference: Reading, change: Change, where: str = "") -> list[Check]:
+    """No check if the difference is missing. A claim that there is no change holds unless one is shown."""
+    if not difference:
+        return []
+    side = gain_of(key, difference) * (1 if change.endswith("better") else -1)
+    verdict = judge(side)
+    if change.startswith("not") and difference.interval:
+        verdict = "did not hold" if side > 0 else "held"
+    what = f"{score_name(key)}{ARROWS[better(key)]}{where}: {what}"
+    return [Check(score_name(key) + where, what, difference.cell, verdict)]
+
+
+def judge(side: int) -> Verdict:
+    return "held" if side > 0 else "did not hold" if side < 0 else "within noise"
+
+
+def checks_table(conclusions: Sequence[Conclusion]) -> list[Block]:
+    rows: list[Row] = []
+    for part in (part for conclusion in conclusions for part in conclusion.parts if part.checks):
+        rows += [Heading(part.claim), *([check.what, check.value, check.verdict] for check in part.checks)]
+    caption = (
+        "A check holds if its paired 95 % interval lies on the side that the claim says, and does not if it lies on "
+        "the other. A claim of no change holds unless a change is shown. Intervals are not widened for their number."
+    )
+    table = Table([Column("check"), Column("value", digits=4, signed=True), Column("verdict")], rows, caption, "checks")
+    return [Details("Every check, with its figures", [table])] if rows else []
+
+
+_NEAR_TEN = range(8, 13)
+_LITTLE_LEFT = 0.1  # of the whole gain
+
+
+def conclusions(outcomes: Outcomes) -> list[Conclusion]:
+    return [test(outcomes) for test in (_ensembles, _sub_ensembles, _mc_dropout, _multi_task, _thresholds)]
+
+
+def _ensembles(outcomes: Outcomes) -> Conclusion:
+    parts = [
+        ClaimPart("The deep ensemble is the most accurate", _against_the_best_rival(outcomes, ACCURACY)),
+        ClaimPart("It has the best uncertainty", _against_the_best_rival(outcomes, UNCERTAINTY)),
+        ClaimPart("Its lead over one model grows out of domain", list(_out_of_domain(outcomes))),
+        ClaimPart("It gains little after about ten members", list(_near_ten(outcomes))),
+    ]
+    return Conclusion("Ensembles are best, most of all out of domain, and the gains end near ten members.", parts)
+
+
+def _sub_ensembles(outcomes: Outcomes) -> Conclusion:
+    heads, single = outcomes.subject(SUB_ENSEMBLE), outcomes.subject(SINGLE)
+    parts = [
+        ClaimPart("The sub-ensemble is faster than the deep ensemble", list(_faster(outcomes, heads))),
+        ClaimPart("It is no less accurate than one model", _against(outcomes, heads, single, ACCURACY, "not worse")),
+        ClaimPart(
+            "Its uncertainty is better than one model's", _against(outcomes, heads, single, UNCERTAINTY, "better")
+        ),
+    ]
+    return Conclusion("Sub-ensembles are the cheap alternative.", parts)
+
+
+def _mc_dropout(outcomes: Outcomes) -> Conclusion:
+    rates, single = [each for each in outcomes.subjects() if each.method.rate], outcomes.subject(SINGLE)
+
+    def at_each_rate(keys: Sequence[str], change: Change) -> list[Check]:
+        checks = (_against(outcomes, each, single, keys, change, f" at {100 * each.method.rate:g} %") for each in rates)
+        return [check for each in checks for check in each]
+
+    rising = _against(outcomes, rates[-1], rates[0], ACCURACY, "worse") if len(rates) > 1 else []
+    parts = [
+        ClaimPart("It is better calibrated than a single pass", at_each_rate([ECE], "better")),
+        ClaimPart("It is less accurate", at_each_rate(ACCURACY, "worse")),
+        ClaimPart("The highest rate is less accurate than the lowest", rising),
+    ]
+    return Conclusion("MC dropout calibrates well but costs accuracy, most at 50 %.", parts)
+
+
+def _multi_task(outcomes: Outcomes) -> Conclusion:
+    def checks(keys: Sequence[str], change: Change) -> list[Check]:
+        differences = {key: joint_against_single_task(outcomes, key).get(ALL_METHODS, Reading()) for key in keys}
+        what = "both tasks − one, over the methods"
+        return [check for key, each in differences.items() for check in expect(key, what, each, change)]
+
+    parts = [
+        ClaimPart("It improves the uncertainty of the classes", checks((ECE, *FINDING["segmentation"]), "better")),
+        ClaimPart("It does not improve that of the depth", checks(FINDING["depth"], "not better")),
+        ClaimPart("It costs accuracy", checks(ACCURACY, "worse")),
+    ]
+    claim = (
+        "Multi-task learning improves the uncertainty of segmentation but not of depth, and costs a little accuracy."
+    )
+    return Conclusion(claim, parts)
+
+
+def _thresholds(outcomes: Outcomes) -> Conclusion:
+    parts = [
+        ClaimPart("Every method puts the four rules in the same order", list(_same_order(outcomes))),
+        ClaimPart("The median scores highest", list(_median_highest(outcomes))),
+        ClaimPart("A threshold of its kind is still better at an equal share kept", list(_at_equal_share(outcomes))),
+    ]
+    return Conclusion("The threshold affects every method alike, and the median is the best default.", parts)
+
+
+def _against(
+    outcomes: Outcomes, first: Subject, second: Subject, keys: Sequence[str], change: Change, where: str = ""
+) -> list[Check]:
+    differences = {key: outcomes.reading(first, key) - outcomes.reading(second, key) for key in keys}
+    what = f"{first.label} − {second.label}"
+    return [check for key, each in differences.items() for check in expect(key, what, each, change, where)]
+
+
+def _against_the_best_rival(outcomes: Outcomes, keys: Sequence[str]) -> list[Check]:
+    checks, ensemble = [], outcomes.subject(DEEP_ENSEMBLE)
+    others = _trained_apart(outcomes)
+    for key in keys:
+        if values := {each: reading.value for each in others if (reading := outcomes.reading(each, key))}:
+            rival = (max if better(key) == "higher" else min)(values, key=values.__getitem__)
+            checks += _against(outcomes, ensemble, rival, [key], "better")
+    return checks
+
+
+def _out_of_domain(outcomes: Outcomes) -> Iterator[Check]:
+    for weather in ("fog", "rain"):
+        if condition := outcomes.heaviest(weather):
+            ensemble, single = (outcomes.subject(name, condition) for name in (DEEP_ENSEMBLE, SINGLE))
+            what = f"ensemble − single pass ({outcomes.condition_label(condition)}), less the same when clear"
+            for key in (*ACCURACY, ECE):
+                growth = change_in_weather(outcomes, ensemble, key) - change_in_weather(outcomes, single, key)
+                yield from expect(key, what, growth, "better", f" in {weather}")
+
+
+def _near_ten(outcomes: Outcomes) -> Iterator[Check]:
+    """Of the scores that gain at all, it holds for those whose further gain is small, or within the noise."""
+    subjects = outcomes.by_size()
+    candidates = [each for each in subjects[:-1] if each.size in _NEAR_TEN]
+    if not candidates or subjects[0].size != 1:
+        return
+    near = min(candidates, key=lambda each: abs(each.size - 10))
+    for key in (*ACCURACY, *(key for task in TASKS for key in (f"{task}/nll", *triple(task)[:2]))):
+        one, ten, most = (outcomes.reading(each, key) for each in (subjects[0], near, subjects[-1]))
+        if (gain := most - one) and gain_of(key, gain) > 0 and (left := (most - ten) / gain):
+            what = (
+                f"{score_name(key)}: the share of the gain from 1 to {subjects[-1].size} that comes after {near.size}"
+            )
+            yield Check(score_name(key), what, left.cell, judge(-left.side(_LITTLE_LEFT) if left.side() > 0 else 1))
+
+
+def _faster(outcomes: Outcomes, subject: Subject) -> Iterator[Check]:
+    ensemble = outcomes.subject(DEEP_ENSEMBLE)
+    if (own := outcomes.time(subject)) and (other := outcomes.time(ensemble)):
+        saved = other["ratio"] - own["ratio"]
+        error = sum(each["ratio_std"] ** 2 / each["runs"] for each in (own, other)) ** 0.5
+        what = f"time ↓, in single passes: {subject.label} − {ensemble.label}"
+        cell = Measured(-saved, interval=(-saved - 2 * error, -saved + 2 * error))
+        yield Check("time", what, cell, judge(int(saved > 2 * error) - int(saved < -2 * error)))
+
+
+def _same_order(outcomes: Outcomes) -> Iterator[Check]:
+    """It fails only if two methods each order a pair of rules beyond the noise, and in opposite ways."""
+    subjects = outcomes.subjects()
+    for task in TASKS:
+        for keys in zip(*(triple(task, rule) for rule in RULES), strict=True):
+            readings = [[outcomes.reading(subject, key) for key in keys] for subject in subjects]
+            if len(subjects) > 1 and all(map(all, readings)):
+                pairs = combinations(range(len(keys)), 2)
+                swaps = sum({1, -1} <= {(each[i] - each[j]).side() for each in readings} for i, j in pairs)
+                name = score_name(keys[0])
+                yield Check(
+                    name, f"{name}: pairs of rules that two methods order differently", swaps, judge(1 - 2 * swaps)
+                )
+
+
+def _median_highest(outcomes: Outcomes) -> Iterator[Check]:
+    for task in TASKS:
+        for place, key in enumerate(triple(task, "median")[:2]):
+            others = {rule: _over_methods(outcomes, triple(task, rule)[place]) for rule in RULES if rule != "median"}
+            if all(others.values()):
+                rival = max(others, key=lambda rule: others[rule].value)
+                difference = _over_methods(outcomes, key) - others[rival]
+                yield from expect(key, f"median − {rule_label(rival)}, over the methods", difference, "better")
+
+
+def _at_equal_share(outcomes: Outcomes) -> Iterator[Check]:
+    for task in TASKS:
+        for rule in (rule for rule in RULES if rule != "median"):
+            key, name = triple(task, rule)[1], rule_label(rule)
+            even = f"{task}/thresholds/{rule}/{EQUAL_SHARE}"
+            difference = _over_methods(outcomes, even) - _over_methods(outcomes, key)
+            for check in expect(key, f"a percentile − {name}, over the methods", difference, "better"):
+                yield replace(check, score=f"{'depth' if task == 'depth' else 'classes'} against “{name}”")
+
+
+def _over_methods(outcomes: Outcomes, key: str) -> Reading:
+    """The deep ensemble and the student come from the single model, so they are no independent repeats."""
+    return Reading.pooled(outcomes.reading(subject, key) for subject in _trained_apart(outcomes))
+
+
+def _trained_apart(outcomes: Outcomes) -> list[Subject]:
+    return [each for each in outcomes.subjects() if each.method.name not in (DEEP_ENSEMBLE, STUDENT)]

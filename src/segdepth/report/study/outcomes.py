@@ -1,0 +1,299 @@
+"""A study's finished results with their noise, by model, method and condition."""
+
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy.stats import t as student
+
+from segdepth.evaluation.examples import ViewerExample, stored_examples
+from segdepth.metrics.bootstrap import certainty_scores, headline_scores, interval, replicates
+from segdepth.metrics.results import Result, read_result
+from segdepth.metrics.rows import REPLICATES, Array, Pool, Rows, ratio, resamples
+from segdepth.metrics.settings import TASKS, Scoring
+from segdepth.metrics.thresholds import PERCENTILES
+from segdepth.report.labels import TRIPLE
+from segdepth.report.paper import MODELS, PaperResult, Topic, quotation_note, quotes_beside
+from segdepth.report.table import Measured
+from segdepth.storage.files import read_versioned_json
+from segdepth.study.jobs import TIME_FILE, TIME_FORMAT, Job, Pictures, Score, Time
+from segdepth.study.matrix import CLEAR, DEEP_ENSEMBLE, SINGLE, Condition, Method
+from segdepth.study.plan import Kind
+from segdepth.study.state import Records
+from segdepth.study.study import Study
+
+RULES = ("mean", "median", "robust1", "robust2")
+KIND_LABELS: dict[Kind, str] = {"segmentation": "Classes alone", "depth": "Depth alone", "joint": "Both tasks"}
+
+
+def triple(task: str, rule: str = "mean") -> tuple[str, ...]:
+    return tuple(f"{task}/thresholds/{rule}/{name}" for name in TRIPLE)
+
+
+ECE = "segmentation/ece"
+ACCURACY = ("segmentation/miou", "depth/rmse")
+# How well a task's uncertainty finds its errors: the paper's three scores, and one that needs no threshold.
+FINDING = {task: (*triple(task), f"{task}/auroc") for task in TASKS}
+UNCERTAINTY = (ECE, *FINDING["segmentation"], *FINDING["depth"])
+AS_IN_THE_PAPER = ("segmentation/miou", ECE, *triple("segmentation"), "depth/rmse", *triple("depth"))
+FURTHER = (
+    *(f"segmentation/{name}" for name in ("pixel_accuracy", "nll", "brier", "auroc")),
+    *(f"depth/{name}" for name in ("abs_rel", "delta1", "nll", "auroc", "ause")),
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """It is false if it has no runs, and so is all that is computed from it.
+
+    Attributes:
+        runs: For each independent training, float64 (1 + replicates,): the score, then its values when the images are
+            resampled. The same images get the same draws everywhere, so differences are paired.
+    """
+
+    runs: Mapping[Hashable, Array] = field(default_factory=dict)
+
+    @classmethod
+    def pooled(cls, readings: Iterable["Reading"]) -> "Reading":
+        """All their runs as repeats of one experiment."""
+        return cls({(index, key): run for index, each in enumerate(readings) for key, run in each.runs.items()})
+
+    def __bool__(self) -> bool:
+        return bool(self.runs)
+
+    def __sub__(self, other: "Reading") -> "Reading":
+        return self._with(other, operator.sub)
+
+    def __truediv__(self, other: "Reading") -> "Reading":
+        return self._with(other, ratio)
+
+    @property
+    def value(self) -> float:
+        return float(np.mean([run[0] for run in self.runs.values()]))
+
+    @property
+    def draws(self) -> Array:
+        """Of the mean over the runs. Several runs add their scatter as Student's t, since they are few."""
+        runs = np.stack(list(self.runs.values()))
+        draws, count = runs[:, 1:].mean(0), len(runs)
+        if count == 1:
+            return draws
+        quantiles = np.random.default_rng(0).permutation((np.arange(len(draws)) + 0.5) / len(draws))
+        return draws + student.ppf(quantiles, count - 1) * runs[:, 0].std(ddof=1) / np.sqrt(count)
+
+    @property
+    def interval(self) -> list[float] | None:
+        """95 %. None if the score has no replicates."""
+        return interval(self.draws, groups=2)
+
+    @property
+    def cell(self) -> Measured | None:
+        return Measured(self.value, interval=self.interval) if self else None
+
+    def side(self, of: float = 0) -> int:
+        """1 if it is above that value beyond the noise, −1 if below, and otherwise 0."""
+        ends = self.interval
+        return 0 if ends is None else int(ends[0] > of) - int(ends[1] < of)
+
+    def _with(self, other: "Reading", combine: Callable[[Array, Array], Array]) -> "Reading":
+        runs = {key: combine(run, other.runs[key]) for key, run in self.runs.items() if key in other.runs}
+        return Reading({key: run for key, run in runs.items() if np.isfinite(run[0])})
+
+
+EQUAL_SHARE = "at_equal_share"
+
+
+def resampled(result: Result, task: str, protocol: str, ids: frozenset[str] | None = None) -> dict[str, Array]:
+    """float64 (1 + replicates,) for each score that is defined; NaN after the first where there is no interval.
+
+    With `ids`, for those frames alone and without AUROC, which is exact only for a whole result.
+    """
+    rows, scoring, auroc = result.rows[task], result.scoring.under(protocol), result.scores[task].get("auroc")
+    if ids is not None and not ids.issuperset(rows.ids):
+        rows, auroc = _only(rows, ids), None
+        if not rows.ids:
+            return {}
+    whole = Pool.whole(len(rows.ids))
+    values = headline_scores(rows, whole, scoring, task) | _at_equal_share(rows, whole, scoring, task)
+    values["auroc"] = np.array([auroc], dtype=np.float64)
+    drawn = {}
+    if rows.group_count > 1:
+        parts = [_at_equal_share(rows, pool, scoring, task) for pool in resamples(rows)]
+        drawn = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        drawn |= replicates(rows, scoring, task, auroc)
+    none = np.full(REPLICATES, np.nan)
+    return {name: np.append(value, drawn.get(name, none)) for name, value in values.items() if np.isfinite(value[0])}
+
+
+def _only(rows: Rows, ids: frozenset[str]) -> Rows:
+    kept = [index for index, image in enumerate(rows.ids) if image in ids]
+    columns = {name: column[kept] for name, column in rows.columns.items() if name != "group"}
+    return Rows([rows.ids[index] for index in kept], columns).grouped(rows.groups[kept])
+
+
+def _at_equal_share(rows: Rows, pool: Pool, scoring: Scoring, task: str) -> dict[str, Array]:
+    """For each rule, p(uncertain|inaccurate) of the percentile that keeps as many pixels."""
+    if "thresholds" not in scoring.wanted(task):
+        return {}
+    rules = scoring.rules(task)
+    scores = certainty_scores(rows, pool, scoring.protocol, 0, slice(0, len(rules) + PERCENTILES + 1))
+    sets = zip(scores["p_certain"], scores["p_uncertain_inaccurate"], strict=True)
+    found = np.array([np.interp(kept[: len(rules)], kept[len(rules) :], hit[len(rules) :]) for kept, hit in sets])
+    return {f"thresholds/{rule}/{EQUAL_SHARE}": found[:, index] for index, rule in enumerate(rules)}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a row of a table is about.
+
+    Attributes:
+        members: Of a deep ensemble, if not those of `method`.
+        every: Only every so many of the test frames count.
+    """
+
+    kind: Kind
+    method: Method
+    condition: Condition = CLEAR
+    members: int = 0
+    every: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.members or self.method.members
+
+    @property
+    def label(self) -> str:
+        count = max(self.size, self.method.heads)
+        return self.method.label + (f" of {count}" if count > 1 else "")
+
+
+class Outcomes:
+    """Whatever is asked for may be missing: a job may have failed, or not have run yet."""
+
+    def __init__(self, study: Study, jobs: Sequence[Job]) -> None:
+        self.study, self.matrix, self.protocol = study, study.matrix, study.plan.scoring.protocol
+        records = Records(study)
+        self.statuses = {job.name: records.status(job) for job in jobs}
+        self._done = [job for job in jobs if self.statuses[job.name].state == "done"]
+        self._read, self._scores = cache(read_result), cache(self._resample)
+
+    def subjects(self, kind: Kind | None = None, condition: Condition = CLEAR) -> list[Subject]:
+        """The methods of a model, by default the main one, that have a result."""
+        kind = kind or self.matrix.main
+        return [each for method in self.matrix.methods(kind) if self.results(each := Subject(kind, method, condition))]
+
+    def subject(self, method: str, condition: Condition = CLEAR) -> Subject:
+        """A method of the main model by its name. If the plan lacks it, it has no results."""
+        found = (each for each in self.matrix.methods(self.matrix.main) if each.name == method)
+        return Subject(self.matrix.main, next(found, Method(method, method)), condition)
+
+    def by_size(self) -> list[Subject]:
+        """The main model's ensembles from one member up."""
+        ensemble = self.subject(DEEP_ENSEMBLE)
+        sizes = {size for job in self._score_jobs(ensemble) for size in job.sizes}
+        subjects = [self.subject(SINGLE), *(replace(ensemble, members=size) for size in sorted(sizes))]
+        return [subject for subject in subjects if self.results(subject)]
+
+    def in_clear_weather(self, subject: Subject) -> Subject:
+        """The same on the same scenes, without fog or rain."""
+        weather = subject.condition.weather
+        stored = (each for each in self.matrix.conditions() if each.clear and each.weather == weather)
+        if subject.condition.split and (clear := next(stored, None)):
+            return replace(subject, condition=clear)
+        return replace(subject, condition=CLEAR, every=subject.condition.every)
+
+    def heaviest(self, weather: str) -> Condition | None:
+        """The last in the plan's lists that has a result."""
+        found = [each for each in self.matrix.conditions() if each.weather == weather and not each.clear]
+        return next((each for each in reversed(found) if self.subjects(condition=each)), None)
+
+    def condition_label(self, condition: Condition) -> str:
+        source = self.study.sources.test(condition)
+        return source.shift.label if source.shift else source.split.name
+
+    def reading(self, subject: Subject, key: str, protocol: str | None = None) -> Reading:
+        """`key` is a score's place in scores.json, such as "depth/rmse"."""
+        task, _, name = key.partition("/")
+        seeds = self._scores(replace(subject, members=subject.size), task, protocol or self.protocol)
+        return Reading({seed: scores[name] for seed, scores in seeds.items() if name in scores})
+
+    def results(self, subject: Subject) -> dict[int, Result]:
+        """By seed."""
+        jobs = (job for job in self._score_jobs(subject) if subject.size in job.sizes)
+        return {job.entry.seed: self._read(self.study.out / job.name / job.part(subject.size)) for job in jobs}
+
+    def first(self, subject: Subject) -> Result:
+        """The result of the first seed that has one."""
+        return next(iter(self.results(subject).values()))
+
+    def time(self, subject: Subject) -> dict[str, Any]:
+        """The content of time.json; empty if there is none."""
+        for job in self._done:
+            if isinstance(job, Time) and (job.entry.kind, job.entry.method) == (subject.kind, subject.method):
+                return read_versioned_json(self.study.out / job.name / TIME_FILE, TIME_FORMAT)
+        return {}
+
+    def exhibits(self) -> dict[Subject, list[ViewerExample]]:
+        jobs = (job for job in self._done if isinstance(job, Pictures))
+        return {
+            Subject(job.entry.kind, job.entry.method, job.score.condition): stored_examples(self.study.out / job.name)
+            for job in jobs
+        }
+
+    def _score_jobs(self, subject: Subject) -> Iterator[Score]:
+        wanted = subject.kind, subject.method, subject.condition
+        jobs = (job for job in self._done if isinstance(job, Score))
+        return (job for job in jobs if (job.entry.kind, job.entry.method, job.condition) == wanted)
+
+    def _resample(self, subject: Subject, task: str, protocol: str) -> dict[int, dict[str, Array]]:
+        ids = frozenset(self.study.sources.test(CLEAR).split.ids[:: subject.every]) if subject.every > 1 else None
+        results = self.results(subject)
+        return {seed: resampled(each, task, protocol, ids) for seed, each in results.items() if task in each.rows}
+
+
+ALL_METHODS = "all methods"
+
+
+def joint_against_single_task(outcomes: Outcomes, key: str) -> dict[str, Reading]:
+    """The joint model's score minus that of the model for the score's task alone, by method and for `ALL_METHODS`."""
+    kind: Kind = "depth" if key.startswith("depth") else "segmentation"
+    if outcomes.matrix.main != "joint" or kind not in outcomes.matrix.kinds:
+        return {}
+    differences, repeats = {}, []
+    for alone in outcomes.subjects(kind):
+        joint = replace(outcomes.subject(alone.method.name), members=alone.size)
+        if difference := outcomes.reading(joint, key) - outcomes.reading(alone, key):
+            differences[alone.label] = difference
+            # The deep ensemble holds the single model, so it is no independent repeat.
+            repeats += [difference] * (alone.method.name != DEEP_ENSEMBLE)
+    return differences | ({ALL_METHODS: Reading.pooled(repeats)} if repeats else {})
+
+
+def change_in_weather(outcomes: Outcomes, subject: Subject, key: str) -> Reading:
+    """A score in fog or rain minus the same on the same scenes in clear weather."""
+    return outcomes.reading(subject, key) - outcomes.reading(outcomes.in_clear_weather(subject), key)
+
+
+class Quoting:
+    """Collects the paper's figures that a table shows, for its caption."""
+
+    def __init__(self, outcomes: Outcomes, protocol: str) -> None:
+        self.outcomes, self.protocol = outcomes, protocol
+        self.shown: list[PaperResult] = []
+        self.results: dict[str, Result] = {}
+
+    def beside(self, subject: Subject, topic: Topic) -> list[PaperResult]:
+        result = self.outcomes.first(subject)
+        results = {"": replace(result, scores=result.scores | {"protocol": self.protocol})}
+        found = [quote for quote in quotes_beside(results, topic) if quote.model == MODELS[subject.kind]]
+        if found and subject.every == 1:
+            self.shown += found
+            self.results = self.results or results
+        return found if subject.every == 1 else []
+
+    @property
+    def note(self) -> str:
+        return quotation_note(self.results, self.shown)

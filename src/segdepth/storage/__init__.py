@@ -1,0 +1,1 @@
+"""Atomic files, run folders, fingerprints and stored formats."""

@@ -1,0 +1,117 @@
+"""Saved predictions, one .npz file per image, and .npz files in general. Nothing is ever unpickled."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from segdepth.core.errors import SegdepthError
+from segdepth.core.limits import MAX_PROBABILITIES
+from segdepth.core.prediction import Prediction
+from segdepth.storage.files import atomic, check_format
+
+FORMAT = 1
+CLASS_KEYS = ("probs", "logits", "entropy_epistemic", "class_uncertainty")
+DEPTH_KEYS = ("depth", "depth_var", "depth_var_epistemic", "depth_uncertainty")
+_WRITTEN = ("probs", "entropy_epistemic", "depth", "depth_var", "depth_var_epistemic")
+_MAX_BYTES = 8 * MAX_PROBABILITIES
+
+
+def prediction_arrays(prediction: Prediction) -> dict[str, NDArray[Any]]:
+    """For `write_arrays`: the fused float32 maps of one image, which has no batch axis."""
+    maps = {key: getattr(prediction, key) for key in _WRITTEN}
+    arrays = {key: value.detach().float().cpu().numpy() for key, value in maps.items() if value is not None}
+    return {"format": np.array(FORMAT), **arrays}
+
+
+def read_prediction(path: Path, keys: Collection[str]) -> dict[str, Tensor]:
+    """Those of `keys` that the file has, with the shapes and values that it has."""
+    arrays = read_arrays(path, ["format", *keys])
+    check_format(_format(arrays.pop("format", np.array(FORMAT))), FORMAT, path)
+    return {key: to_tensor(array, f"{path}: {key}") for key, array in arrays.items()}
+
+
+def to_tensor(array: NDArray[Any], source: str) -> Tensor:
+    """Shares the array's memory where torch can, and is not to be written to."""
+    if array.dtype.kind not in "fiub" or array.dtype.itemsize > 8:
+        raise SegdepthError(f"{source} has the type {array.dtype}. Give real numbers of at most 64 bits.")
+    odd_steps = any(step < 0 or step % array.itemsize for step in array.strides)
+    if odd_steps or not array.dtype.isnative or not array.flags.writeable:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+def list_arrays(path: Path) -> dict[str, tuple[int, int]]:
+    """The bytes and the checksum of each array in an .npz file. This reads little, yet finds a file cut short."""
+    with _opened(path) as archive:
+        return {entry.filename.removesuffix(".npy"): (entry.file_size, entry.CRC) for entry in archive.infolist()}
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, NDArray[Any]]:
+    """The arrays of one of our own .npz files, which must have a format number."""
+    arrays = read_arrays(path)
+    check_format(_format(arrays.get("format")), newest, path)
+    return arrays
+
+
+def read_arrays(path: Path, keys: Collection[str] | None = None) -> dict[str, NDArray[Any]]:
+    """Every array of an .npz file, or those of `keys` that it has."""
+    with _opened(path) as archive:
+        entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
+        return {
+            key: _read(archive, entry, f"{path}: {key}")
+            for key, entry in entries.items()
+            if keys is None or key in keys
+        }
+
+
+def _format(stored: NDArray[Any] | None) -> object:
+    return stored if stored is None else stored.item() if stored.size == 1 else f"{stored.size} values"
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except SegdepthError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError, SyntaxError) as error:
+        raise SegdepthError(
+            f"{path} is truncated, damaged or no .npz file ({error}). Write it again; numpy.savez makes such files."
+        ) from error
+    except OSError as error:
+        raise SegdepthError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def _read(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, source: str) -> NDArray[Any]:
+    with archive.open(entry) as file:
+        # NumPy allocates what the header claims before it reads any of it.
+        is_old = np.lib.format.read_magic(file) == (1, 0)
+        shape, _, dtype = (np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0)(file)
+        size = math.prod(shape) * dtype.itemsize
+        if dtype.hasobject:
+            raise SegdepthError(f"{source} holds Python objects, which are never unpickled. Save a numeric array.")
+        if size > _MAX_BYTES:
+            raise SegdepthError(
+                f"{source} has the shape {shape}, which takes {size / 2**30:,.1f} GiB, and the limit is "
+                f"{_MAX_BYTES // 2**30} GiB. Save it as float16, at a lower resolution or with the samples fused."
+            )
+        if size > entry.file_size:
+            raise EOFError(f"{entry.filename} lacks data for the shape {shape}")
+        file.seek(0)
+        return np.lib.format.read_array(file, allow_pickle=False)

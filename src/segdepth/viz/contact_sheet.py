@@ -1,0 +1,81 @@
+"""Scenes of a dataset side by side, to check by eye that they were read as meant."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from segdepth.core.domain import ANY_DEPTH, Domain
+from segdepth.core.example import Example
+from segdepth.viz.canvas import FAINT, GAP, blank, column, fit, grid, photo, pick, row, text, true_depth, with_margin
+from segdepth.viz.colours import (
+    DEPTH_COLOURS,
+    Scale,
+    colour_bar,
+    legend,
+    paint_labels,
+    paint_values,
+    scale_for,
+    unknown_key,
+)
+
+_CELL = (192, 256)
+_CELLS_ACROSS = 6
+_KEY_WIDTH = 520
+
+
+@dataclass(frozen=True)
+class _Thumbnail:
+    id: str
+    image: Image.Image
+    labels: np.ndarray | None
+    depth: np.ndarray | None
+
+
+def draw_contact_sheet(scenes: Sequence[Example], domain: Domain) -> Image.Image:
+    """The image, labels and depth of each scene, with one legend and one scale of depths for all."""
+    thumbnails = [_shrink(scene, domain) for scene in scenes]
+    labels = [small.labels for small in thumbnails if small.labels is not None]
+    depths = [small.depth for small in thumbnails if small.depth is not None]
+    scale = scale_for(depths, DEPTH_COLOURS, "m")
+
+    strips = [_strip(small, domain, scale) for small in thumbnails] or [_absent("No scenes")]
+    across = _CELLS_ACROSS // (1 + bool(domain.classes) + bool(domain.depth_range)) if len(strips) > 3 else 1
+    sheet = grid([strips[start : start + across] for start in range(0, len(strips), across)], across=2 * GAP)
+
+    width = max(sheet.width, _KEY_WIDTH)
+    parts = [text(domain.name, width, size=18, bold=True), sheet]
+    if labels:
+        parts.append(legend(labels, domain, width, rows=6))
+    if depths:
+        parts.append(_depth_key(depths, scale))
+    return with_margin(column(parts))
+
+
+def _shrink(scene: Example, domain: Domain) -> _Thumbnail:
+    size = fit((scene.image.shape[0], scene.image.shape[1]), _CELL)
+    labels = None if scene.labels is None else pick(scene.labels, size).numpy()
+    depth = None if scene.depth is None else true_depth(scene.depth, domain.depth_range or ANY_DEPTH, size)
+    return _Thumbnail(scene.id, photo(scene.image, size), labels, depth)
+
+
+def _strip(small: _Thumbnail, domain: Domain, scale: Scale) -> Image.Image:
+    cells = [small.image]
+    if domain.classes:
+        cells.append(_absent("No labels") if small.labels is None else paint_labels(small.labels, domain))
+    if domain.depth_range:
+        cells.append(_absent("No depth") if small.depth is None else paint_values(small.depth, scale))
+    strip = grid([cells, [blank(small.image.width, 0)] * len(cells)], across=4, down=0)
+    return column([text(small.id, max(strip.width, _CELL[1]), size=13), strip], gap=3)
+
+
+def _absent(words: str) -> Image.Image:
+    return with_margin(text(words, _CELL[1], colour=FAINT))
+
+
+def _depth_key(depths: list[np.ndarray], scale: Scale) -> Image.Image:
+    keys = [text("Depth", _KEY_WIDTH), colour_bar(scale, _KEY_WIDTH * 2 // 3)]
+    if any(np.isnan(depth).any() for depth in depths):
+        keys.append(unknown_key("missing or out of range", _KEY_WIDTH))
+    return row(keys)

@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[mat,onnx,slurm,tensorboard,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[heic,mat,onnx,slurm,tensorboard,dev]"
 	touch $@
 
 demo: install

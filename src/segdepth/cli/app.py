@@ -19,7 +19,7 @@ from segdepth.cli import predict as export
 from segdepth.cli import study as demo
 from segdepth.cli import train as calibrate
 from segdepth.cli import train as distill
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import SegdepthError, command_line_wording
 from segdepth.core.progress import watching
 from segdepth.storage.files import explain
 
@@ -78,7 +78,7 @@ def main(arguments: list[str] | None = None) -> None:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        with watching(console.show_progress):
+        with watching(console.show_progress), command_line_wording():
             app(arguments, prog_name="segdepth")
     except KeyboardInterrupt:  # typer sees to it only once it has built the commands
         sys.exit(130)

@@ -9,12 +9,12 @@ import tiny
 import transformers
 from docs.commands import parameters
 from PIL import Image
-from segdepth.report.drawing import Drawing, DrawnPanel
 from segdepth.study.plan_files import read_plan
 from segdepth.training.recipe_files import read_recipe
 
 from segdepth.cli.app import main
 from segdepth.data.streets import street_example
+from segdepth.report.figures import Drawing, DrawnPanel
 
 DESCRIPTION = """
 images = "rgb/{split}/{id}.jpg"

@@ -31,7 +31,7 @@ WHOLE = ("labels", "labels_trusted", "depth_trusted", "set_size")
 @pytest.fixture(params=editions(), ids=lambda edition: edition.name)
 def edition(request, tmp_path, monkeypatch):
     """The content of edition.json, inside a copy of its project. Reports are put together, but not drawn."""
-    for module in ("evaluation.report", "report.study.page"):
+    for module in ("report.results", "report.study.page"):
         monkeypatch.setattr(f"segdepth.{module}.write_report", lambda page, out: None)
     with inside(shutil.copytree(request.param, tmp_path / "moved")):
         yield about(request.param)

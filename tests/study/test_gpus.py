@@ -22,8 +22,8 @@ SEATS = [GpuSlot("GPU 0", "cpu", "5"), GpuSlot("GPU 1", "cpu", "7")]
 PARENT = """
 import pickle, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # tests that run in the background pass on that it is ignored
-from segdepth.study.cluster.gpus import run_on_seats
-run_on_seats(*pickle.load(sys.stdin.buffer))
+from segdepth.study.executors.gpus import run_on_slots
+run_on_slots(*pickle.load(sys.stdin.buffer))
 """
 
 
@@ -102,7 +102,7 @@ def test_a_full_disk_ends_the_study_and_fails_no_job(study, run):
 
 
 def test_the_command_runs_its_jobs_on_the_gpus_that_it_names(four_gpus, quick, cli, no_report, monkeypatch):
-    monkeypatch.setattr(runner, "Seat", lambda label, device, visible: GpuSlot(label, "cpu", visible))
+    monkeypatch.setattr(runner, "GpuSlot", lambda label, device, visible: GpuSlot(label, "cpu", visible))
     changes = [*SMALL, *(f"training.{change}" for change in quick)]
     ended = cli(*command(four_gpus.data, changes, four_gpus.out, "--gpus", "2,", "--only", "scores/*single"))
     assert ended.code == 0 and "Jobs: 2 done" in ended.out

@@ -19,7 +19,7 @@ BEAT, SILENCE = 0.05, 1.5
 PRELUDE = f"""
 import os, socket, sys, time
 from pathlib import Path
-from segdepth.study import lease
+from segdepth.study import locks as lease
 lease.BEAT_SECONDS, lease.SILENCE_SECONDS = {BEAT}, {SILENCE}
 path, host, skew = Path(sys.argv[1]), sys.argv[2], float(sys.argv[3])
 if host:

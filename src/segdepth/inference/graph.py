@@ -103,7 +103,9 @@ class Graph(nn.Module):
         fused = fuse_whole(samples, self.fixed or (image.shape[1], image.shape[2]), self.calibration)
         unfamiliarity = None
         if self.calibration and self.calibration.familiarity and first.reference:
-            unfamiliarity = first.reference.unfamiliarity(inputs.signature(first.intake, first.members[0].encoder))
+            unfamiliarity = first.reference.unfamiliarity(
+                inputs.pooled_features(first.intake, first.members[0].encoder)
+            )
         return tuple(self.outputs(replace(fused, unfamiliarity=unfamiliarity, calibration=self.calibration)).values())
 
 

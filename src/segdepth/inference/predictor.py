@@ -107,10 +107,10 @@ class Predictor:
         intake, encoder = _intake(self._models[0], inputs), self._models[0].members[0].encoder
         with predicting(encoder):
             if intake.mode != "windows":
-                return inputs.signature(intake, encoder)
+                return inputs.pooled_features(intake, encoder)
             assert intake.size is not None
             windows = (inputs.window(*tile) for tile in tiles(inputs, intake.size, intake.overlap))
-            return torch.stack([window.signature(Preprocess(), encoder) for window in windows]).mean(0)
+            return torch.stack([window.pooled_features(Preprocess(), encoder) for window in windows]).mean(0)
 
 
 def load(

@@ -78,7 +78,7 @@ class ClassPixels:
 
     def over_classes(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """(N,), by a function from probabilities (C, n) to (n,), which gets one band at a time."""
-        return torch.cat([reduce(self.probs[:, band]) for band in self.bands()])
+        return torch.cat([reduce(self.probs[:, band]) for band in self.row_chunks()])
 
     def total(self, values: Tensor) -> Tensor:
         """float64 (): the sum of finite (N,) values over the valid pixels."""

@@ -84,7 +84,7 @@ class Run:
         for member in range(self.recipe.members):
             if has_member(self.folder, member):
                 continue
-            network = self.start.network(member, self.survey.mean_depth).to(fabric.device)
+            network = self.start.network(member, self.dataset_stats.mean_depth).to(fabric.device)
             views = TrainDataset(self.parts.train, self.domain, self.recipe, network.encoder.multiple)
             cache = None
             if count := self.recipe.augment.views * len(views.split):
@@ -136,7 +136,7 @@ class Run:
         return f"The checkpoint of step {state.step} is kept, and {rescued.path} holds it as a model for `init`."
 
     def _model(self, members: tuple[Network, ...]) -> Model:
-        frames = self.survey.frames.model_copy(update={"inherited": self.start.inherited_frames()})
+        frames = self.dataset_stats.frames.model_copy(update={"inherited": self.start.inherited_frames()})
         return Model(self.folder.path.name, members, self.domain, self.recipe.input, self.recipe.samples, frames)
 
     def _calibrate(self, model: Model) -> Model:

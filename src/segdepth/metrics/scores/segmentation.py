@@ -122,7 +122,7 @@ def _count_ace(pixels: ClassPixels, counts: Counts) -> None:
     # The bins' width adds an error that falls as 1 / classes, so many classes need fewer.
     bins = _OCTAVES << min(10, 14 - (pixels.classes - 1).bit_length())
     every, labelled = counts.table("odds", (2, pixels.classes, bins), torch.int64)
-    for band in pixels.bands():
+    for band in pixels.row_chunks():
         cells = _odds_bin(pixels.probs[:, band], bins).long()
         every.scatter_add_(1, cells, pixels.weights[band].expand_as(cells))
     add_at(labelled, _odds_bin(pixels.of_label, bins).add_(pixels.labels, alpha=bins), pixels.weights)

@@ -125,7 +125,7 @@ class DistillRun(Run):
         if has_member(self.folder, 0):
             return
         recipe, teacher = self.recipe, self.teacher
-        network = self.start.network(0, self.survey.mean_depth or _UNKNOWN_DEPTH).to(fabric.device)
+        network = self.start.network(0, self.dataset_stats.mean_depth or _UNKNOWN_DEPTH).to(fabric.device)
         teacher.join(network, fabric.device)
         views = StudentDataset(self.parts.train, self.domain, recipe, network.encoder.multiple, self.unlabelled)
         objective = StudentObjective(network, recipe, self.class_weights, teacher)
@@ -150,7 +150,7 @@ class DistillRun(Run):
                 stop_filling(objective.stored.shelf.has_grown)
 
     def _model(self, members: tuple[Network, ...]) -> Model:
-        model, own = super()._model(members), self.survey.frames
+        model, own = super()._model(members), self.dataset_stats.frames
         held = set(own.validation.values())
         shaped = (
             digest

@@ -1,7 +1,8 @@
 """A result folder: the scores, and the per-image rows that intervals and comparisons need."""
 
 import hashlib
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,23 @@ class Result:
                     columns[f"{task}/{name}"] = dict(zip(rows.ids, values.tolist(), strict=True))
         ids = sorted({image for rows in self.rows.values() for image in rows.ids})
         write_csv(path, ["id", *columns], ([image, *(each.get(image) for each in columns.values())] for image in ids))
+
+
+def flat_scores(scores: Mapping[str, Any]) -> dict[str, float]:
+    """Return the finite numbers of scores.json by names such as "segmentation/miou", for a logger.
+
+    Curves, intervals, settings and undefined scores are left out.
+    """
+    blocks = {name: scores.get(name) for name in (*SCORES, "unfamiliar")}
+    return dict(_numbers(blocks, ""))
+
+
+def _numbers(block: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+    for name, value in block.items():
+        if isinstance(value, Mapping):
+            yield from _numbers(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float) and math.isfinite(value):
+            yield prefix + name, float(value)
 
 
 def read_result(folder: Path) -> Result:

@@ -8,7 +8,8 @@ import signal
 import subprocess
 import sys
 
-PROGRAM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+# Chrome comes first: on Ubuntu 24.04, AppArmor leaves a downloaded Chromium without a usable sandbox.
+PROGRAM = shutil.which("google-chrome") or shutil.which("chromium") or shutil.which("chromium-browser")
 _FLAGS = (
     "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
 )

@@ -37,6 +37,7 @@ from segdepth.viz.colours import DEPTH_COLOURS, UNCERTAINTY_COLOURS, scale_for
 
 FORMAT = 1
 EXAMPLES_FILE = "exhibits.npz"
+REPORT_FILE = "report.html"  # named here, since a study reserves it before any report is written
 STEPS = 100
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from segdepth.core.progress import track
+from segdepth.evaluation.examples import REPORT_FILE
 from segdepth.report.blocks import Chart, Page, Viewer
 from segdepth.report.figures import Drawing, draw_chart, styles_for
 from segdepth.report.table import Table, write_table_csv, write_table_latex
@@ -19,7 +20,6 @@ from segdepth.storage.files import atomic, write_text
 from segdepth.storage.run_dir import RunDir
 
 FORMAT = 1
-REPORT_FILE = "report.html"
 
 
 def write_report(page: Page, out: RunDir) -> Path:

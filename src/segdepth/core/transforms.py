@@ -1,29 +1,109 @@
-"""Bilinear resizing, corners not aligned, of a whole map or of some of its rows."""
+"""Geometry: the transform of an image together with its ground truth, and bilinear resizing of predicted maps."""
 
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from segdepth.core.devices import suits_fast_paths
+from segdepth.core.example import VOID, Example, nearest
+
+
+@dataclass(frozen=True)
+class Transform:
+    """Resizes an example, then crops or pads it, then flips it. Every pair is (vertical, horizontal), in pixels.
+
+    Before the flip, a point at `p` in the source, measured from the image's corner, lands at `p * scale + offset`.
+
+    Attributes:
+        source: The size of the example.
+        resized: Its size after resizing.
+        size: The size of the result.
+        offset: Where the resized image's top left corner lies in the result: negative crops, positive pads.
+        flip: Whether the result is mirrored from left to right.
+    """
+
+    source: tuple[int, int]
+    resized: tuple[int, int]
+    size: tuple[int, int]
+    offset: tuple[int, int] = (0, 0)
+    flip: bool = False
+
+    @classmethod
+    def resize(cls, source: tuple[int, int], size: tuple[int, int]) -> Self:
+        """Return the transform that only resizes."""
+        return cls(source, resized=size, size=size)
+
+    @property
+    def scale(self) -> tuple[float, float]:
+        return self.resized[0] / self.source[0], self.resized[1] / self.source[1]
+
+    @property
+    def content(self) -> tuple[slice, slice]:
+        """The rows and columns of the result that show the image. The rest is padding."""
+        rows, columns = self._target(0), self._target(1)
+        if self.flip:
+            columns = slice(self.size[1] - columns.stop, self.size[1] - columns.start)
+        return rows, columns
+
+    def __call__(self, example: Example) -> Example:
+        """Return the transformed example. Padding is black, void and of unknown depth.
+
+        The image is resized bilinearly, with antialiasing. Labels and depth are copied from the nearest pixel, so
+        sparse depth gains no values between its points.
+        """
+        labels = None if example.labels is None else self._place(self._resize_truth(example.labels), VOID)
+        depth = None if example.depth is None else self._place(self._resize_truth(example.depth), 0)
+        return replace(example, image=self._place(self._resize_image(example.image), 0), labels=labels, depth=depth)
+
+    def _visible(self, axis: int) -> slice:
+        """Return the part of the resized image that the crop keeps."""
+        return slice(max(0, -self.offset[axis]), min(self.resized[axis], self.size[axis] - self.offset[axis]))
+
+    def _target(self, axis: int) -> slice:
+        """Return where that part lies in the result, before the flip."""
+        visible = self._visible(axis)
+        return slice(visible.start + self.offset[axis], visible.stop + self.offset[axis])
+
+    def _resize_image(self, image: Tensor) -> Tensor:
+        rows, columns = self._visible(0), self._visible(1)
+        top, bottom = (row * self.source[0] / self.resized[0] for row in (rows.start, rows.stop))
+        left, right = (column * self.source[1] / self.resized[1] for column in (columns.start, columns.stop))
+        size = columns.stop - columns.start, rows.stop - rows.start
+        resized = Image.fromarray(image.numpy()).resize(size, Image.Resampling.BILINEAR, (left, top, right, bottom))
+        return torch.from_numpy(np.array(resized))
+
+    def _resize_truth(self, truth: Tensor) -> Tensor:
+        for axis in (0, 1):
+            truth = truth.index_select(axis, nearest(self.source[axis], self.resized[axis])[self._visible(axis)])
+        return truth
+
+    def _place(self, visible: Tensor, padding: int) -> Tensor:
+        result = visible.new_full((*self.size, *visible.shape[2:]), padding)
+        result[self._target(0), self._target(1)] = visible
+        return result.flip(1) if self.flip else result
 
 
 def upsample(maps: Tensor, size: tuple[int, int], rows: slice | None = None) -> Tensor:
-    """float (B, C, h, w) at `size`; only `rows` of the result if given."""
+    """Resize float maps (B, C, h, w) bilinearly to `size`, corners not aligned. With `rows`, return only those."""
     if maps.shape[-2:] == size:
         return maps[..., rows or slice(None), :]
     if rows is None or rows.stop - rows.start == size[0]:
         return F.interpolate(maps, size, mode="bilinear", align_corners=False)
-    band = RowChunk(maps.shape[-2], size, rows)
-    return band.resize(maps[..., band.source, :])
+    chunk = RowChunk(maps.shape[-2], size, rows)
+    return chunk.resize(maps[..., chunk.source, :])
 
 
 class RowChunk:
-    """Some rows of maps that are resized from `height` rows to `size`.
+    """Computes some rows of maps that are resized from `height` rows to `size`.
 
     Attributes:
-        source: The rows of the maps that they are made from.
+        source: The input rows that they depend on.
     """
 
     def __init__(self, height: int, size: tuple[int, int], rows: slice) -> None:
@@ -33,10 +113,10 @@ class RowChunk:
         self.source, self._sources = rows if self._same_height else slice(first, stop), sources - first
 
     def resize(self, part: Tensor) -> Tensor:
-        """The `source` rows, float (B, C, k, w), to the band (B, C, rows, W)."""
-        return self._on_a_cpu(part) if suits_fast_paths(part) else self._anywhere(part)
+        """Return the chunk, float (B, C, rows, W), from the `source` rows (B, C, k, w)."""
+        return self._resize_on_cpu(part) if suits_fast_paths(part) else self._resize_on_any_device(part)
 
-    def _anywhere(self, part: Tensor) -> Tensor:
+    def _resize_on_any_device(self, part: Tensor) -> Tensor:
         if self._whole:  # the usual case on an accelerator: one operation, and nothing comes from the host
             return upsample(part, self._size)
         part = upsample(part, (part.shape[2], self._size[1]))
@@ -45,7 +125,7 @@ class RowChunk:
         above, below = (part.index_select(2, index) for index in self._sources.to(part.device).unbind(1))
         return above.lerp_(below, self._weights[:, 1:].to(part.device, part.dtype))
 
-    def _on_a_cpu(self, part: Tensor) -> Tensor:
+    def _resize_on_cpu(self, part: Tensor) -> Tensor:
         (batch, channels, count, _), width = part.shape, self._size[1]
         if part.shape[3] != width:
             part = F.interpolate(part.flatten(1, 2), width, mode="linear").unflatten(1, (channels, count))
@@ -59,9 +139,9 @@ class RowChunk:
 
 
 @lru_cache(64)
-@torch.inference_mode(False)  # autograd may come to keep what is made from these
+@torch.inference_mode(False)  # the cached tensors may be used under autograd later
 def taps(length: int, resized: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, each new position's two sources (int64) and their weights (float32): (resized, 2), on the CPU."""
+    """Return each output position's two inputs (int64) and their weights (float32): both (resized, 2), on the CPU."""
     centres = torch.arange(resized, dtype=torch.float64, device="cpu") + 0.5
     positions = (centres * (length / resized) - 0.5).clamp(min=0)
     before, share = positions.long(), positions.frac().float()

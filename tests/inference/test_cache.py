@@ -4,9 +4,10 @@ from collections import namedtuple
 import pytest
 import tiny
 import torch
+from safetensors.torch import load, save
 
 from segdepth import SegdepthError
-from segdepth.inference.cache import FeatureCache, cache_root, list_cache
+from segdepth.inference.cache import FeatureCache, TensorCache, cache_root, list_cache
 from segdepth.models.encoder import Encoder, create_encoder
 from segdepth.models.hub import Normalisation
 
@@ -33,11 +34,34 @@ def computed(encoder, pixels=PIXELS, **settings):
     return len(calls)
 
 
-def test_only_what_is_missing_or_damaged_is_computed(encoder):
+DAMAGES = {
+    "cut short": lambda content, other: content[:-4],
+    "zeroed inside": lambda content, other: content[:-200] + bytes(100) + content[-100:],
+    "one bit": lambda content, other: content[:-4] + bytes([content[-4] ^ 1]) + content[-3:],
+    "another type": lambda content, other: content.replace(b'"F32"', b'"I32"', 1),
+    "another entry": lambda content, other: other,
+    "no checksum": lambda content, other: save(load(content)),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_only_what_is_missing_or_damaged_is_computed(encoder, damage):
     assert [computed(encoder, PIXELS[:2]), computed(encoder), computed(encoder)] == [2, 1, 0]
-    file = next(cache_root().rglob("*.safetensors"))
-    file.write_bytes(file.read_bytes()[:-4])
+    file, other, _ = cache_root().rglob("*.safetensors")
+    file.write_bytes(DAMAGES[damage](file.read_bytes(), other.read_bytes()))
     assert [computed(encoder), computed(encoder)] == [1, 0]
+
+
+def test_no_damaged_byte_changes_what_is_loaded():
+    cache = TensorCache(["teacher"], "a teacher", images=1, required=True)
+    tensors = {"depth": torch.arange(6.0).view(2, 3).bfloat16(), "count": torch.tensor(3)}
+    cache.store("0" * 64, tensors)
+    torch.testing.assert_close(cache.load("0" * 64), tensors, atol=0, rtol=0)
+    file = next(cache_root().rglob("*.safetensors"))
+    content = file.read_bytes()
+    for place, byte in enumerate(content):
+        file.write_bytes(content[:place] + bytes([byte ^ 1]) + content[place + 1 :])
+        assert cache.load("0" * 64) == {}, place
 
 
 def test_no_change_meets_a_stale_entry(encoder):
@@ -70,10 +94,10 @@ def test_it_is_listed_and_cleared(encoder, cli):
     computed(encoder)
     computed(encoder, PIXELS[:1], dtype=torch.float16)
     (cache_root() / "notes").mkdir()
-    stocks = {stock.images: stock for stock in list_cache()}
-    assert f"{stocks[3].key}   segformer, computed in float32, stored as float32" in cli("cache", "list").out
+    infos = {info.images: info for info in list_cache()}
+    assert f"{infos[3].key}   segformer, computed in float32, stored as float32" in cli("cache", "list").out
     assert cli("cache", "clear", "nothing").code == 1
-    assert cli("cache", "clear", stocks[3].key).code == 0
-    assert list_cache() == [stocks[1]]
+    assert cli("cache", "clear", infos[3].key).code == 0
+    assert list_cache() == [infos[1]]
     cli("cache", "clear")
     assert [path.name for path in cache_root().iterdir()] == ["notes"]

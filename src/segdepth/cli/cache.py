@@ -14,7 +14,7 @@ def list_() -> None:
     """Show what is cached, and where."""
     from segdepth.inference.cache import cache_root, list_cache
 
-    rows = [[stock.key, stock.about, str(stock.images), f"{stock.size / 1e6:,.1f}"] for stock in list_cache()]
+    rows = [[info.key, info.about, str(info.images), f"{info.size / 1e6:,.1f}"] for info in list_cache()]
     if rows:
         console.print_table(["key", "encoder", "images", "MB"], rows)
     console.say(f"The cache is in {cache_root()}" + ("" if rows else ", and is empty."))
@@ -27,4 +27,4 @@ def clear(
     """Delete cached features. They are computed again when they are needed."""
     from segdepth.inference.cache import clear_cache
 
-    console.say(f"Freed {sum(stock.size for stock in clear_cache(keys or [])) / 1e6:,.1f} MB.")
+    console.say(f"Freed {sum(info.size for info in clear_cache(keys or [])) / 1e6:,.1f} MB.")

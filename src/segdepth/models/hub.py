@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import torch
 import transformers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -23,16 +23,137 @@ from transformers import PreTrainedConfig
 from segdepth.core.config import Settings, parse
 from segdepth.core.errors import SegdepthError, first_line
 from segdepth.models.preprocess import MIN_SIDE
-from segdepth.storage.files import read_json
+from segdepth.storage.files import DISK_FULL, read_json
 
+log = logging.getLogger(__name__)
+
+SCORE_IT_YOURSELF = (
+    "To score its predictions, run it with its own library, and pass them to `segdepth.Scorer` or `segdepth score`."
+)
+CONFIG = "config.json"
+PREPROCESSOR = "preprocessor_config.json"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json", "pytorch_model.bin.index.json")
+# The first would make transformers fetch code or read weights from another file; the rest is for us to decide.
+_IGNORED_KEYS = "_implementation|auto_map|quantization_config|transformers_weights|return_dict|stage_names"
+# Limits, by a part of the key, for settings that cost time or memory before any weight can be compared with them.
+_LIMITS = {"depth|layers|blocks|stages|num_labels": 100_000, "decoder_hidden_size": 8192}
 # Up to twice the stored weights and this much more may be built, so that the tensor that differs can be named.
 _SPARE_TENSORS, _SPARE_VALUES = 256, 2**22
 _USUAL_SIDE, _LARGEST_TRIAL = 224, 1024
 
 
+def is_hub_name(name: str) -> bool:
+    """Return whether `name` reads as owner/model and not as a path on this machine."""
+    looks_like = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
+    return bool(looks_like) and not os.path.exists(name)  # noqa: PTH110 (any length)
+
+
+def locate(name: str) -> Path:
+    """Return a checkpoint's folder. One from the hub is downloaded once, and then found without a network."""
+    if not is_hub_name(name):
+        if not os.path.isfile(Path(name) / CONFIG):  # noqa: PTH113 (any length)
+            raise SegdepthError(f"{name} is no folder with a {CONFIG}, and no hub name of the form owner/model.")
+        return Path(name)
+    if name.startswith("nvidia/"):
+        log.warning("The weights of %s, and models trained from them, are licensed for non-commercial use only.", name)
+    config = try_to_load_from_cache(name, CONFIG)
+    cached = Path(config).parent if isinstance(config, str) and _is_complete(Path(config).parent) else None
+    # The cache also remembers that a file does not exist; None means that nobody has asked for it yet.
+    if cached and try_to_load_from_cache(name, PREPROCESSOR) is not None:
+        return cached
+    try:
+        return _download(name)
+    except Exception as error:  # the hub client passes on the errors of several HTTP libraries
+        if cached:
+            log.warning("The hub cannot be reached, so %s is used without its %s.", name, PREPROCESSOR)
+            return cached
+        raise SegdepthError(_explain_failed_download(name, error)) from error
+
+
+def read_config(folder: Path) -> PreTrainedConfig:
+    """Read the config.json of a checkpoint."""
+    return parse_config(read_json(folder / CONFIG), folder / CONFIG)
+
+
+def parse_config(content: dict[str, Any], source: object) -> PreTrainedConfig:
+    """Build the configuration of an architecture that transformers has. A checkpoint's own code is never run."""
+    kind = content.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise SegdepthError(
+            f"{source} has the model_type {kind!r}, which transformers does not know. Upgrade transformers if that "
+            f"architecture is new. segdepth never runs code that comes with a checkpoint. {SCORE_IT_YOURSELF}"
+        )
+    kept = {key: value for key, value in content.items() if not re.search(_IGNORED_KEYS, key)}
+    for key, value in kept.items():
+        _check_limit(key, value, source)
+    try:
+        return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(kept))
+    except Exception as error:  # each architecture validates in its own way
+        raise SegdepthError(f"{source} is not a valid configuration: {first_line(error)}. Restore it.") from error
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Return every tensor of a checkpoint, under its name on disk."""
+    files = _weight_files(folder)
+    if not files:
+        raise SegdepthError(
+            f"{folder} has no weights: expected {_WEIGHTS[0]} or {_WEIGHTS[1]}. Save the model with save_pretrained."
+        )
+    return {name: tensor for file in files for name, tensor in read_weights(file).items()}
+
+
+def read_weights(file: Path) -> dict[str, Tensor]:
+    """Read named tensors from a safetensors or PyTorch file, without running code from it."""
+    try:
+        tensors = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise almost anything
+        raise SegdepthError(
+            f"{file} is missing, cut short, or holds something other than tensors. Copy or download it again."
+        ) from error
+    if not isinstance(tensors, dict) or not all(isinstance(k, str) and _is_plain(v) for k, v in tensors.items()):
+        raise SegdepthError(f"{file} holds something other than named tensors. Save it with save_pretrained.")
+    return tensors
+
+
+def instantiate(
+    kind: Any, config: PreTrainedConfig, tensors: dict[str, Tensor], source: object, fresh: str = ""
+) -> Any:
+    """Build a float32 model with these tensors. transformers renames them from their names on disk.
+
+    A missing tensor is an error, unless its name starts with `fresh`. Without `fresh`, so is a layer too many.
+    """
+    with building_for(tensors, source), quiet():
+        model, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+        _check_loading(model, report, source, fresh)
+        _check_forward(model, config)
+    return model
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence the progress bars and loading reports of transformers; what matters in them is raised instead."""
+    switches = transformers.utils.logging
+    verbosity, bars = switches.get_verbosity(), switches.is_progress_bar_enabled()
+    switches.set_verbosity_error()
+    switches.disable_progress_bar()
+    try:
+        yield
+    finally:
+        switches.set_verbosity(verbosity)
+        if bars:
+            switches.enable_progress_bar()
+
+
 @contextmanager
 def building_for(tensors: Mapping[str, Tensor], source: object) -> Iterator[None]:
-    """Stops a network that outgrows the weights it is for, before it fills the memory. Any failure names `source`."""
+    """Stop building a network that outgrows `tensors`, before it fills the memory. Any failure names `source`."""
     most_tensors = 2 * len(tensors) + _SPARE_TENSORS
     values_left = 2 * sum(tensor.numel() for tensor in tensors.values()) + _SPARE_VALUES
     seen, thread = set[tuple[int, str]](), threading.get_ident()
@@ -57,21 +178,24 @@ def building_for(tensors: Mapping[str, Tensor], source: object) -> Iterator[None
         ) from error
 
 
-def check_loading(model: nn.Module, report: Mapping[str, Any], source: object, fresh: str) -> None:
-    """Raises what transformers would only warn of in its `report`. Names that start with `fresh` may be missing."""
+def _check_loading(model: nn.Module, report: Mapping[str, Any], source: object, fresh: str) -> None:
+    """Raise what transformers only warns of in its `report`. Names that start with `fresh` may be missing."""
     missing = sorted(name for name in report["missing_keys"] if not (fresh and name.startswith(fresh)))
     if missing:
         raise SegdepthError(f"{source} lacks {len(missing)} of its tensors, such as {missing[0]}. Restore its weights.")
     if report["mismatched_keys"]:
         name, found, expected = min(report["mismatched_keys"])
-        raise SegdepthError(f"In {source}, {name} has the shape {list(found)}, not {list(expected)} as in config.json.")
+        raise SegdepthError(
+            f"In {source}, {name} has the shape {list(found)}, not {list(expected)} as in config.json. "
+            "Restore the settings and weights that were saved together."
+        )
     if not fresh:  # a finished model, and not an encoder that someone may have shortened on purpose
         _check_layers(report["unexpected_keys"], model, source)
 
 
 @torch.no_grad()
-def try_out(backbone: Any, config: PreTrainedConfig) -> None:
-    """Strides and numbers of heads shape no weight, so only a pass shows whether they make sense."""
+def _check_forward(backbone: Any, config: PreTrainedConfig) -> None:
+    """Run one forward pass, which is the only check of settings that shape no weight, such as strides."""
     try:
         backbone(torch.zeros(1, 3, MIN_SIDE, MIN_SIDE))
     except Exception:  # it may need larger images
@@ -81,126 +205,10 @@ def try_out(backbone: Any, config: PreTrainedConfig) -> None:
 
 
 def _check_layers(unused: Iterable[str], model: nn.Module, source: object) -> None:
-    """A head's tensors may be left over, but none that differs from a used one only in its layer's number."""
+    """Refuse unused tensors that belong to a further layer. Those of a head may be left over."""
     used = tuple({re.sub(r"\d+", "N", name) for name in model.state_dict()})
     if spare := sorted(name for name in unused if re.sub(r"\d+", "N", name).endswith(used)):
         raise SegdepthError(f"{source} has more layers than its config.json says, such as {spare[0]}. Restore it.")
-
-
-log = logging.getLogger(__name__)
-
-CONFIG = "config.json"
-PREPROCESSOR = "preprocessor_config.json"
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json")
-# The first would make transformers fetch code or read weights from another file; the rest is for us to decide.
-_IGNORED_KEYS = "_implementation|auto_map|quantization_config|transformers_weights|return_dict|stage_names"
-# By a part of their keys, the numbers that take time or memory before there is a weight to compare them with.
-_LIMITS = {"depth|layers|blocks|stages|num_labels": 100_000, "decoder_hidden_size": 8192}
-
-
-def is_hub_name(name: str) -> bool:
-    """Whether `name` reads as owner/model and not as a path on this machine."""
-    looks_like = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
-    return bool(looks_like) and not os.path.exists(name)  # noqa: PTH110 (any length)
-
-
-def locate(name: str) -> Path:
-    """The folder of a checkpoint. One from the hub is downloaded once, and found without a network afterwards."""
-    if not is_hub_name(name):
-        if not os.path.isfile(Path(name) / CONFIG):  # noqa: PTH113 (any length)
-            raise SegdepthError(f"{name} is no folder with a {CONFIG}, and no hub name of the form owner/model.")
-        return Path(name)
-    if name.startswith("nvidia/"):
-        log.warning("The weights of %s, and models trained from them, are licensed for non-commercial use only.", name)
-    config = try_to_load_from_cache(name, CONFIG)
-    cached = Path(config).parent if isinstance(config, str) and _is_complete(Path(config).parent) else None
-    # The cache also remembers that a file does not exist; None means that nobody has asked for it yet.
-    if cached and try_to_load_from_cache(name, PREPROCESSOR) is not None:
-        return cached
-    try:
-        return _download(name)
-    except Exception as error:  # the hub client passes on the errors of several HTTP libraries
-        if cached:
-            log.warning("The hub cannot be reached, so %s is used without its %s.", name, PREPROCESSOR)
-            return cached
-        raise SegdepthError(
-            f"{name} is no folder here, and it could not be downloaded from the Hugging Face hub "
-            f"({first_line(error)}). Check the name and the network, or name a folder with its files."
-        ) from error
-
-
-def read_config(folder: Path) -> PreTrainedConfig:
-    return parse_config(read_json(folder / CONFIG), folder / CONFIG)
-
-
-def parse_config(content: dict[str, Any], source: object) -> PreTrainedConfig:
-    """Only for architectures that transformers itself has: code that comes with a checkpoint is never run."""
-    kind = content.get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise SegdepthError(f"{source} has the model_type {kind!r}, which transformers does not know.")
-    kept = {key: value for key, value in content.items() if not re.search(_IGNORED_KEYS, key)}
-    for key, value in kept.items():
-        _check_limit(key, value, source)
-    try:
-        return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(kept))
-    except Exception as error:  # each architecture validates in its own way
-        raise SegdepthError(f"{source} is not a valid configuration: {first_line(error)}.") from error
-
-
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Every tensor of a checkpoint, under its name on disk."""
-    files = _weight_files(folder)
-    if not files:
-        raise SegdepthError(f"{folder} has no weights: expected {_WEIGHTS[0]} or {_WEIGHTS[1]}.")
-    return {name: tensor for file in files for name, tensor in read_weights(file).items()}
-
-
-def read_weights(file: Path) -> dict[str, Tensor]:
-    try:
-        tensors = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise almost anything
-        raise SegdepthError(
-            f"{file} is missing, cut short, or holds something other than tensors. Copy or download it again."
-        ) from error
-    if not isinstance(tensors, dict) or not all(isinstance(k, str) and _is_plain(v) for k, v in tensors.items()):
-        raise SegdepthError(f"{file} holds something other than named tensors. Save it with save_pretrained.")
-    return tensors
-
-
-def instantiate(
-    kind: Any, config: PreTrainedConfig, tensors: dict[str, Tensor], source: object, fresh: str = ""
-) -> Any:
-    """A float32 model with these tensors. transformers renames them from their names on disk.
-
-    A missing tensor is an error, unless its name starts with `fresh`. Without `fresh`, so is a layer too many.
-    """
-    with building_for(tensors, source), quiet():
-        model, report = kind.from_pretrained(
-            None,
-            config=config,
-            state_dict=tensors,
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-        check_loading(model, report, source, fresh)
-        try_out(model, config)
-    return model
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Silences the progress bars and loading reports of transformers; what matters in them is raised instead."""
-    switches = transformers.utils.logging
-    verbosity, bars = switches.get_verbosity(), switches.is_progress_bar_enabled()
-    switches.set_verbosity_error()
-    switches.disable_progress_bar()
-    try:
-        yield
-    finally:
-        switches.set_verbosity(verbosity)
-        if bars:
-            switches.enable_progress_bar()
 
 
 def _check_limit(key: str, value: object, source: object) -> None:
@@ -211,7 +219,7 @@ def _check_limit(key: str, value: object, source: object) -> None:
 
 
 def _is_plain(tensor: object) -> bool:
-    """Real numbers that are all in the file. A pickle can also hold sparse tensors, or repeat one value without end."""
+    """Return whether this is a dense, real tensor. A pickle can also repeat one stored value without end."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
         return False
     return not tensor.is_complex() and tensor.nbytes <= tensor.untyped_storage().nbytes()
@@ -219,14 +227,36 @@ def _is_plain(tensor: object) -> bool:
 
 def _download(name: str) -> Path:
     folder = Path(hf_hub_download(name, CONFIG)).parent
-    _fetch_if_there(name, PREPROCESSOR)
-    if any(_fetch_if_there(name, file) for file in _WEIGHTS):
+    _download_if_present(name, PREPROCESSOR)
+    if any(_download_if_present(name, file) for file in _WEIGHTS):
         for file in _weight_files(folder):
             hf_hub_download(name, file.name)
     return folder
 
 
-def _fetch_if_there(name: str, file: str) -> bool:
+def _explain_failed_download(name: str, error: Exception) -> str:
+    log_in = "log in with `hf auth login`, or set HF_TOKEN"
+    if isinstance(error, GatedRepoError):
+        return f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then {log_in}."
+    if isinstance(error, RepositoryNotFoundError):
+        return (
+            f"{name} is no folder here, and the Hugging Face hub has no public model of that name. "
+            f"Check the name. If the model is private, {log_in}."
+        )
+    if isinstance(error, RemoteEntryNotFoundError):
+        return f"{name} lacks the {CONFIG} or the weights of a transformers checkpoint. {SCORE_IT_YOURSELF}"
+    if isinstance(error, PermissionError) or (isinstance(error, OSError) and error.errno in DISK_FULL):
+        return f"{name} cannot be saved in the hub's cache ({error.strerror}). Set HF_HOME to another folder."
+    status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+    if status in (401, 403):
+        return f"The Hugging Face hub denies access to {name}. With a token that may read it, {log_in}."
+    return (
+        f"{name} is no folder here, and it could not be downloaded from the Hugging Face hub "
+        f"({first_line(error)}). Check the name and the network, or name a folder with its files."
+    )
+
+
+def _download_if_present(name: str, file: str) -> bool:
     try:
         hf_hub_download(name, file)
     except RemoteEntryNotFoundError:
@@ -253,14 +283,14 @@ _Scale = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
 class Normalisation(Settings):
-    """Per channel, for RGB values from 0 to 1. The defaults are ImageNet's."""
+    """The mean and deviation of each channel, for RGB values from 0 to 1. The defaults are ImageNet's."""
 
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
 
 
 class Preprocessor(Settings):
-    """The keys that matter here, with the defaults of SegFormer's processor."""
+    """The keys of preprocessor_config.json that matter here, with the defaults of SegFormer's processor."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -289,7 +319,7 @@ class Preprocessor(Settings):
 
 
 def read_preprocessor(folder: Path) -> Preprocessor:
-    """Without the file: ImageNet's normalisation, and no resizing."""
+    """Read a checkpoint's preprocessor. Without its file, use ImageNet's normalisation and no resizing."""
     file = folder / PREPROCESSOR
     if not file.exists():
         return Preprocessor(do_resize=False)

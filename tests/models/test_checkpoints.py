@@ -1,19 +1,23 @@
 """Checkpoints as transformers saves them."""
 
+import errno
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from huggingface_hub.errors import RemoteEntryNotFoundError
+import transformers
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import SegformerImageProcessorPil
 
 import segdepth
 from segdepth import SegdepthError
+from segdepth.metrics.results import flat_scores
 from segdepth.models import hub
 from segdepth.models.folder import open_model
 
@@ -93,9 +97,56 @@ def test_no_stored_layer_is_silently_left_out(tmp_path, values):
         segdepth.load(tmp_path)
 
 
-def test_a_classifier_is_no_finished_model(mit):
-    with pytest.raises(SegdepthError, match="without SegFormer's decoder"):
-        segdepth.load(mit)
+@pytest.mark.parametrize("family", ["Segformer", "ResNet"])
+def test_a_classifier_is_pointed_to_training_and_works_as_an_encoder(tmp_path, family):
+    tiny.checkpoint(tmp_path, family)
+    with pytest.raises(SegdepthError, match=r"without SegFormer's decoder.*settings=\{\"encoder\""):
+        segdepth.load(tmp_path)
+    assert segdepth.build(str(tmp_path), classes=3).encoder.channels == (8, 8, 16, 16)
+
+
+@pytest.mark.parametrize("kind", ["upernet", "mask2former", "dpt", "made-up"])
+def test_a_model_that_cannot_be_an_encoder_is_pointed_to_the_scorer(tmp_path, kind):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    with pytest.raises(SegdepthError, match=rf"{kind}.*segdepth\.Scorer") as refusal:
+        segdepth.load(tmp_path)
+    assert "encoder" not in str(refusal.value).replace(str(tmp_path), "")
+
+
+@torch.no_grad()
+def test_the_advice_for_an_upernet_and_for_a_sigmoid_gives_scores(tmp_path):
+    backbone = transformers.ResNetConfig(**tiny.CONFIGS["ResNet"], out_indices=[1, 2, 3, 4])
+    config = transformers.UperNetConfig(backbone_config=backbone, hidden_size=8, use_auxiliary_head=False)
+    pixels = tiny.images(1, 64, 64).permute(0, 3, 1, 2) / 255
+    logits = transformers.UperNetForSemanticSegmentation(config).eval()(pixels).logits
+    p = tiny.checkpoint(tmp_path, task="ForSemanticSegmentation", num_labels=1)(pixels).logits.sigmoid()
+    with pytest.raises(SegdepthError, match=r"sigmoid.*probs=torch\.cat\(\[1 - p, p\], 1\)"):
+        segdepth.load(tmp_path)
+    for key, maps in {"logits": logits, "probs": torch.cat([1 - p, p], 1)}.items():
+        scorer = segdepth.Scorer(2)
+        scorer.update(**{key: maps}, labels=maps.argmax(1))
+        assert flat_scores(scorer.compute())["miou"] == 1
+
+
+@pytest.mark.parametrize(
+    ("folder", "config", "size", "mode", "expected"),
+    [
+        ("segformer-b0-finetuned-cityscapes-1024-1024", {}, 512, "windows", (1024, 1024)),
+        ("segformer-b5-finetuned-cityscapes-1024-1024", {}, 1024, "windows", (1024, 1024)),
+        ("segformer-b0-finetuned-cityscapes-512-1024", {}, 512, "resize", (512, 1024)),
+        ("segformer-b0-finetuned-cityscapes-1024-1024", {}, 256, "stretch", (256, 256)),
+        ("segformer-b0-finetuned-ade-512-512", {}, 512, "stretch", (512, 512)),
+        ("copy", {"num_labels": 19}, 512, "windows", (1024, 1024)),
+        ("fine-tuned", {"num_labels": 5}, 512, "stretch", (512, 512)),
+    ],
+)
+def test_a_cityscapes_checkpoint_works_at_its_authors_size(tmp_path, folder, config, size, mode, expected):
+    tiny.checkpoint(folder := tmp_path / folder, task="ForSemanticSegmentation", **config)
+    parent = {"_name_or_path": "nvidia/segformer-b0-finetuned-cityscapes-1024-1024"}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | parent))
+    (folder / "preprocessor_config.json").write_text(json.dumps({"size": size}))
+    preprocess = open_model(folder).intake
+    assert (preprocess.mode, preprocess.size) == (mode, expected)
 
 
 def test_imagenet_weights_come_from_the_hub_with_their_licence(tmp_path, monkeypatch, caplog):
@@ -107,7 +158,7 @@ def test_imagenet_weights_come_from_the_hub_with_their_licence(tmp_path, monkeyp
     def download(name, file):
         assert name == "nvidia/mit-b0"
         if not (remote / file).exists():
-            raise RemoteEntryNotFoundError.__new__(RemoteEntryNotFoundError)
+            raise hub_error(RemoteEntryNotFoundError, 404)
         return shutil.copy(remote / file, local)
 
     monkeypatch.setattr(hub, "hf_hub_download", download)
@@ -117,13 +168,29 @@ def test_imagenet_weights_come_from_the_hub_with_their_licence(tmp_path, monkeyp
     assert "non-commercial" in caplog.text
 
 
-def test_a_hub_that_cannot_be_reached_gets_one_message(monkeypatch):
+def hub_error(kind, status):
+    return kind(f"{status} Client Error.", response=SimpleNamespace(status_code=status, headers={}, request=None))
+
+
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [
+        (ConnectionError("no route"), "could not be downloaded .*no route.*the network"),
+        (hub_error(GatedRepoError, 401), "Accept its licence at .*/someone/segformer, then log in"),
+        (hub_error(RepositoryNotFoundError, 401), "Check the name. If the model is private, log in"),
+        (hub_error(HfHubHTTPError, 403), "denies access.*log in"),
+        (hub_error(RemoteEntryNotFoundError, 404), "lacks the config.json.*segdepth score"),
+        (OSError(errno.ENOSPC, "No space left on device"), "No space.*HF_HOME"),
+    ],
+)
+def test_a_failed_download_names_its_own_cause(monkeypatch, error, remedy):
     def download(*_):
-        raise ConnectionError("no route")
+        raise error
 
     monkeypatch.setattr(hub, "hf_hub_download", download)
-    with pytest.raises(SegdepthError, match=r"someone/segformer .* could not be downloaded .*no route"):
+    with pytest.raises(SegdepthError, match=remedy) as refusal:
         segdepth.load("someone/segformer")
+    assert "someone/segformer" in str(refusal.value)
 
 
 def test_a_preprocessor_file_that_is_not_cached_yet_is_fetched(stock, tmp_path, monkeypatch):

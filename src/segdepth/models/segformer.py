@@ -1,15 +1,15 @@
-"""Finished SegFormer checkpoints of transformers, as models of ours."""
+"""Loading a SegFormer checkpoint of transformers as a segdepth model."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import SegformerConfig, SegformerModel
+from transformers import MODEL_FOR_BACKBONE_MAPPING, PreTrainedConfig, SegformerConfig, SegformerModel
 
 from segdepth.core.config import parse
 from segdepth.core.domain import Domain
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import SegdepthError, setting
 from segdepth.models import hub
 from segdepth.models.encoder import Encoder
 from segdepth.models.hub import Preprocessor, read_preprocessor
@@ -25,27 +25,50 @@ _RENAMES = {
     "classifier": "output",
 }
 
+# How SegFormer's authors test their Cityscapes checkpoints, by the size in the checkpoint's name. Their preprocessor
+# files would squeeze a frame of 1024 x 2048 into a square.
+_CITYSCAPES_INPUTS = {
+    (1024, 1024): Preprocess(mode="windows", size=(1024, 1024), overlap=0.25),
+    (768, 768): Preprocess(mode="resize", size=(768, 1536)),
+    (640, 1280): Preprocess(mode="resize", size=(640, 1280)),
+    (512, 1024): Preprocess(mode="resize", size=(512, 1024)),
+}
+_CITYSCAPES_CLASSES = 19
+_PROCESSOR_DEFAULT = (512, 512)
+
 
 def read_segformer(folder: Path, name: str) -> Model:
-    config, tensors = hub.read_config(folder), hub.read_tensors(folder)
+    """Load a SegformerForSemanticSegmentation checkpoint. `name` is what the user called it."""
+    config = hub.read_config(folder)
+    tensors = hub.read_tensors(folder) if isinstance(config, SegformerConfig) else {}
     if not isinstance(config, SegformerConfig) or not any(key.startswith(_DECODER) for key in tensors):
-        raise SegdepthError(
-            f"{name} is a {config.model_type} checkpoint without SegFormer's decoder, so it predicts no maps. "
-            "Train with it as a recipe's encoder, or save your model's predictions and use `segdepth score`."
-        )
+        raise SegdepthError(_explain_unsupported(config, name))
     names: dict[Any, str] = config.id2label or {}
     classes = tuple(str(names.get(index, index)).encode(errors="replace").decode() for index in range(len(names)))
     if len(classes) < 2:
-        raise SegdepthError(f"{name} has one output with a sigmoid, and segdepth needs a score for each class.")
+        raise SegdepthError(
+            f"{name} has one output with a sigmoid, and segdepth needs a score for each class. To score it, run it "
+            "with transformers, and pass probs=torch.cat([1 - p, p], 1) for its probabilities p to `segdepth.Scorer`."
+        )
     config.reshape_last_stage = True
     preprocessor = read_preprocessor(folder)
     encoder = Encoder(hub.instantiate(SegformerModel, config, tensors, name), preprocessor.normalisation)
     architecture = parse(Architecture, {"classes": len(classes), "depth": False}, name)
     network = restore_network(encoder, architecture, _decoder_tensors(tensors), name)
-    return Model(name, (network,), Domain("", classes), _intake(preprocessor, folder / hub.PREPROCESSOR))
+    preprocess = _choose_preprocess(preprocessor, _published_size(config, folder, name), folder / hub.PREPROCESSOR)
+    return Model(name, (network,), Domain("", classes), preprocess)
+
+
+def _explain_unsupported(config: PreTrainedConfig, name: str) -> str:
+    problem = f"{name} is a {config.model_type} checkpoint without SegFormer's decoder, so segdepth cannot run it."
+    has_backbone = type(config) in MODEL_FOR_BACKBONE_MAPPING and config.model_type != "timm_backbone"
+    if has_backbone or isinstance(config, SegformerConfig):
+        return f"{problem} To train a model on it, use {setting('encoder', name)}. {hub.SCORE_IT_YOURSELF}"
+    return f"{problem} {hub.SCORE_IT_YOURSELF}"
 
 
 def _decoder_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the decoder's tensors under the names that our decoder has for them."""
     renamed = {}
     for name, tensor in tensors.items():
         for theirs, ours in _RENAMES.items():
@@ -55,8 +78,20 @@ def _decoder_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return renamed
 
 
-def _intake(preprocessor: Preprocessor, source: Path) -> Preprocess:
+def _published_size(config: PreTrainedConfig, folder: Path, name: str) -> tuple[int, int] | None:
+    """Return the size in a name such as segformer-b0-finetuned-cityscapes-1024-1024, for a copy of it too."""
+    names = [Path(name).name]
+    if config.num_labels == _CITYSCAPES_CLASSES:  # a model fine-tuned on other data inherits these, but not the size
+        names += [config.name_or_path, str(folder.absolute())]
+    match = re.search(r"cityscapes[-_](\d{3,4})[-_x](\d{3,4})", " ".join(names), re.IGNORECASE)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _choose_preprocess(preprocessor: Preprocessor, published: tuple[int, int] | None, source: Path) -> Preprocess:
+    """Follow the preprocessor file, unless it has a stock size and the authors' own input size is known."""
     if not preprocessor.do_resize:
         return Preprocess()
     size = preprocessor.height_and_width(source)
+    if published in _CITYSCAPES_INPUTS and size in (_PROCESSOR_DEFAULT, published):
+        return _CITYSCAPES_INPUTS[published]
     return parse(Preprocess, {"mode": "stretch", "size": size, "resample": preprocessor.resample}, source)

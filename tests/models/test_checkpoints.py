@@ -125,7 +125,7 @@ def test_the_advice_for_an_upernet_and_for_a_sigmoid_gives_scores(tmp_path):
     for key, maps in {"logits": logits, "probs": torch.cat([1 - p, p], 1)}.items():
         scorer = segdepth.Scorer(2)
         scorer.update(**{key: maps}, labels=maps.argmax(1))
-        assert flat_scores(scorer.compute())["miou"] == 1
+        assert flat_scores(scorer.compute())["segmentation/miou"] == 1
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from typing import get_args
 import pytest
 
 import segdepth
-from segdepth.cli import scores
 from segdepth.metrics import settings
 
 HEAVY = {"matplotlib", "numpy", "PIL", "rich", "torch", "transformers"}
@@ -106,7 +105,6 @@ def test_no_name_hides_a_file_of_the_user_s(offers):
 
 
 def test_the_choices_are_those_of_the_scores(offers):
-    assert scores.TASKS == settings.TASKS
     for line, choices in {
         "score p --protocol ": settings.Protocol,
         "compare a b --protocol ": settings.Protocol,

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import io
 import logging
 import platform
 import re
@@ -13,25 +14,22 @@ import typer
 
 from segdepth import __version__
 from segdepth.cli import cache, console, data, evaluate, predict, show, study, train
-from segdepth.cli import evaluate as compare
-from segdepth.cli import evaluate as score
-from segdepth.cli import predict as export
-from segdepth.cli import study as demo
-from segdepth.cli import train as calibrate
-from segdepth.cli import train as distill
 from segdepth.core.errors import SegdepthError, command_line_wording
 from segdepth.core.progress import watching
 from segdepth.storage.files import explain
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for these settings
-
-
-def reuse_freed_memory() -> None:
-    """glibc hands every large tensor back to the system, and the next step then pays for its page faults again."""
-    if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(_MMAP_THRESHOLD, 2**27)
-        libc.mallopt(_TRIM_THRESHOLD, 2**29)
-
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc")
+_SMALLER_SIZE = "Give the network a smaller --size, such as 480x640"
+_MEMORY_ADVICE = {
+    "train": "Split each batch with --set accumulate=2 or more, or lower batch_size.",
+    "distill": "Split each batch with --set accumulate=2 or more, or lower batch_size.",
+    "study": "Split each batch with --set training.accumulate=2 or more.",
+    "predict": f"{_SMALLER_SIZE}, or leave out --arrays.",
+    "evaluate": f"{_SMALLER_SIZE}, or ask for fewer --scores.",
+    "score": "Save the predictions at a lower resolution or with their samples fused, or ask for fewer --scores.",
+    "calibrate": "Use smaller images or, if the GPU is full, --device cpu.",
+}
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -39,16 +37,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-app.command()(demo.demo)
+app.command()(study.demo)
 app.command()(predict.predict)
 app.command()(train.train)
-app.command()(calibrate.calibrate)
-app.command()(distill.distill)
+app.command()(train.calibrate)
+app.command()(train.distill)
 app.command()(evaluate.evaluate)
-app.command()(score.score)
-app.command()(compare.compare)
+app.command()(evaluate.score)
+app.command()(evaluate.compare)
 app.command()(study.study)
-app.command()(export.export)
+app.command()(predict.export)
 app.command()(show.show)
 app.add_typer(data.app, name="data")
 app.add_typer(cache.app, name="cache")
@@ -71,7 +69,9 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Runs one command. It always ends in SystemExit."""
+    """Run one command. It always ends in SystemExit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding may lack a character; stderr escapes it already
+        sys.stdout.reconfigure(errors="backslashreplace")
     reuse_freed_memory()
     atexit.register(gc.freeze)  # or the exit spends most of a second collecting torch and transformers
     logger, handler = logging.getLogger("segdepth"), console.LogHandler()
@@ -80,18 +80,26 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with watching(console.show_progress), command_line_wording():
             app(arguments, prog_name="segdepth")
-    except KeyboardInterrupt:  # typer sees to it only once it has built the commands
+    except KeyboardInterrupt:  # typer handles it only once it has built the commands
         sys.exit(130)
     except SegdepthError as error:
         _fail(str(error))
     except OSError as error:
         _fail(explain(error))
     except (MemoryError, RuntimeError) as error:
-        if not re.search("out of memory|can't allocate memory", str(error)) and not isinstance(error, MemoryError):
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
-        _fail("Out of memory. Use smaller images or, in training, --set accumulate=2.")
+        advice = _MEMORY_ADVICE.get((arguments or sys.argv[1:])[0], "Free some, and run the same command again.")
+        _fail(f"Out of memory. {advice}")
     finally:
         logger.removeHandler(handler)
+
+
+def reuse_freed_memory() -> None:
+    """Make glibc keep freed tensors' memory. It would hand it back, and the next step would pay for page faults."""
+    if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_MMAP_THRESHOLD, 2**27)
+        libc.mallopt(_TRIM_THRESHOLD, 2**29)
 
 
 def _fail(message: str) -> NoReturn:

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from segdepth.cli import console, options
-from segdepth.cli import options as reports
-from segdepth.cli import scores as shared
-from segdepth.cli.scores import PROTOCOLS, TASKS, number, span
-from segdepth.report.labels import ARROWS, LABELS, THRESHOLD_LABELS
+from segdepth.report.labels import ARROWS, COVERAGE_LABELS, LABELS, THRESHOLD_LABELS
 
+_TASKS = ("segmentation", "depth")
+_SHOWN_RULES = ("mean", "median")
+_PROTOCOL_HELP = "For the threshold scores. Default: the results' own, which must then agree."
 _SHIFT_HELP = (
     "Simulate a condition: fog:0.5 (1.5 is dense), fog:beta=0.01 (in 1/m), rain:1 to rain:3, "
     "or noise, blur, dark or jpeg with :1 to :5."
@@ -24,49 +24,46 @@ def evaluate(
     out: options.Out,
     models: options.OptionalModels = None,
     split: options.Split = None,
-    protocol: shared.Protocol = "masked",
+    protocol: options.Protocol = "masked",
     shift: Annotated[str | None, Option(metavar="KIND:STRENGTH", help=_SHIFT_HELP)] = None,
-    scores: shared.Scores = None,
-    class_uncertainty: shared.ClassUncertainty = "auto",
-    depth_uncertainty: shared.DepthUncertainty = "auto",
-    robust_factors: shared.RobustFactors = None,
-    class_threshold: shared.ClassThreshold = None,
-    depth_threshold: shared.DepthThreshold = None,
-    eigen_crop: shared.EigenCrop = False,
+    scores: options.Scores = None,
+    class_uncertainty: options.ClassUncertainty = "auto",
+    depth_uncertainty: options.DepthUncertainty = "auto",
+    robust_factors: options.RobustFactors = None,
+    class_threshold: options.ClassThreshold = None,
+    depth_threshold: options.DepthThreshold = None,
+    eigen_crop: options.EigenCrop = False,
     no_cache: options.NoCache = False,
     device: options.Device = "auto",
     samples: options.Samples = None,
     seed: options.Seed = 0,
-    no_images: reports.NoImages = False,
+    no_images: options.NoImages = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Score a model or an ensemble on a dataset, and time it.
 
     Writes scores.json and report.html to --out. The same command resumes it.
     """
-    scoring = shared.scoring(context.params)
-    from segdepth.data.check import open_split
-    from segdepth.data.shifts import make_shift
-    from segdepth.evaluation.evaluate import evaluate as evaluate_predictor
+    from segdepth.api import evaluation
     from segdepth.inference.predictor import load
     from segdepth.storage.run_dir import require_apart
 
     require_apart(out, models or ())
-    frames = open_split(data, split)
-    simulated = None if shift is None else make_shift(shift, frames, seed)
     predictor = load(*models or (), device=device, samples=samples, seed=seed)
-    result = evaluate_predictor(
-        predictor, frames, scoring, out, shift=simulated, cache=not no_cache, images=not no_images, overwrite=overwrite
+    result = evaluation.evaluate(
+        predictor,
+        data,
+        split,
+        out,
+        shift=shift,
+        seed=seed,
+        cache=not no_cache,
+        images=not no_images,
+        overwrite=overwrite,
+        **_scoring_options(context),
     )
-
-    conditions = f", with {simulated.label}" if simulated else ""
-    console.say(
-        "{name} ({method})".format_map(result["model"]) + f" on {frames.domain.name}, {frames.name}{conditions}"
-    )
-    shared.print_scores(result)
-    console.say("Inference time: {mean_ms:.1f} ± {std_ms:.1f} ms on {device} ({runs} runs)".format_map(result["time"]))
-    console.say(f"All scores are in {out / 'scores.json'}")
-    reports.announce(out)
+    _print_model(result.scores)
+    _print_result(result.scores, out)
 
 
 def score(
@@ -75,15 +72,15 @@ def score(
     data: options.Data,
     out: options.Out,
     split: options.Split = None,
-    protocol: shared.Protocol = "masked",
-    scores: shared.Scores = None,
-    class_uncertainty: shared.ClassUncertainty = "auto",
-    depth_uncertainty: shared.DepthUncertainty = "auto",
-    robust_factors: shared.RobustFactors = None,
-    class_threshold: shared.ClassThreshold = None,
-    depth_threshold: shared.DepthThreshold = None,
-    eigen_crop: shared.EigenCrop = False,
-    no_images: reports.NoImages = False,
+    protocol: options.Protocol = "masked",
+    scores: options.Scores = None,
+    class_uncertainty: options.ClassUncertainty = "auto",
+    depth_uncertainty: options.DepthUncertainty = "auto",
+    robust_factors: options.RobustFactors = None,
+    class_threshold: options.ClassThreshold = None,
+    depth_threshold: options.DepthThreshold = None,
+    eigen_crop: options.EigenCrop = False,
+    no_images: options.NoImages = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Score the saved predictions of any model.
@@ -91,28 +88,20 @@ def score(
     Each file holds probs or logits (C, H, W), depth in metres (H, W) with or without depth_var, or both tasks.
     A further axis in front holds samples. Writes scores.json and report.html to --out.
     """
-    scoring = shared.scoring(context.params)
-    from segdepth.data.check import open_split
-    from segdepth.evaluation.saved import score_saved
+    from segdepth.api import evaluation
 
-    shared.print_scores(
-        score_saved(predictions, open_split(data, split), scoring, out, images=not no_images, overwrite=overwrite)
-    )
-    console.say(f"All scores are in {out / 'scores.json'}")
-    reports.announce(out)
-
-
-_SHOWN_RULES = ("mean", "median")
-_PROTOCOL_HELP = "For the threshold scores. Default: the results' own, which must then agree."
+    scoring = _scoring_options(context)
+    result = evaluation.score(predictions, data, split, out, images=not no_images, overwrite=overwrite, **scoring)
+    _print_result(result.scores, out)
 
 
 def compare(
     results: Annotated[list[Path], Argument(metavar="RESULTS", help="Two or more folders from evaluate or score.")],
     out: options.Out,
     protocol: Annotated[
-        str | None, Option(metavar="masked|paper", help=_PROTOCOL_HELP, autocompletion=PROTOCOLS)
+        str | None, Option(metavar="masked|paper", help=_PROTOCOL_HELP, autocompletion=options.PROTOCOLS)
     ] = None,
-    no_images: reports.NoImages = False,
+    no_images: options.NoImages = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Compare results on the same frames.
@@ -120,14 +109,84 @@ def compare(
     Each difference gets a paired 95 % interval. The terminal shows each result against the first; the files hold
     every pair and every threshold.
     """
-    from segdepth.evaluation.comparison import compare_folders
+    from segdepth.api import evaluation
 
-    comparison = compare_folders(results, out, protocol, images=not no_images, overwrite=overwrite)
-    for task in TASKS:
+    comparison = evaluation.compare(results, out, protocol, images=not no_images, overwrite=overwrite)
+    for task in _TASKS:
         if comparison[task] is not None:
             _print_differences(task, comparison[task], comparison["protocol"])
     console.say(f"All pairs are in {out / 'comparison.json'} and comparison.csv")
-    reports.announce(out)
+    options.announce(out)
+
+
+def _scoring_options(context: Context) -> dict[str, Any]:
+    from segdepth.metrics.settings import Scoring
+
+    return {name: value for name, value in context.params.items() if name in Scoring.model_fields}
+
+
+def _print_model(scores: Mapping[str, Any]) -> None:
+    model, data = scores["model"], scores["data"]
+    shift = f", with {scores['shift']['label']}" if scores["shift"] else ""
+    console.say(f"{model['name']} ({model['method']}) on {data['name']}, {data['split']}{shift}")
+    if "input" in model:  # results of the first release do not record it
+        console.say(f"Working size: {model['input']}")
+    console.say("Inference time: {mean_ms:.1f} ± {std_ms:.1f} ms on {device} ({runs} runs)".format_map(scores["time"]))
+
+
+def _print_result(scores: Mapping[str, Any], out: Path) -> None:
+    for task in _TASKS:
+        if scores[task] is not None:
+            _print_task(task, scores[task], scores.get("unseen", {}).get(task))
+    _print_thresholds(scores)
+    _print_coverage(scores)
+    console.say(f"All scores are in {out / 'scores.json'}")
+    options.announce(out)
+
+
+def _print_task(task: str, scores: Mapping[str, Any], unseen: Mapping[str, Any] | None) -> None:
+    from segdepth.metrics.bootstrap import direction
+
+    header, rows = ["score", "value", "95 % interval"], []
+    if unseen:
+        header.append(f"on {unseen['images']} unseen images")
+    for name, label in LABELS.items():
+        if name in scores:
+            row = [label + ARROWS[direction(name)], _number(scores[name]), _span(scores.get("intervals", {}).get(name))]
+            rows.append([*row, _number(unseen.get(name))] if unseen else row)
+    if rows:
+        counts = f"{scores['images']} images, {scores['pixels']:,} pixels"
+        console.say(f"{task.title()}: {counts}, uncertainty: {scores['uncertainty'] or 'none'}")
+        console.print_table(header, rows)
+
+
+def _print_coverage(scores: Mapping[str, Any]) -> None:
+    rows = []
+    for task in _TASKS:
+        block = (scores[task] or {}).get("calibrated", {})
+        for name, (label, relation, key) in COVERAGE_LABELS.items():
+            target = f"{relation} {block[key]:g}" if block.get(key) else ""
+            if target or block.get(name) is not None:
+                reached = _number(block[name]), _span(block.get("intervals", {}).get(name))
+                rows.append([f"{task}, {label}", target, *reached])
+    if alarm := scores.get("unfamiliar"):
+        target = f"≤ {alarm['false_alarms']:.3g}"
+        rows.append(["share of unfamiliar frames", target, _number(alarm["share"]), _span(alarm["interval"])])
+    if rows:
+        console.say("Calibration: its targets hold for images like the calibration frames")
+        console.print_table(["score", "target", "reached", "95 % interval"], rows)
+
+
+def _print_thresholds(scores: Mapping[str, Any]) -> None:
+    rows = [
+        [f"{part}, {rule}", *(_number(values[name]) for name in THRESHOLD_LABELS)]
+        for part in (*_TASKS, "joint")
+        for rule, values in (scores[part] or {}).get("thresholds", {}).items()
+        if values["pavpu"] is not None
+    ]
+    if rows:
+        console.say(f"Thresholds, protocol: {scores['protocol']}")
+        console.print_table(["task, threshold", *THRESHOLD_LABELS.values()], rows)
 
 
 def _print_differences(task: str, comparison: Mapping[str, Any], protocol: str) -> None:
@@ -142,9 +201,9 @@ def _print_differences(task: str, comparison: Mapping[str, Any], protocol: str) 
         rows = [
             [
                 label + ARROWS[entry["better"]],
-                *(number(entry["values"][each]["value"]) for each in (baseline, name)),
-                number(pair["difference"], "+"),
-                span(pair["interval"], "+"),
+                *(_number(entry["values"][each]["value"]) for each in (baseline, name)),
+                _number(pair["difference"], "+"),
+                _span(pair["interval"], "+"),
                 pair["verdict"] or "",
             ]
             for label, entry in shown.items()
@@ -153,3 +212,11 @@ def _print_differences(task: str, comparison: Mapping[str, Any], protocol: str) 
         ]
         console.say(f"{task.title()}: {name} against {baseline}, {comparison['images']} images, protocol: {protocol}")
         console.print_table(["score", baseline, name, "difference", "95 % interval", ""], rows)
+
+
+def _number(value: float | None, sign: str = "") -> str:
+    return "-" if value is None else f"{value:{sign}.4f}"
+
+
+def _span(interval: list[float] | None, sign: str = "") -> str:
+    return "" if interval is None else f"{_number(interval[0], sign)} to {_number(interval[1], sign)}"

@@ -1,11 +1,13 @@
 """The arguments and options that several commands share."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from segdepth.cli import completion, console
+from segdepth.core.errors import SegdepthError
 
 DATA_HELP = "A dataset: Cityscapes, NYUv2, or a folder with a dataset.toml."
 MODEL_HELP = (
@@ -14,6 +16,8 @@ MODEL_HELP = (
 )
 OPTIONAL_MODEL_HELP = f"{MODEL_HELP} Default: the bundled model for indoor scenes."
 DEVICES = completion.among("auto", "cpu", "cuda", "mps")
+PROTOCOLS = completion.among("masked", "paper")
+_MEASURES = ("auto", "total", "aleatoric", "epistemic", "own")
 
 Models = Annotated[list[str], Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=completion.models)]
 OptionalModels = Annotated[
@@ -32,7 +36,7 @@ RecipeChanges = Annotated[
 
 Out = Annotated[Path, Option(metavar="DIR", help="A new folder, or one with this command's earlier work.")]
 OutModel = Annotated[Path, Option(metavar="MODEL", help="The model's folder: a new one, or that of a run to resume.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace what segdepth wrote to --out before.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier work in --out, once the new work is complete.")]
 
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.", autocompletion=DEVICES)]
 Samples = Annotated[
@@ -40,12 +44,71 @@ Samples = Annotated[
 ]
 Seed = Annotated[int, Option(metavar="N", min=0, help="Seeds every random draw.")]
 NoCache = Annotated[bool, Option("--no-cache", help="Keep no features of a frozen encoder on disk.")]
-
+Size = Annotated[
+    str | None,
+    Option(metavar="HxW|whole", help="The size at which the network sees an image. Default: what the model records."),
+]
 
 NoImages = Annotated[
     bool, Option("--no-images", help="Keep every frame out of the report and its folder, as some licences demand.")
 ]
 
+# The settings of the scores. A command names them as the fields of `Scoring`.
+Protocol = Annotated[
+    str,
+    Option(
+        metavar="masked|paper",
+        help="In the threshold scores, pixels without truth count nowhere (masked) or as inaccurate (paper).",
+        autocompletion=PROTOCOLS,
+    ),
+]
+Scores = Annotated[
+    str | None, Option(metavar="NAME,...", help="Compute only these, as in miou,ece,rmse. Default: all.")
+]
+ClassUncertainty = Annotated[
+    str,
+    Option(
+        metavar="KIND",
+        help="What ranks the labels: the total, aleatoric or epistemic entropy, confidence (1 - top probability), "
+        "or own (a saved map). auto is own if there is one, else total.",
+        autocompletion=completion.among(*_MEASURES, "confidence"),
+    ),
+]
+DepthUncertainty = Annotated[
+    str,
+    Option(
+        metavar="KIND",
+        help="What ranks the depths: the total, aleatoric or epistemic variance, relative (deviation / depth), "
+        "or own (a saved map). auto is own if there is one, else total.",
+        autocompletion=completion.among(*_MEASURES, "relative"),
+    ),
+]
+RobustFactors = Annotated[
+    list[float] | None,
+    Option(
+        "--robust-factor",
+        metavar="F",
+        help="Also score the threshold median + F deviations, besides F = 1 and 2. Repeatable.",
+    ),
+]
+ClassThreshold = Annotated[
+    float | None, Option(metavar="U", help="Also score with labels above this uncertainty as uncertain.")
+]
+DepthThreshold = Annotated[float | None, Option(metavar="U", help="The same for depths.")]
+EigenCrop = Annotated[bool, Option("--eigen-crop", help="Score depth only inside Eigen's window of an NYUv2 frame.")]
+
+
+def parse_size(text: str | None, flag: str = "--size") -> tuple[int, int] | Literal["whole"] | None:
+    """Return the height and width in a text such as 480x640, or "whole"."""
+    if text is None:
+        return None
+    if text == "whole":
+        return "whole"
+    if not (found := re.fullmatch(r"([1-9]\d{0,5})[x×]([1-9]\d{0,5})", text.strip().lower())):
+        raise SegdepthError(f"{flag} {text} is no size. Give the height and the width in pixels, as in 480x640.")
+    return int(found[1]), int(found[2])
+
 
 def announce(out: Path) -> None:
+    """Say where the report is."""
     console.say(f"The report is {out / 'report.html'}")

@@ -1,10 +1,9 @@
 """`segdepth show`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, echo
 
 from segdepth.cli import console
 from segdepth.core.errors import SegdepthError
@@ -36,7 +35,7 @@ def show(name: Annotated[str | None, Argument(metavar="NAME", help=_NAME_HELP, a
     found = [key for key in files if name in (key, key.partition("/")[2])]
     if not found:
         raise SegdepthError(f"Nothing named {name!r} comes with segdepth. Choose one of: {', '.join(names)}.")
-    sys.stdout.write(read_text(files[found[0]]))
+    echo(files[found[0]].read_bytes(), nl=False)  # as bytes, so that it stays UTF-8 whatever the pipe's encoding
     for other in found[1:]:
         console.remark(f"That is {found[0]}. There is also `segdepth show {other}`.")
 

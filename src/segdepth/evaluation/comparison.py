@@ -1,52 +1,26 @@
 """Paired comparisons of results on the same frames."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import combinations
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from segdepth.core.config import differences
-from segdepth.core.errors import SegdepthError
-from segdepth.evaluation.examples import stored_examples
+from segdepth.core.errors import SegdepthError, argument
 from segdepth.metrics.bootstrap import direction, headline_scores, interval, replicates
-from segdepth.metrics.results import SCORES_FILE, Result, read_result
+from segdepth.metrics.results import Result
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import TASKS
 from segdepth.metrics.summary import to_json
-from segdepth.report.labels import LABELS
-from segdepth.report.results import report_comparison
-from segdepth.storage.files import write_csv, write_json
-from segdepth.storage.fingerprint import json_digest
-from segdepth.storage.run_dir import open_run_dir, require_apart
 
 FORMAT = 1
+CSV_HEADER = ("task", "score", "result", "baseline", "value", "low", "high")
 _TRUTH_ROUNDING = 1e-6
 
 
-def compare_folders(
-    paths: Sequence[Path], out: Path, protocol: str | None = None, *, images: bool = True, overwrite: bool = False
-) -> dict[str, Any]:
-    """Compares result folders, writes the comparison and its report to `out`, and returns comparison.json's content."""
-    folders = [path.parent if path.name == SCORES_FILE else path for path in paths]
-    require_apart(out, folders)
-    named = dict(zip(_names(folders), folders, strict=True))
-    results = {name: read_result(folder) for name, folder in named.items()}
-    exhibits = {name: stored_examples(folder) for name, folder in named.items() if images}
-    comparison = compare(results, protocol)
-    settings = {"results": {name: json_digest(each.scores) for name, each in results.items()}, "order": list(results)}
-    with open_run_dir(out, "compare", settings | {"protocol": comparison["protocol"]}, overwrite=overwrite) as ours:
-        header = ["task", "score", "result", "baseline", "value", "low", "high"]
-        write_csv(ours.file("comparison.csv"), header, _lines(comparison))
-        write_json(ours.file("comparison.json"), comparison)
-        report_comparison(results, comparison, exhibits, ours)
-    return comparison
-
-
 def compare(results: Mapping[str, Result], protocol: str | None = None) -> dict[str, Any]:
-    """Each score of each named result, and each difference from an earlier one, with 95 % intervals over images.
+    """Return each result's scores and their differences from each earlier result, with 95 % intervals over images.
 
     All results are resampled with the same draws, so what is hard for every model cancels. A task is compared among
     the results that have it. With a `protocol`, the results may have been reported under either one.
@@ -70,7 +44,7 @@ def _common_protocol(results: Mapping[str, Result]) -> str:
         if result.scoring.protocol != first.scoring.protocol:
             raise SegdepthError(
                 f"{first_name} has the protocol {first.scoring.protocol!r} and {name} {result.scoring.protocol!r}. "
-                "Pass --protocol to compare both under one of them."
+                f"Pass {argument('protocol')} to compare both under one of them."
             )
     return first.scoring.protocol
 
@@ -96,12 +70,12 @@ def _compare_task(results: Mapping[str, Result], task: str, protocol: str) -> di
 
 
 def _values(result: Result, rows: Rows, task: str, protocol: str) -> tuple[dict[str, float], dict[str, Array]]:
-    """The scores that are defined, and the replicates of those that have any."""
+    """Return the scores that are defined, and the bootstrap replicates of those that have any."""
     scoring, reported = result.scoring.under(protocol), result.scores[task]
     values = {name: each[0] for name, each in headline_scores(rows, Pool.whole(len(rows.ids)), scoring, task).items()}
-    # Some, such as AUROC, are not to be had from the rows.
-    values = to_json(values) | {name: reported.get(name) for name in LABELS if name not in values}
-    defined = {name: value for name, value in values.items() if value is not None}
+    # Some scores, such as AUROC, cannot be computed from the rows, so the reported value stands.
+    values = to_json(values) | {name: value for name, value in reported.items() if name not in values}
+    defined = {name: value for name, value in values.items() if isinstance(value, float)}
     return defined, replicates(rows, scoring, task, reported.get("auroc"))
 
 
@@ -139,17 +113,28 @@ def _require_same_frames(first_name: str, first: Result, name: str, second: Resu
 def _require_same_truth(first_name: str, first: Result, name: str, second: Result, task: str) -> None:
     if changes := differences(_conventions(first, task), _conventions(second, task)):
         raise SegdepthError(
-            f"{name} was scored otherwise than {first_name}: {'; '.join(changes)}. Score both with the same settings."
+            f"{name} was scored with other settings than {first_name}: {'; '.join(changes)}. Score both alike."
         )
     # Two datasets may number their frames alike, but then their pixels per class and their summed depths differ.
     ours, theirs = first.rows[task], second.rows[task]
-    same = np.isclose(ours["truth"], theirs["truth"], rtol=_TRUTH_ROUNDING if task == "depth" else 0, atol=0)
-    same = same.reshape(len(same), -1).all(1) & (ours["pixels"] == theirs["pixels"])
+    if task == "depth":
+        same = np.isclose(ours["truth"], theirs["truth"], rtol=_TRUTH_ROUNDING, atol=0).reshape(len(ours.ids), -1)
+    else:
+        same = ours["truth"] == theirs["truth"][:, _class_order(first, second)]
+    same = same.all(1) & (ours["pixels"] == theirs["pixels"])
     if not same.all():
         raise SegdepthError(
             f"{first_name} and {name} are for different frames: their {task} truth for {ours.ids[same.argmin()]!r} "
             "differs. Score both on the same data."
         )
+
+
+def _class_order(first: Result, second: Result) -> list[int]:
+    """Return where each class of `first` is in `second`. Two models may list the same classes in different orders."""
+    ours, theirs = (result.scores["segmentation"]["per_class"]["name"] for result in (first, second))
+    if sorted(ours) == sorted(set(theirs)):
+        return [theirs.index(name) for name in ours]
+    return list(range(len(ours)))
 
 
 def _conventions(result: Result, task: str) -> dict[str, Any]:
@@ -158,22 +143,8 @@ def _conventions(result: Result, task: str) -> dict[str, Any]:
     return {"classes": result.rows[task]["truth"].shape[1], "bins": result.scoring.bins}
 
 
-def _names(folders: Sequence[Path]) -> list[str]:
-    """The shortest ends of the paths that tell the folders apart. A folder that comes again is numbered."""
-    paths = [folder.resolve().parts for folder in folders]
-    length = next(
-        n for n in range(1, 1 + max(map(len, paths))) if len({path[-n:] for path in paths}) == len(set(paths))
-    )
-    seen: Counter[str] = Counter()
-    names = []
-    for path in paths:
-        name = Path(*path[-length:]).as_posix()
-        seen[name] += 1
-        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return names
-
-
-def _lines(comparison: Mapping[str, Any]) -> Iterator[list[object]]:
+def csv_lines(comparison: Mapping[str, Any]) -> Iterator[list[object]]:
+    """Yield a line under `CSV_HEADER` for each value and each difference of a comparison."""
     for task in TASKS:
         for score, entry in comparison[task]["scores"].items() if comparison[task] else ():
             for name, each in entry["values"].items():

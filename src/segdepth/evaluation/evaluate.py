@@ -1,85 +1,104 @@
-"""From a predictor and a split to a result."""
+"""Evaluating a model on a split."""
 
-import logging
 from collections import Counter
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from segdepth.core.domain import check_classes
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
 from segdepth.data.dataset import Split
 from segdepth.data.shifts import Shift
-from segdepth.evaluation.examples import make_examples
-from segdepth.evaluation.identity import result_fingerprint
-from segdepth.evaluation.loop import score_split
+from segdepth.evaluation.loop import annotate, score_split
 from segdepth.evaluation.timing import time_inference
 from segdepth.inference.cache import FeatureCache
 from segdepth.inference.predictor import Predictor, describe, models_of, predict_batch
-from segdepth.metrics.results import SCORES_FILE
+from segdepth.metrics.results import Result
 from segdepth.metrics.settings import Scoring
-from segdepth.models.model import frame_uses
-from segdepth.report.results import report_result
-from segdepth.storage.run_dir import open_run_dir
-
-log = logging.getLogger(__name__)
+from segdepth.models.model import Model, frame_uses
 
 
-def evaluate(
-    predictor: Predictor,
-    split: Split,
-    scoring: Scoring,
-    out: Path,
-    *,
-    shift: Shift | None = None,
-    cache: bool = True,
-    images: bool = True,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Scores every frame into the folder `out`, writes the report there, and returns the content of scores.json."""
-    model, conditions = describe(predictor), shift and shift.settings
-    with_classes = bool(predictor.domain.classes and split.domain.classes and scoring.needs("segmentation"))
-    with_depth = predictor.domain.has_depth and split.domain.has_depth
-    if with_classes:
-        depth_alone = ", or score depth alone with --scores rmse,delta1" * with_depth
-        remedy = f"Evaluate a model that was trained on these classes{depth_alone}"
-        check_classes(predictor.domain, model["name"], split.domain, remedy)
-    elif not (with_depth and scoring.needs("depth")):
-        raise SegdepthError(
-            f"{model['name']} predicts {predictor.domain.tasks}, and {split.domain.name} has "
-            f"{split.domain.tasks or 'no truth'}, so none of the scores can be computed. Choose other data or scores."
-        )
-    features = FeatureCache(len(split)) if cache else None
+class ModelEvaluation:
+    """A model on a split. Creating one refuses data that the model cannot be scored on.
 
-    def predict(scene: Example) -> Prediction:
-        prediction = predict_batch(predictor, (shift(scene) if shift else scene).image[None], features)[0]
-        return prediction if with_classes else replace(prediction, labels=None, entropy=None, entropy_epistemic=None)
+    Attributes:
+        split: The split, with its labels in the order of the model's classes.
+        identity: All that decides the predictions besides the data, as JSON.
+    """
 
-    settings = {"model": model["digest"], "shift": conditions, **result_fingerprint(split, scoring)}
-    with open_run_dir(out, "evaluate", settings, overwrite=overwrite) as folder:
-        extra: dict[str, Any] = {"model": model, "shift": conditions, "recipes": _recipes(predictor)}
-        if not folder.has(SCORES_FILE):
-            extra["time"] = time_inference(predictor, split)
-        uses = frame_uses([each.frames for each in models_of(predictor)])
-        scores = score_split(split, predict, scoring, folder, extra, uses)
-        report_result(model["name"], folder, partial(make_examples, split, predict, shift=shift) if images else None)
-    if seen := scores["seen"]:
-        log.warning(
-            "%s has seen %d of these %d frames (%s), so its scores on them are too good. Evaluate on another split.",
-            *(model["name"], sum(seen.values()), len(split)),
-            ", ".join(f"{count} in {use}" for use, count in seen.items()),
-        )
-    return scores
+    def __init__(
+        self, predictor: Predictor, split: Split, scoring: Scoring, shift: Shift | None = None, cache: bool = True
+    ) -> None:
+        self._predictor, self._model, domain = predictor, describe(predictor), predictor.domain
+        self.name, self.scoring, self.shift = self._model["name"], scoring, shift
+        self._with_classes = bool(domain.classes and split.domain.classes and scoring.needs("segmentation"))
+        with_depth = domain.has_depth and split.domain.has_depth
+        if self._with_classes:
+            remedy = "Evaluate a model that was trained on these classes"
+            if with_depth:
+                remedy += f", or score depth alone with {argument('scores', 'rmse,delta1')}"
+            check_classes(domain, self.name, split.domain, remedy)
+        elif not (with_depth and scoring.needs("depth")):
+            raise SegdepthError(
+                f"{self.name} predicts {domain.tasks}, and {split.domain.name} has {split.domain.tasks or 'no truth'}, "
+                "so none of the scores can be computed. Choose other data or scores."
+            )
+        self.split = split
+        self.identity = {"model": self._model["digest"], "shift": shift.settings if shift else None}
+        self._cache = FeatureCache(len(split)) if cache else None
+
+    def predict(self, examples: Sequence[Example]) -> Iterator[tuple[Example, Prediction]]:
+        """Yield each example, under the shift if there is one, with its prediction."""
+        for example in shifted(examples, self.shift):
+            prediction = predict_batch(self._predictor, example.image[None], self._cache)[0]
+            if not self._with_classes:
+                prediction = replace(prediction, labels=None, entropy=None, entropy_epistemic=None)
+            yield example, prediction
+
+    def score(self, state: Path | None = None) -> Result:
+        """Time the model and score it. The counts are saved in the file `state`, and resumed from it."""
+        models = models_of(self._predictor)
+        time = time_inference(self._predictor, self.split)
+        uses = frame_uses([model.frames for model in models])
+        result = score_split(self.split, self.predict, self.scoring, uses=uses, state=state)
+        details = {"model": self._model, "shift": self.identity["shift"], "recipes": _recipes(models), "time": time}
+        return annotate(result, details)
 
 
-def _recipes(predictor: Predictor) -> dict[str, Any]:
-    models = models_of(predictor)
-    names = Counter(model.name for model in models)
+def shifted(examples: Sequence[Example], shift: Shift | None) -> Sequence[Example]:
+    """Return the examples under a simulated shift. Each keeps the `digest` of its clear image."""
+    return examples if shift is None else _Shifted(examples, shift)
+
+
+@dataclass(frozen=True)
+class _Shifted(Sequence[Example]):
+    """A sequence, so that the loader's threads do the simulation."""
+
+    examples: Sequence[Example]
+    shift: Shift
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> "_Shifted": ...
+    def __getitem__(self, index: int | slice) -> "Example | _Shifted":
+        if isinstance(index, slice):
+            return _Shifted(self.examples[index], self.shift)
+        clear = self.examples[index]
+        return replace(self.shift(clear), original=clear.digest())
+
+
+def _recipes(models: Sequence[Model]) -> dict[str, Any]:
+    """Return each model's recipe by its name. Models that share a name are numbered."""
+    counts = Counter(model.name for model in models)
     return {
-        model.name + f" ({number})" * (names[model.name] > 1): dict(model.recipe)
+        f"{model.name} ({number})" if counts[model.name] > 1 else model.name: dict(model.recipe)
         for number, model in enumerate(models, 1)
         if model.recipe
     }

@@ -1,11 +1,11 @@
-"""The resumable loop over a split that `evaluate` and `score` share."""
+"""The scoring loop that `evaluate`, `score` and studies share, and the state file from which it resumes."""
 
 import json
 import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,12 @@ from segdepth.core.prediction import Prediction
 from segdepth.core.progress import Stopped, stop_requested, task
 from segdepth.data.dataset import Split
 from segdepth.evaluation.timing import describe_environment
+from segdepth.metrics.bootstrap import plain_scores
 from segdepth.metrics.collection import MetricCollection
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.pixels import working_device
-from segdepth.metrics.results import SCORES_FILE, flatten_rows, gather_rows, read_result
-from segdepth.metrics.rows import Array, Rows
+from segdepth.metrics.results import SCORES_FILE, Result, flatten_rows, gather_rows
+from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import TASKS, Scoring
 from segdepth.metrics.state import Basis, Snapshot
 from segdepth.metrics.summary import summarise, to_json
@@ -31,11 +32,154 @@ from segdepth.metrics.validation import check_values
 from segdepth.storage.arrays import read_versioned, write_arrays
 from segdepth.storage.run_dir import RunDir
 
+log = logging.getLogger(__name__)
+
 STATE_FORMAT = 1
+STATE_FILE = "state.npz"
+_SECONDS_BETWEEN_SAVES = 20
+
+Predict = Callable[[Example], Prediction | Estimate]
+PredictEach = Callable[[Split], Iterable[tuple[Example, Prediction]]]
+PredictMany = Callable[[Split], Iterable[tuple[Example, Iterable[Prediction]]]]
+
+
+def score_split(
+    split: Split,
+    predict: PredictEach,
+    scoring: Scoring,
+    *,
+    uses: Mapping[str, str] | None = None,
+    state: Path | None = None,
+) -> Result:
+    """Score the predictions for a split. Each task is scored on the examples that have its ground truth.
+
+    Args:
+        predict: Yields each example of the subset that it is given, with its prediction at the image's size.
+        uses: What the model used an image for, such as "training", by the image's digest. The scores count these
+            images under "seen".
+        state: A file in which the counts are saved now and then, and from which they are resumed.
+    """
+
+    def predict_one(subset: Split) -> Iterable[tuple[Example, list[Prediction]]]:
+        return ((example, [prediction]) for example, prediction in predict(subset))
+
+    return score_many(split, predict_one, scoring, [state], uses=uses)[0]
+
+
+def score_many(
+    split: Split,
+    predict: PredictMany,
+    scoring: Scoring,
+    states: Sequence[Path | None],
+    *,
+    uses: Mapping[str, str] | None = None,
+) -> list[Result]:
+    """Score several models in one pass, as `score_split` does one. `predict` gives a prediction for each state."""
+    collections = [MetricCollection(split.domain, scoring) for _ in states]
+    saved = {state: collection for state, collection in zip(states, collections, strict=True) if state}
+    seen = _resume(saved)
+    done = set.intersection(*(collection.images() for collection in collections))
+    if done:
+        log.info("Resuming after %d of %d frames.", len(done), len(split))
+    remaining = split.subset(
+        index for index, files in enumerate(split.frames()) if files.id not in done and (files.labels or files.depth)
+    )
+    last_save = time.monotonic()
+    with task("Scoring", len(done) + len(remaining), len(done)) as advance:
+        for example, predictions in predict(remaining):
+            for collection, prediction in zip(collections, predictions, strict=True):
+                _add(collection, example, prediction)
+            if uses and (use := uses.get(example.digest())):
+                seen[example.id] = use
+            advance()
+            # An example that added nothing is no progress: it would come first again after every stop.
+            stop = stop_requested() and example.id in collections[0].images()
+            if stop or time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES * math.sqrt(len(collections)):
+                for state, collection in saved.items():
+                    write_state(state, collection.snapshot(), seen)
+                last_save = time.monotonic()
+            if stop:
+                raise Stopped("Scoring was saved and stopped.")
+    return [_summarise(collection, split, None if uses is None else seen) for collection in collections]
+
+
+def annotate(result: Result, details: Mapping[str, Any]) -> Result:
+    """Return the result with `details` added to the top level of its scores."""
+    return replace(result, scores=result.scores | to_json(dict(details)))
+
+
+def score_ensembles(
+    split: Split,
+    predict: Callable[[Example], Iterable[Prediction]],
+    scoring: Scoring,
+    extras: Mapping[RunDir, Mapping[str, Any]],
+    uses: Mapping[str, str] | None = None,
+) -> None:
+    if not all(out.has(SCORES_FILE) for out in extras):
+        states = [out.file(STATE_FILE) for out in extras]
+        results = score_many(split, lambda part: ((each, predict(each)) for each in part), scoring, states, uses=uses)
+        for (out, extra), result in zip(extras.items(), results, strict=True):
+            annotate(result, extra).write(out)
+    for out in extras:
+        out.file(STATE_FILE).unlink(missing_ok=True)
+
+
+def _add(collection: MetricCollection, example: Example, estimate: Prediction | Estimate) -> None:
+    device = torch.device("cpu")
+    if isinstance(estimate, Prediction):
+        source = f"The prediction for frame {example.id!r}"
+        maps = {
+            key: value for key in ("entropy", "depth", "depth_var") if (value := getattr(estimate, key)) is not None
+        }
+        check_values(maps, (example.image.shape[0], example.image.shape[1]), source)
+        estimate, device = Estimate.of_prediction(estimate, source), working_device(next(iter(maps.values())).device)
+    labels, depth = (None if truth is None else truth.to(device) for truth in (example.labels, example.depth))
+    collection.add(example.id, estimate, labels, depth)
+
+
+def _summarise(collection: MetricCollection, split: Split, seen: Mapping[str, str] | None) -> Result:
+    if not collection.images():
+        raise SegdepthError(
+            f"No frame of the split {split.name!r} has the truth for a task that was predicted and has a score asked "
+            f"for; {split.domain.name} has {split.domain.tasks or 'no truth'}. Choose other data, or other scores."
+        )
+    originals = {files.id: files.original or files.id for files in split.frames()}
+    result = summarise(collection, collection.scoring, originals)
+    for name in TASKS:
+        if name in result.rows and (count := len(result.rows[name].ids)) < len(split):
+            log.warning("%s is scored on %d of %d frames; the others lack its truth.", name.title(), count, len(split))
+    details: dict[str, Any] = {"data": {"name": split.domain.name, "split": split.name}}
+    if seen is not None:
+        details["seen"] = dict(Counter(seen.values()).most_common())
+    if seen and (unseen := _unseen_scores(result, seen)):
+        details["unseen"] = unseen
+    return annotate(result, details | {"environment": describe_environment()})
+
+
+def _unseen_scores(result: Result, seen: Collection[str]) -> dict[str, Any]:
+    """Return each task's headline scores on the images that the model has not seen, where there are any."""
+    scores = {}
+    for name in TASKS:
+        if (rows := result.rows.get(name)) and any(unseen := [image not in seen for image in rows.ids]):
+            wanted = [score.name for score in result.scoring.chosen(name)]
+            values = plain_scores(rows, Pool(np.array([unseen], np.float64)), wanted)
+            scores[name] = {"images": sum(unseen)} | {score: value[0] for score, value in values.items()}
+    return scores
+
+
+def _resume(collections: Mapping[Path, MetricCollection]) -> dict[str, str]:
+    """Add the counts of each state file to its collection. Return the use of each seen image so far, by its id."""
+    seen: dict[str, str] = {}
+    for state, collection in collections.items():
+        if state.exists():
+            snapshots, seen_before = read_state(state)
+            collection.absorb(snapshots, state)
+            seen |= seen_before
+    return seen
 
 
 def write_state(path: Path, snapshots: Mapping[str, Snapshot], seen: Mapping[str, str]) -> None:
-    """`seen` has the use that the model made of each frame so far that it has seen, by id."""
+    """Write the counts so far, and the use of each image among them that the model has seen, by its id."""
     arrays: dict[str, Any] = {"format": np.array(STATE_FORMAT)}
     layout = {}
     for part, snapshot in snapshots.items():
@@ -50,6 +194,7 @@ def write_state(path: Path, snapshots: Mapping[str, Snapshot], seen: Mapping[str
 
 
 def read_state(path: Path) -> tuple[dict[str, Snapshot], dict[str, str]]:
+    """Read what `write_state` wrote."""
     arrays = read_versioned(path, STATE_FORMAT)
     try:
         layout, seen = (json.loads(arrays[name].item()) for name in ("layout", "seen"))
@@ -75,112 +220,3 @@ def _snapshot(arrays: dict[str, Array], part: str, basis: list[Any] | None, shap
 
 def _histogram_keys(part: str) -> list[str]:
     return [f"{part}/histogram/{name}" for name in ("span", "keys", "counts")]
-
-
-log = logging.getLogger(__name__)
-
-Predict = Callable[[Example], Prediction | Estimate]
-_STATE_FILE = "state.npz"
-_SECONDS_BETWEEN_SAVES = 20
-
-
-def score_split(
-    split: Split,
-    predict: Predict,
-    scoring: Scoring,
-    out: RunDir,
-    extra: Mapping[str, Any],
-    uses: Mapping[str, str] | None = None,
-) -> dict[str, Any]:
-    """Scores each scene, writes the result, and returns the content of scores.json with `extra` at its top level.
-
-    Work that `out` already holds is resumed, or returned if it is finished. `predict` answers without a batch axis and
-    at the scene's size. A task is scored on the scenes that have its truth, if the predictions have it too.
-    `uses` has what the model did with each frame that it has seen, by digest; scores.json counts them under "seen".
-    """
-    if out.has(SCORES_FILE):
-        log.info("%s is finished already. Pass --overwrite to score again.", out.path)
-    score_ensembles(split, lambda scene: [predict(scene)], scoring, {out: extra}, uses)
-    return read_result(out.path).scores
-
-
-def score_ensembles(
-    split: Split,
-    predict: Callable[[Example], Iterable[Prediction | Estimate]],
-    scoring: Scoring,
-    extras: Mapping[RunDir, Mapping[str, Any]],
-    uses: Mapping[str, str] | None = None,
-) -> None:
-    """As `score_split`, for several results from one pass: `predict` answers once for each folder, in their order."""
-    boards, seen = _resume(split, scoring, [out for out in extras if not out.has(SCORES_FILE)])
-    done = set.intersection(*(board.images() for board in boards.values())) if boards else set(split.ids)
-    if done and boards:
-        log.info("Resuming after %d of %d frames.", len(done), len(split))
-    saved = time.monotonic()
-    with task("Scoring", len(split), len(done)) as advance:
-        for scene in split.subset(index for index, image in enumerate(split.ids) if image not in done):
-            if scene.labels is not None or scene.depth is not None:
-                for out, estimate in zip(extras, predict(scene), strict=True):
-                    if out in boards:
-                        _add(boards[out], scene, estimate)
-            if uses and (use := uses.get(scene.digest())):
-                seen[scene.id] = use
-            advance()
-            # A frame without truth is no progress: it would come again after every stop.
-            stops = stop_requested() and any(scene.id in board.images() for board in boards.values())
-            if stops or time.monotonic() - saved > _SECONDS_BETWEEN_SAVES * math.sqrt(len(boards)):
-                for out, board in boards.items():
-                    write_state(out.file(_STATE_FILE), board.snapshot(), seen)
-                saved = time.monotonic()
-            if stops:
-                raise Stopped("Scoring was saved and stopped.")
-    counted = {} if uses is None else {"seen": dict(Counter(seen.values()).most_common())}
-    for out, board in boards.items():
-        _finish(board, split, out, {**counted, **extras[out]})
-    for out in extras:  # also one that was killed just after it had finished
-        if out.has(_STATE_FILE):
-            out.file(_STATE_FILE).unlink()
-
-
-def _resume(
-    split: Split, scoring: Scoring, outs: Iterable[RunDir]
-) -> tuple[dict[RunDir, MetricCollection], dict[str, str]]:
-    """The counts so far for each folder, and the use of each seen frame among them by its id."""
-    boards, seen = {out: MetricCollection(split.domain, scoring) for out in outs}, dict[str, str]()
-    for out, board in boards.items():
-        if out.has(_STATE_FILE):
-            snapshots, found = read_state(out.file(_STATE_FILE))
-            board.absorb(snapshots, out.file(_STATE_FILE))
-            seen |= found
-    return boards, seen
-
-
-def _finish(board: MetricCollection, split: Split, out: RunDir, extra: Mapping[str, Any]) -> None:
-    _report_gaps(board, split)
-    result = summarise(board, board.scoring, {frame.id: frame.original or frame.id for frame in split.frames()})
-    about = {"data": {"name": split.domain.name, "split": split.name}, "environment": describe_environment(), **extra}
-    replace(result, scores=result.scores | to_json(about)).write(out)
-
-
-def _add(board: MetricCollection, scene: Example, estimate: Prediction | Estimate) -> None:
-    device = torch.device("cpu")
-    if isinstance(estimate, Prediction):
-        source = f"The prediction for frame {scene.id!r}"
-        maps = {
-            key: value for key in ("entropy", "depth", "depth_var") if (value := getattr(estimate, key)) is not None
-        }
-        check_values(maps, (scene.image.shape[0], scene.image.shape[1]), source)
-        estimate, device = Estimate.of_prediction(estimate, source), working_device(next(iter(maps.values())).device)
-    labels, depth = (None if truth is None else truth.to(device) for truth in (scene.labels, scene.depth))
-    board.add(scene.id, estimate, labels, depth)
-
-
-def _report_gaps(board: MetricCollection, split: Split) -> None:
-    if not board.images():
-        raise SegdepthError(
-            f"No frame of the split {split.name!r} has the truth for a task that was predicted and has a score asked "
-            f"for; {split.domain.name} has {split.domain.tasks or 'no truth'}. Choose other data, or other scores."
-        )
-    for name in TASKS:
-        if 0 < (count := len(board.tallies[name].rows)) < len(split):
-            log.warning("%s is scored on %d of %d frames; the others lack its truth.", name.title(), count, len(split))

@@ -2,54 +2,60 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.example import Example
+from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
 from segdepth.data.dataset import Split
-from segdepth.evaluation.examples import make_examples
-from segdepth.evaluation.identity import result_fingerprint
-from segdepth.evaluation.loop import score_split
+from segdepth.evaluation.loop import annotate, score_split
 from segdepth.metrics.estimate import Estimate
+from segdepth.metrics.results import Result
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.validation import check_keys, check_shapes, check_values
-from segdepth.report.results import report_result
 from segdepth.storage.arrays import CLASS_KEYS, DEPTH_KEYS, list_arrays, read_prediction
 from segdepth.storage.fingerprint import json_digest
-from segdepth.storage.run_dir import open_run_dir, require_apart
 
 log = logging.getLogger(__name__)
 
 
-def score_saved(
-    folder: Path, split: Split, scoring: Scoring, out: Path, *, images: bool = True, overwrite: bool = False
-) -> dict[str, Any]:
-    """Scores one .npz file per scene into the folder `out`, with a report. Returns the content of scores.json."""
-    files = _find_files(folder, split)
-    require_apart(out, [folder])
-    settings = {"predictions": _survey(files.values(), split), **result_fingerprint(split, scoring)}
-    name = folder.resolve().name
+class SavedEvaluation:
+    """Saved predictions on a split. Creating one finds the file of each frame and checks which arrays it has.
 
-    def read(scene: Example) -> Estimate:
-        path, size = files[scene.id], (scene.image.shape[0], scene.image.shape[1])
-        with_classes = scene.labels is not None and scoring.needs("segmentation")
-        maps = read_prediction(path, _keys(with_classes, scene.depth is not None and scoring.needs("depth")))
-        check_shapes(maps, len(split.domain.classes), size, str(path))
+    Attributes:
+        split: The split, with its labels in the order of the predictions' classes.
+        identity: A digest of the predictions' content, as JSON.
+    """
+
+    shift = None
+
+    def __init__(self, folder: Path, split: Split, scoring: Scoring) -> None:
+        self.name, self.scoring, self.split = folder.resolve().name, scoring, split
+        self._files = _find_files(folder, split)
+        self.identity = {"predictions": _check_arrays(self._files.values(), split)}
+
+    def predict(self, examples: Sequence[Example]) -> Iterator[tuple[Example, Prediction]]:
+        """Yield each example with its saved prediction."""
+        return ((example, self._read(example)) for example in examples)
+
+    def score(self, state: Path | None = None) -> Result:
+        """Score every file. The counts are saved in the file `state`, and resumed from it."""
+        return annotate(score_split(self.split, self.predict, self.scoring, state=state), {"predictions": self.name})
+
+    def _read(self, example: Example) -> Prediction:
+        path, size = self._files[example.id], (example.image.shape[0], example.image.shape[1])
+        with_classes = example.labels is not None and self.scoring.needs("segmentation")
+        with_depth = example.depth is not None and self.scoring.needs("depth")
+        maps = read_prediction(path, _keys(with_classes, with_depth))
+        check_shapes(maps, len(self.split.domain.classes), size, str(path))
         check_values(maps, size, str(path))
         return Estimate.of_maps(maps, size, str(path))
 
-    with open_run_dir(out, "score", settings, overwrite=overwrite) as ours:
-        scores = score_split(split, read, scoring, ours, {"predictions": name})
-        report_result(name, ours, partial(make_examples, split, read) if images else None)
-    return scores
-
 
 def _keys(with_classes: bool, with_depth: bool) -> tuple[str, ...]:
-    return CLASS_KEYS * with_classes + DEPTH_KEYS * with_depth
+    return (CLASS_KEYS if with_classes else ()) + (DEPTH_KEYS if with_depth else ())
 
 
 def _find_files(folder: Path, split: Split) -> dict[str, Path]:
@@ -70,13 +76,14 @@ def _find_files(folder: Path, split: Split) -> dict[str, Path]:
         others = ", ".join(f"{image}.npz" for image in missing[1:4]) + (", …" if len(missing) > 4 else "")
         raise SegdepthError(
             f"{folder / missing[0]}.npz is missing{f', as are {others}' if others else ''}: {len(missing)} of the "
-            f"{len(split)} frames of the split {split.name!r} have no prediction. Write them, or change --split."
+            f"{len(split)} frames of the split {split.name!r} have no prediction. "
+            f"Write them, or change {argument('split')}."
         )
     return files
 
 
 def _endings(image: str, name: str, name_is_unique: bool) -> list[str]:
-    """What the path of a frame's file may end in, given the frame's id and its image's name."""
+    """Return what the path of a frame's file may end in, given the frame's id and its image's name."""
     parent = image.rpartition("/")[0]
     endings = [image, f"{image}/{name}", *([f"{parent}/{name}"] if parent else [])]
     if name_is_unique:  # where ids have folders, the same name in another folder is another frame
@@ -85,7 +92,7 @@ def _endings(image: str, name: str, name_is_unique: bool) -> list[str]:
 
 
 def _index(folder: Path) -> dict[str, list[Path]]:
-    """The .npz files below a folder, under each tail of their relative paths; "/" starts a whole path."""
+    """Return the .npz files below a folder, by each tail of their relative paths; "/" starts a whole path."""
     index: dict[str, list[Path]] = {}
     for path in folder.rglob("*"):
         if path.suffix.lower() == ".npz" and path.is_file():
@@ -96,8 +103,8 @@ def _index(folder: Path) -> dict[str, list[Path]]:
     return index
 
 
-def _survey(files: Collection[Path], split: Split) -> str:
-    """Checks every file's keys before the first is scored. Returns a name for their content, wherever they lie."""
+def _check_arrays(files: Collection[Path], split: Split) -> str:
+    """Check every file's keys before the first is scored. Return a digest of the checksums of their arrays."""
     usable = _keys(bool(split.domain.classes), split.domain.has_depth)
     first: tuple[Path, set[str]] | None = None
     unused: dict[str, Path] = {}

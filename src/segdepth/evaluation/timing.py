@@ -10,14 +10,16 @@ from contextlib import suppress
 from importlib import metadata
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from segdepth.core.devices import synchronise
 from segdepth.core.example import Example
 from segdepth.core.progress import track
-from segdepth.inference.predictor import Predictor
+
+if TYPE_CHECKING:  # it imports transformers, which scoring saved predictions does not need
+    from segdepth.inference.predictor import Predictor
 
 _PACKAGES = ("segdepth", "torch", "transformers", "numpy", "pillow")
 
@@ -53,12 +55,12 @@ WARM_UP, RUNS = 2, 20
 _FEWEST_RUNS, _SECONDS = 3, 5.0  # for each predictor: a slow one stops early
 
 
-def time_inference(predictor: Predictor, scenes: Sequence[Example]) -> dict[str, Any]:
+def time_inference(predictor: "Predictor", scenes: Sequence[Example]) -> dict[str, Any]:
     """One image at a time, already on the device, and without the feature cache."""
     return _summary(predictor.device, [seconds for (seconds,) in _rounds([predictor], scenes)])
 
 
-def time_in_turns(predictors: Sequence[Predictor], scenes: Sequence[Example]) -> list[dict[str, Any]]:
+def time_in_turns(predictors: Sequence["Predictor"], scenes: Sequence[Example]) -> list[dict[str, Any]]:
     """As `time_inference` for each, with the mean and the deviation of its time ÷ the first one's on the same image."""
     rounds, times = _rounds(predictors, scenes), []
     for index, predictor in enumerate(predictors):
@@ -73,7 +75,7 @@ def rounds_for(seconds: float) -> float:
     return min(WARM_UP + RUNS, max(WARM_UP + _FEWEST_RUNS, _SECONDS / seconds))
 
 
-def _rounds(predictors: Sequence[Predictor], scenes: Sequence[Example]) -> list[list[float]]:
+def _rounds(predictors: Sequence["Predictor"], scenes: Sequence[Example]) -> list[list[float]]:
     rounds = []
     for index in track(list(islice(cycle(range(len(scenes))), WARM_UP + RUNS)), "Timing"):
         image = scenes[index].image
@@ -83,7 +85,7 @@ def _rounds(predictors: Sequence[Predictor], scenes: Sequence[Example]) -> list[
     return rounds[WARM_UP:]
 
 
-def _seconds(predictor: Predictor, image: torch.Tensor) -> float:
+def _seconds(predictor: "Predictor", image: torch.Tensor) -> float:
     synchronise(image.device)
     began = time.perf_counter()
     predictor(image)

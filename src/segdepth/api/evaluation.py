@@ -66,9 +66,7 @@ def evaluate(
     from segdepth.inference.predictor import Predictor
 
     if not isinstance(predictor, Predictor):
-        raise SegdepthError(
-            f"evaluate takes a Predictor, not a {type(predictor).__name__}. Get one from segdepth.load."
-        )
+        raise SegdepthError(f"evaluate takes a Predictor from segdepth.load, and got a {type(predictor).__name__}.")
     settings = _parse_scoring(scoring)
     examples = open_split(Path(data), split)
     simulated = None if shift is None else make_shift(shift, examples, seed)

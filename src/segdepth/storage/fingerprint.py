@@ -1,8 +1,4 @@
-"""Hashes of content, and the fingerprints that decide whether stored work is still valid.
-
-A setting at its default is left out. So a later release may add a setting, with a default that does what was done
-before, and all stored work stays valid. It may never change a default, and no release's version belongs in an essence.
-"""
+"""Hashes of content, and the fingerprints that decide whether stored work is still valid."""
 
 import hashlib
 import json
@@ -14,21 +10,22 @@ import torch
 from torch import Tensor
 
 from segdepth.core.config import Settings
+from segdepth.storage.defaults import format_1_defaults
 
 
 def json_digest(content: Any, length: int = 12) -> str:
-    """A name of `length` hexadecimal digits for what JSON can hold."""
+    """Return a hash of JSON content, `length` hexadecimal digits long."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:length]
 
 
 def file_digest(path: Path) -> str:
-    """SHA-256 of its bytes."""
+    """Return the SHA-256 of a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def tensors_digest(tensors: Mapping[str, Tensor], settings: Any = None) -> str:
-    """SHA-256 over names, types, shapes and values, and over `settings`, which JSON can hold."""
+    """Return the SHA-256 of the tensors' names, types, shapes and values, and of the JSON content `settings`."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for name in sorted(tensors):
         tensor = tensors[name].detach().cpu()
@@ -38,5 +35,13 @@ def tensors_digest(tensors: Mapping[str, Tensor], settings: Any = None) -> str:
 
 
 def fingerprint(settings: Settings, *, without: Collection[str] = ()) -> dict[str, Any]:
-    """As JSON, the values that differ from their defaults. `without` names the keys that do not shape the result."""
-    return settings.model_dump(mode="json", exclude=set(without), exclude_defaults=True)
+    """Return the values that differ from format 1's defaults, as JSON, leaving out the keys in `without`.
+
+    So neither a changed default nor a new setting changes the fingerprint of stored work.
+    """
+    defaults = format_1_defaults(type(settings))
+    values = settings.model_dump(mode="json", exclude=set(without))
+    for key in values:
+        if isinstance(nested := getattr(settings, key), Settings):
+            values[key] = fingerprint(nested)
+    return {key: value for key, value in values.items() if key not in defaults or value != defaults[key]}

@@ -1,37 +1,96 @@
-"""What a result rests on besides the predictions. It is stored, so that other work is not taken for the same."""
+"""Fingerprints of the data behind a result. They are stored, so that other work is not taken for the same."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
-import torch
+from PIL import Image
 
+from segdepth.core.example import Example
 from segdepth.data.dataset import Split
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.summary import to_json
 from segdepth.storage.fingerprint import file_digest, fingerprint, json_digest, tensors_digest
 
-_DIGESTED_SCENES = 8
+_DECODED_EXAMPLES = 8
 
 
 def result_fingerprint(split: Split, scoring: Scoring) -> dict[str, Any]:
+    """Return the fingerprint of the data and the scoring settings, as JSON."""
     return {"data": split_fingerprint(split), **fingerprint(scoring)}
 
 
 def split_fingerprint(split: Split) -> dict[str, Any]:
-    """As JSON."""
-    domain = split.domain
-    digests = {"frames": json_digest(split.ids), "content": _content(split), "classes": json_digest(domain.classes)}
-    return to_json({"name": domain.name, "split": split.name, **digests, "depth_range": domain.depth_range})
+    """Return JSON that changes with any image or truth and with how they are read, but not when they are moved."""
+    return format_1_fingerprint(split) | {"images": images_digest(split)}
 
 
-def _content(split: Split) -> str:
-    """Changes with the files and with how they are read, such as their unit, but not when they are moved or copied."""
-    frames = list(split.frames())
-    scenes = [
-        tensors_digest({role: value for role, value in vars(scene).items() if isinstance(value, torch.Tensor)})
-        for scene in split[:: 1 + (len(split) - 1) // _DIGESTED_SCENES]
-    ]
-    parts = (part for frame in frames for part in (frame.labels, frame.depth) if part)
-    truth = dict.fromkeys(path for part in parts for path in (part.path, *part.needs))  # frames may share a file
-    # Images are most of the bytes, and compressed, so their size tells a change. Truth is often stored raw.
-    sizes = [frame.image.path.stat().st_size for frame in frames]
-    return json_digest([scenes, sizes, [file_digest(path) for path in truth if path.is_file()]])
+def images_digest(split: Split) -> str:
+    """Return a hash of what `format_1_fingerprint` lacks: every image's content, and the settings for reading."""
+    return json_digest(_file_digests([files.image.path for files in split.frames()]))
+
+
+def format_1_fingerprint(split: Split) -> dict[str, Any]:
+    """Return the fingerprint of the first release: every truth file, the images' file sizes, and a few examples."""
+    decoded = [_example_digest(example) for example in _decoded_part(split)]
+    sizes = [files.image.path.stat().st_size for files in split.frames()]
+    truth = [path for path in dict.fromkeys(_truth_files(split)) if path.is_file()]
+    return to_json(
+        {
+            "name": split.domain.name,
+            "split": split.name,
+            "frames": json_digest(split.ids),
+            "content": json_digest([decoded, sizes, _file_digests(truth)]),
+            "classes": json_digest(split.domain.classes),
+            "depth_range": split.domain.depth_range,
+        }
+    )
+
+
+def edited_since(split: Split, written: float) -> bool:
+    """Return whether an image whose edit `format_1_fingerprint` would miss was modified after the time `written`.
+
+    An edit changes the size of a compressed file, so those do not count, and a copy of them stays valid.
+    """
+    covered = set(_truth_files(split)) | {files.image.path for files in _decoded_part(split).frames()}
+    others = {files.image.path for files in split.frames()} - covered
+    return any(path.stat().st_mtime > written and not _is_compressed(path) for path in others)
+
+
+def migrate_settings(split: Split, stored: dict[str, Any], written: float) -> dict[str, Any]:
+    """Add the images' hash to a result's settings from the first release, for `migrate` of `open_run_dir`."""
+    data = stored.get("data")
+    if not isinstance(data, dict) or "images" in data:
+        return stored
+    images = "older than the image files" if edited_since(split, written) else images_digest(split)
+    return stored | {"data": data | {"images": images}}
+
+
+def _decoded_part(split: Split) -> Split:
+    return split[:: 1 + (len(split) - 1) // _DECODED_EXAMPLES]
+
+
+def _example_digest(example: Example) -> str:
+    maps = {"image": example.image, "labels": example.labels, "depth": example.depth}
+    return tensors_digest({role: values for role, values in maps.items() if values is not None})
+
+
+def _truth_files(split: Split) -> Iterator[Path]:
+    for files in split.frames():
+        for part in (files.labels, files.depth):
+            if part:
+                yield from (part.path, *part.needs)
+
+
+def _file_digests(paths: list[Path]) -> list[str]:
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(file_digest, paths))
+
+
+def _is_compressed(path: Path) -> bool:
+    try:
+        with Image.open(path) as image:
+            return path.stat().st_size < image.width * image.height * len(image.getbands())
+    except OSError:  # such as an .npy file
+        return False

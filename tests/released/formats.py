@@ -12,7 +12,7 @@ from PIL import Image
 
 # The constant with each format's number, and a file of an edition that has the format.
 FORMATS = {
-    "ledger": ("storage.run_dir:FORMAT", "results/evaluated/.segdepth"),
+    "ledger": ("storage.manifest:FORMAT", "results/evaluated/.segdepth"),
     "dataset.toml": ("data.description:FORMAT", "streets/dataset.toml"),
     "generated dataset": ("data.streets.dataset:FORMAT", "streets/generated.json"),
     "recipe": ("training.recipe:FORMAT", "recipe.toml"),

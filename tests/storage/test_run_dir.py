@@ -21,13 +21,13 @@ def test_other_work_is_refused_with_the_difference(tmp_path):
     with pytest.raises(SegdepthError, match=r"optimizer\.rate was 1 and is now 2"):
         work(tmp_path, optimizer={"rate": 2})
     with pytest.raises(SegdepthError, match="work of `segdepth train`"):
-        work(tmp_path, "evaluate")
+        work(tmp_path, "distill")
 
 
 def test_overwrite_removes_our_files_and_no_others(tmp_path):
     work(tmp_path)
     (tmp_path / "deep/notes.txt").write_text("theirs")
-    work(tmp_path, "evaluate", overwrite=True, name="scores.txt")
+    work(tmp_path, "distill", overwrite=True, name="scores.txt")
     assert sorted(file.name for file in tmp_path.rglob("*.txt")) == ["notes.txt", "scores.txt"]
 
 
@@ -68,4 +68,5 @@ def test_a_name_that_was_asked_for_and_never_written_is_free_for_the_user(tmp_pa
         raise KeyboardInterrupt
     (tmp_path / "planned.txt").write_text("theirs")
     with open_run_dir(tmp_path, "train", {}, overwrite=True):
-        assert [file.name for file in tmp_path.glob("*.txt")] == ["planned.txt"]
+        pass
+    assert [file.name for file in tmp_path.glob("*.txt")] == ["planned.txt"]

@@ -10,7 +10,7 @@ from PIL import Image
 
 from segdepth import Predictor, SegdepthError
 from segdepth.core import limits
-from segdepth.inference import predictor as predictor_module
+from segdepth.inference import graph as predictor_module
 from segdepth.inference.predictor import draw_samples
 from segdepth.models.model import Model
 from segdepth.models.preprocess import Preprocess
@@ -120,8 +120,9 @@ def test_members_must_have_their_classes_in_one_order(mit):
 
 def test_an_image_too_large_to_take_whole_is_taken_in_windows(mit, monkeypatch, caplog):
     image = tiny.images(1, 64, 128)[0]
+    caplog.set_level("INFO", "segdepth")
     monkeypatch.setattr(predictor_module, "MAX_WHOLE_PIXELS", 5000)
-    monkeypatch.setattr(predictor_module, "_FALLBACK", INTAKES[2])
+    monkeypatch.setattr(predictor_module, "_LARGE_IMAGE_WINDOWS", INTAKES[2])
     assert_same(make(mit)(image), make(mit, intake=INTAKES[2])(image), atol=0)
     assert "taken in windows" in caplog.text
 
@@ -129,7 +130,7 @@ def test_an_image_too_large_to_take_whole_is_taken_in_windows(mit, monkeypatch, 
 def test_nothing_leaves_the_networks_device(mit):
     """The meta device has no values, so any trip to the host or any tensor made on the CPU would raise."""
     predictor = make(mit, "sub", INTAKES[2])
-    predictor._models[0].members[0].to("meta")
+    predictor.engine.models[0].members[0].to("meta")
     prediction = predictor.batch(tiny.images(2, 200, 700))
     assert {getattr(prediction, name).device.type for name in CLASS_MAPS + DEPTH_MAPS} == {"meta"}
     assert {getattr(prediction, name).dtype for name in CLASS_MAPS + DEPTH_MAPS} == {torch.int64, torch.float32}

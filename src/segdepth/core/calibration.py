@@ -131,3 +131,43 @@ def depth_trusted(depth: Tensor, depth_var: Tensor, trust: TrustThreshold) -> Te
 
 def _kept(uncertainty: Tensor, trust: TrustThreshold) -> Tensor:
     return uncertainty <= (-1.0 if trust.threshold is None else trust.threshold)
+
+
+def describe_calibration(calibration: Calibration) -> dict[str, str]:
+    """Return what each fitted part guarantees or estimates, in words, under that part's name."""
+    texts = {}
+    if calibration.class_sets:
+        texts["class_sets"] = _describe_coverage(calibration.class_sets, "class in their set")
+    if calibration.depth_interval:
+        texts["depth_interval"] = _describe_coverage(calibration.depth_interval, "depth in their interval")
+    if calibration.class_trust:
+        texts["class_trust"] = _describe_trust(calibration.class_trust, "labels", "wrong")
+    if calibration.depth_trust:
+        texts["depth_trust"] = _describe_trust(calibration.depth_trust, "depths", "off by a factor of 1.25 or more")
+    if ood := calibration.familiarity:
+        rate = _percent(ood.false_alarms)
+        texts["familiarity"] = f"Guaranteed on average {_scope(ood.frames)}: at most {rate} are called unfamiliar."
+    return texts
+
+
+def _describe_coverage(threshold: ConformalThreshold, truth: str) -> str:
+    scope, level = _scope(threshold.frames), _percent(threshold.level)
+    return f"Guaranteed on average {scope}: at least {level} of an image's pixels have the true {truth}."
+
+
+def _describe_trust(trust: TrustThreshold, what: str, wrong: str) -> str:
+    risk = _percent(trust.risk)
+    if trust.threshold is None:
+        return f"No {what} are trusted: a risk of {risk} could not be shown on {trust.frames} frames."
+    return (
+        f"Estimated, not guaranteed, {_scope(trust.frames)}: {100 * trust.kept:.1f} % of the {what} are trusted, "
+        f"and at most {risk} of those are {wrong}."
+    )
+
+
+def _scope(frames: int) -> str:
+    return f"for images like the {frames} calibration frames"
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.4g} %"

@@ -13,7 +13,7 @@ from segdepth.core.errors import SegdepthError
 
 
 def choose_device(name: str | torch.device) -> torch.device:
-    """`auto` is the first of CUDA, MPS and the CPU that this machine has."""
+    """Return the device of that name. `auto` is the first of CUDA, MPS and the CPU that this machine has."""
     name = str(name)
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if name == "auto":
@@ -29,30 +29,45 @@ def choose_device(name: str | torch.device) -> torch.device:
 
 
 def synchronise(device: torch.device) -> None:
-    """Waits for the work that is queued on the device."""
+    """Wait for the work that is queued on the device."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
-def suits_fast_paths(tensor: torch.Tensor) -> bool:
-    """Whether work on `tensor` may take the paths that are tuned for a CPU's caches, in place of the definitions.
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """Make cuDNN compute float32 convolutions in float32. By default it rounds their inputs to TF32's 10 bits."""
+    earlier, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = earlier
 
-    An accelerator is better served by the definitions' few large operations, and whatever traces, compiles or
-    transforms a model must see them.
+
+def is_tracing() -> bool:
+    """Return whether operations are being recorded, for export or compilation, rather than simply run."""
+    return torch.jit.is_tracing() or torch.compiler.is_compiling()
+
+
+def suits_fast_paths(tensor: torch.Tensor) -> bool:
+    """Return whether work on `tensor` may take the paths that are tuned for a CPU's caches.
+
+    An accelerator is better served by the plain definitions' few large operations, and whatever traces, compiles or
+    transforms a model must see those.
     """
-    if torch.jit.is_tracing() or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if is_tracing() or torch._C._are_functorch_transforms_active():
         return False
     plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype == torch.float32
     return plain and not torch.is_autocast_enabled("cpu")
 
 
-# A CPU is fastest when a band stays in its cache; an accelerator wants few, large operations.
+# A CPU is fastest when a chunk stays in its cache; an accelerator wants few, large operations.
 _CPU_VALUES = 2**19
 _ACCELERATOR_VALUES = 2**27
 
 
 def row_chunks(height: int, values_per_row: int, device: torch.device) -> Iterator[slice]:
-    """Slices that cover `height` rows in order, each of a size that suits the device."""
+    """Yield slices that cover `height` rows in order, each of a size that suits the device."""
     budget = _CPU_VALUES if device.type == "cpu" else _ACCELERATOR_VALUES
     step = max(1, budget // max(1, values_per_row))
     for start in range(0, height, step):
@@ -60,20 +75,20 @@ def row_chunks(height: int, values_per_row: int, device: torch.device) -> Iterat
 
 
 def empty_float(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """`torch.empty` for a large float32 tensor. NumPy asks Linux for huge pages, which spares most page faults."""
+    """Allocate a large float32 tensor. NumPy asks Linux for huge pages, which spares most page faults."""
     if device.type == "cpu":
         return torch.from_numpy(np.empty(shape, np.float32))
     return torch.empty(shape, dtype=torch.float32, device=device)
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed; any change in the parts gives an unrelated one."""
+    """Return a 63-bit seed. Any change in the parts gives an unrelated one."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seeds torch on the CPU and on `device`, and gives the caller's random state back afterwards."""
+    """Seed torch on the CPU and on `device`, and give the caller's random state back afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if device is None or device.type == "cpu":

@@ -1,91 +1,172 @@
-"""Samples, and their fusion into one prediction."""
+"""Fusion of a stream of samples into one prediction, in memory that does not grow with their number."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Container, Iterable, Iterator
+from copy import deepcopy
+from itertools import chain
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from segdepth.core.transforms import upsample
+from segdepth.core.calibration import Calibration
+from segdepth.core.cpu_fusion import ChunkedClassAccumulator
+from segdepth.core.devices import is_tracing
+from segdepth.core.limits import check_probabilities
+from segdepth.core.prediction import Prediction
+from segdepth.core.sample import TINY, Sample, entropy, temper, top_class
 
-TINY = torch.finfo(torch.float32).tiny  # stands in for 0 under a logarithm
-
-
-def top_class(probs: Tensor) -> tuple[Tensor, Tensor]:
-    """The highest of the probabilities (B, C, H, W) and its int64 index, the first among equals; each (B, H, W)."""
-    if not probs.is_cpu:
-        return probs.amax(1), probs.argmax(1)
-    # A CPU's only vectorised way to an index is its pooling with channels last, so the pixels pose as channels.
-    batch, classes, height, width = probs.shape
-    pixels = probs.contiguous().view(batch, classes, 1, -1).permute(0, 3, 1, 2)
-    top, best = F.max_pool2d(pixels, (classes, 1), return_indices=True)
-    return top.view(batch, height, width), best.view(batch, height, width)
+MAX_DENSE_VALUES = 2**27  # classes × pixels
 
 
-def entropy(probs: Tensor) -> Tensor:
-    """float (B, H, W) in nats, from probabilities (B, C, H, W)."""
-    return probs.clamp(min=TINY).log_().mul_(probs).sum(1).neg_()
+def fuse(
+    samples: Iterable[Sample],
+    size: tuple[int, int],
+    calibration: Calibration | None = None,
+    max_dense_values: int = MAX_DENSE_VALUES,
+) -> Prediction:
+    """Upsample, activate and average samples into a batched prediction at `size`.
 
-
-def temper(probs: Tensor, temperature: float) -> Tensor:
-    """Probabilities (B, C, ...) with their logarithms divided by the temperature. The order of classes is kept."""
-    return probs.clamp(min=TINY).log_().div_(temperature).softmax(1)
-
-
-DepthActivation = Literal["none", "relu", "exp"]
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Maps at any resolution. They are upsampled first and activated afterwards.
-
-    Attributes:
-        logits: float (B, C, h, w).
-        probs: float (B, C, h, w), in place of `logits`.
-        depth: float (B, h, w); metres once activated.
-        depth_var: float (B, h, w); square metres once activated.
-        activation: "none" if the depth maps are final; "relu" for the paper's ReLU and Softplus; "exp" if they
-            are the logarithms of the depth and of the variance relative to the squared depth.
+    Args:
+        calibration: Its temperature and scales are applied to the averages.
+        max_dense_values: Above this many classes × pixels, the full-size probabilities are not stored. The samples
+            are kept at their own resolution instead, and the probabilities are computed again when they are needed.
     """
-
-    logits: Tensor | None = None
-    probs: Tensor | None = None
-    depth: Tensor | None = None
-    depth_var: Tensor | None = None
-    activation: DepthActivation = "none"
-
-    @property
-    def class_scores(self) -> Tensor | None:
-        return self.probs if self.logits is None else self.logits
-
-    @property
-    def maps(self) -> dict[str, Tensor]:
-        """The tensors that it has, by name."""
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-
-    def probs_at(self, size: tuple[int, int], rows: slice | None = None) -> Tensor:
-        """float32 (B, C, H, W) probabilities at `size`, or only some rows of them."""
-        assert self.class_scores is not None
-        scores = upsample(self.class_scores.float(), size, rows)
-        return scores if self.logits is None else scores.softmax(1)
-
-    def depth_at(self, size: tuple[int, int], rows: slice | None = None) -> tuple[Tensor, Tensor | None]:
-        """float32 (B, H, W) depth in metres and variance in square metres at `size`, or only some rows of them."""
-        assert self.depth is not None
-        depth = upsample(self.depth[:, None].float(), size, rows)[:, 0]
-        if self.depth_var is None:
-            return depth, None
-        variance = upsample(self.depth_var[:, None].float(), size, rows)[:, 0]
-        if self.activation == "relu":
-            return F.relu(depth), F.softplus(variance)
-        if self.activation == "exp":
-            return torch.exp(depth), torch.exp(variance + 2 * depth)
-        return depth, variance
+    stream, calibration = iter(samples), calibration or Calibration()
+    first = next(stream)
+    scores = first.class_scores
+    if scores is not None and not is_tracing() and scores.shape[1] * size[0] * size[1] > max_dense_values:
+        return _fuse_large([first, *stream], size, calibration, max_dense_values // 4)
+    return _fuse_rows(chain([first], stream), size, None, calibration)
 
 
-def concatenate(samples: Sequence[Sample]) -> Sample:
-    """One sample for all their images."""
-    maps: dict[str, Any] = {name: torch.cat([sample.maps[name] for sample in samples]) for name in samples[0].maps}
-    return replace(samples[0], **maps)
+def fuse_growing(samples: Iterable[Sample], size: tuple[int, int], counts: Container[int]) -> Iterator[Prediction]:
+    """Yield the fusion of the first n samples for each n in `counts`, from one pass over them."""
+    accumulator = EnsembleAccumulator(size)
+    for count, sample in enumerate(samples, 1):
+        accumulator.add(sample)
+        if count in counts:
+            yield deepcopy(accumulator).finish(Calibration())
+
+
+class EnsembleAccumulator:
+    """Running sums over samples, for an image of `size` or only for some `rows` of it."""
+
+    def __init__(self, size: tuple[int, int], rows: slice | None = None) -> None:
+        self.size, self.rows = size, rows
+        self.classes: ClassAccumulator | ChunkedClassAccumulator | None = None
+        self.depth = DepthAccumulator()
+
+    def add(self, sample: Sample) -> None:
+        if (scores := sample.class_scores) is not None:
+            if self.classes is None and scores.is_cpu and not is_tracing():
+                self.classes = ChunkedClassAccumulator(sample, self.size, self.rows or slice(0, self.size[0]))
+            self.classes = self.classes or ClassAccumulator(self.size, self.rows)
+            self.classes.add(sample)
+        if sample.depth is not None:
+            self.depth.add(*sample.depth_at(self.size, self.rows))
+
+    def finish(self, calibration: Calibration) -> Prediction:
+        """Return the fused prediction. The accumulator is modified in place."""
+        maps: dict[str, Any] = self.depth.finish(calibration) if self.depth.count else {}
+        if self.classes:
+            probs, maps["labels"], maps["entropy"], maps["entropy_epistemic"] = self.classes.finish(
+                calibration.temperature
+            )
+            maps["_probs"] = probs.detach
+        return Prediction(**maps)
+
+
+class ClassAccumulator:
+    """Sums of the samples' probabilities and entropies."""
+
+    def __init__(self, size: tuple[int, int], rows: slice | None = None) -> None:
+        self.size, self.rows, self.count = size, rows, 0
+
+    def add(self, sample: Sample) -> None:
+        probs = sample.probs_at(self.size, self.rows)
+        self.probs: Tensor = self.probs + probs if self.count else probs
+        self.entropy: Tensor = self.entropy + entropy(probs) if self.count else entropy(probs)
+        self.count += 1
+
+    def finish(self, temperature: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the mean probabilities (B, C, H, W), then the labels, the entropy and its epistemic part (B, H, W).
+
+        The temperature acts on the mean probabilities, and the epistemic part keeps its share of the entropy.
+        """
+        probs, total, epistemic = self.probs, self.entropy, torch.zeros_like(self.entropy)
+        if self.count > 1:
+            probs = probs / self.count
+            total = entropy(probs)
+            epistemic = (total - self.entropy / self.count).clamp(min=0)
+        if temperature != 1:
+            share = (epistemic / total.clamp(min=TINY)).clamp(max=1)
+            probs = temper(probs, temperature)
+            total = entropy(probs)
+            epistemic = share * total
+        return probs, top_class(probs)[1], total, epistemic
+
+
+class DepthAccumulator:
+    """Welford's running mean and variance. A plain sum of squares would lose millimetres at 80 m in float32."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, depth: Tensor, variance: Tensor | None) -> None:
+        """Add one sample's depth in metres and variance in square metres, each float32 (B, H, W)."""
+        self.count += 1
+        if self.count == 1:
+            self.mean, self.squares, self.variance = depth, torch.zeros_like(depth), variance
+            return
+        step = depth - self.mean
+        self.mean = self.mean.add(step, alpha=1 / self.count)
+        self.squares = self.squares.addcmul(step, step, value=(self.count - 1) / self.count)
+        if variance is not None:
+            self.variance = variance if self.variance is None else self.variance + variance
+
+    def finish(self, calibration: Calibration) -> dict[str, Tensor]:
+        """Return the depth maps of a `Prediction` by name. One sample without a variance gives the depth alone."""
+        if self.count == 1 and self.variance is None:
+            return {"depth": self.mean}
+        scale = calibration.variance_scale / self.count
+        epistemic = self.squares * scale
+        total = epistemic if self.variance is None else self.variance * scale + epistemic
+        return {"depth": self.mean, "depth_var": total, "depth_var_epistemic": epistemic}
+
+
+def _fuse_rows(
+    samples: Iterable[Sample], size: tuple[int, int], rows: slice | None, calibration: Calibration
+) -> Prediction:
+    accumulator = EnsembleAccumulator(size, rows)
+    for sample in samples:
+        accumulator.add(sample)
+    return accumulator.finish(calibration)
+
+
+def _fuse_large(samples: list[Sample], size: tuple[int, int], calibration: Calibration, values: int) -> Prediction:
+    """Fuse in chunks of about `values` classes × pixels, and keep only the maps that have no class axis."""
+    scores = samples[0].class_scores
+    assert scores is not None
+    batch, classes = scores.shape[:2]
+    step = max(1, values // (classes * size[1]))
+    chunks = [slice(start, min(start + step, size[0])) for start in range(0, size[0], step)]
+    maps: dict[str, Any] = {}
+    for rows in chunks:
+        for name, chunk in vars(_fuse_rows(samples, size, rows, calibration)).items():
+            if isinstance(chunk, Tensor):
+                if name not in maps:
+                    maps[name] = chunk.new_empty(batch, *size)
+                maps[name][:, rows] = chunk
+
+    def prob_chunks() -> Iterator[Tensor]:
+        for rows in chunks:
+            yield from _fuse_rows(samples, size, rows, calibration).prob_chunks()
+
+    def probs() -> Tensor:
+        check_probabilities(classes, *size, "this image")
+        full = torch.empty(batch, classes, *size, dtype=torch.float32, device=scores.device)
+        for rows, chunk in zip(chunks, prob_chunks(), strict=True):
+            full[:, :, rows] = chunk
+        return full
+
+    return Prediction(**maps, _probs=probs, _chunks=prob_chunks)

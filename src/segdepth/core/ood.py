@@ -1,20 +1,11 @@
 """Out-of-distribution detection by Mahalanobis distance."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from segdepth.storage.fingerprint import tensors_digest
-
-
-def pooled_features(features: Sequence[Tensor]) -> Tensor:
-    """float32 (B, C) from an encoder's maps (B, C, h, w), fine to coarse: the mean of the first.
-
-    Later maps are trained to see through weather and lighting, and adding them hides such changes.
-    """
-    return features[0].float().mean((2, 3))
 
 
 @dataclass(frozen=True, eq=False)

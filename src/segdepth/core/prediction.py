@@ -1,7 +1,9 @@
 """The fused answer for an image or a batch."""
 
+import io
+import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +12,10 @@ from torch import Tensor
 
 from segdepth.core import calibration as bounds
 from segdepth.core.calibration import Calibration
+from segdepth.core.domain import Domain
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
     """Maps at the image's size, with a leading batch axis if they are for a batch. An absent task's are None.
 
@@ -26,7 +29,11 @@ class Prediction:
         depth_var: float32 (H, W), square metres: the mean variance plus the variance of the means.
         depth_var_epistemic: float32 (H, W), square metres: the variance of the means.
         unfamiliarity: float32 (), higher the less the image resembles the training data.
-        calibration: The model's: what the masks, sets and intervals promise.
+        class_uncertainty: float (H, W), a measure of the user's own, higher where less certain.
+        depth_uncertainty: The same for depth.
+        image: uint8 (H, W, 3), the RGB image that was predicted.
+        domain: The model's class names, class colours and depth range.
+        calibration: The model's, with the levels and risks of the masks, sets and intervals.
     """
 
     labels: Tensor | None = None
@@ -37,16 +44,27 @@ class Prediction:
     depth_var_epistemic: Tensor | None = None
     unfamiliarity: Tensor | None = None
     calibration: Calibration | None = None
-    _probs: Callable[[], Tensor] | None = field(default=None, repr=False)
-    _chunks: Callable[[], Iterable[Tensor]] | None = field(default=None, repr=False)
+    class_uncertainty: Tensor | None = None
+    depth_uncertainty: Tensor | None = None
+    image: Tensor | None = None
+    domain: Domain | None = None
+    _probs: Callable[[], Tensor] | None = None
+    _chunks: Callable[[], Iterable[Tensor]] | None = None
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether there are class probabilities. Asking does not compute them."""
+        return self._probs is not None or self._chunks is not None
 
     @cached_property
     def probs(self) -> Tensor | None:
         """float32 (C, H, W), the mean probabilities. A very large map is computed only when it is first asked for."""
-        return None if self._probs is None else self._probs()
+        if self._probs is not None:
+            return self._probs()
+        return None if self._chunks is None else torch.cat(list(self._chunks()), -2)
 
     def prob_chunks(self) -> Iterable[Tensor]:
-        """`probs` from top to bottom as float32 (C, rows, W). A very large map never exists whole."""
+        """Yield `probs` from top to bottom as float32 (C, rows, W). A very large map never exists whole."""
         if self._chunks is not None:
             return self._chunks()
         return [] if self.probs is None else [self.probs]
@@ -54,12 +72,12 @@ class Prediction:
     @property
     def entropy_aleatoric(self) -> Tensor | None:
         """float32 (H, W), nats: the samples' mean entropy."""
-        return _rest(self.entropy, self.entropy_epistemic)
+        return _remainder(self.entropy, self.entropy_epistemic)
 
     @property
     def depth_var_aleatoric(self) -> Tensor | None:
         """float32 (H, W), square metres: the samples' mean variance."""
-        return _rest(self.depth_var, self.depth_var_epistemic)
+        return _remainder(self.depth_var, self.depth_var_epistemic)
 
     @cached_property
     def labels_trusted(self) -> Tensor | None:
@@ -87,7 +105,7 @@ class Prediction:
         cover = self.calibration.class_sets if self.calibration else None
         if cover is None or self.labels is None:
             return None
-        return torch.cat([bounds.set_size(strip, cover) for strip in self.prob_chunks()], -2)
+        return torch.cat([bounds.set_size(chunk, cover) for chunk in self.prob_chunks()], -2)
 
     @property
     def depth_low(self) -> Tensor | None:
@@ -113,22 +131,61 @@ class Prediction:
         return bounds.depth_interval(self.depth, self.depth_var, cover)
 
     def __getitem__(self, index: int) -> "Prediction":
-        """One image of a batch."""
+        """Return the prediction for one image of a batch."""
         return self._map(lambda tensor: tensor[index])
 
     def cpu(self) -> "Prediction":
-        """The same maps on the host."""
+        """Return the same maps on the host."""
         return self._map(Tensor.cpu)
+
+    def save(self, folder: str | os.PathLike[str], name: str = "prediction", **options: bool) -> None:
+        """Write the files that `segdepth predict` writes for one image, such as `<name>.depth.png`, into `folder`.
+
+        Args:
+            options: `arrays=True` adds an .npz file, `overview=False` leaves the overview out, and `overwrite=True`
+                replaces an earlier prediction of that name.
+        """
+        from segdepth.inference.writers import save_prediction
+
+        save_prediction(self, folder, name, **options)
+
+    def __repr__(self) -> str:
+        maps = self.depth if self.labels is None else self.labels
+        if maps is None:
+            return "Prediction()"
+        parts = [f"{maps.shape[-1]}×{maps.shape[-2]} pixels"]
+        if maps.ndim == 3:
+            parts.insert(0, f"batch of {len(maps)}")
+        if self.labels is not None:
+            parts.append(f"{len(self.domain.classes)} classes" if self.domain else "classes")
+        if self.depth is not None:
+            parts.append(f"depth {float(self.depth.min()):.3g} to {float(self.depth.max()):.3g} m")
+        for name, mask in (("labels", self.labels_trusted), ("depths", self.depth_trusted)):
+            if mask is not None:
+                parts.append(f"{float(mask.float().mean()):.0%} of {name} trusted")
+        if self.unfamiliar is not None and self.unfamiliar.any():
+            parts.append("unfamiliar" if maps.ndim == 2 else f"{int(self.unfamiliar.sum())} unfamiliar")
+        return f"Prediction({', '.join(parts)})"
+
+    def _repr_png_(self) -> bytes | None:
+        """Return the overview of a single image for Jupyter to show."""
+        if self.image is None or self.domain is None or self.image.ndim != 3:
+            return None
+        from segdepth.viz.overview import draw_overview
+
+        content = io.BytesIO()
+        draw_overview(self.image, self, self.domain).save(content, "PNG")
+        return content.getvalue()
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Prediction":
         values = {item.name: getattr(self, item.name) for item in fields(self)}
         maps: dict[str, Any] = {name: change(value) for name, value in values.items() if isinstance(value, Tensor)}
-        probs, strips = self._probs, self._chunks
-        return Prediction(
+        probs, chunks = self._probs, self._chunks
+        return replace(
+            self,
             **maps,
-            calibration=self.calibration,
             _probs=None if probs is None else lambda: change(probs()),
-            _chunks=None if strips is None else lambda: map(change, strips()),
+            _chunks=None if chunks is None else lambda: map(change, chunks()),
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -137,5 +194,5 @@ class Prediction:
         return self.__dict__ | {"probs": probs, "_probs": None if probs is None else probs.detach, "_chunks": None}
 
 
-def _rest(total: Tensor | None, part: Tensor | None) -> Tensor | None:
+def _remainder(total: Tensor | None, part: Tensor | None) -> Tensor | None:
     return None if total is None or part is None else (total - part).clamp(min=0)

@@ -17,9 +17,10 @@ from segdepth.core.progress import task
 from segdepth.data.streets.dataset import MAX_SIDE, street_example
 from segdepth.export.check import Runner, mismatch
 from segdepth.export.metadata import export_digest, stored_digest, write_metadata
+from segdepth.export.outputs import ExportedGraph
 from segdepth.export.tracing import trace
-from segdepth.inference.graph import Graph
-from segdepth.inference.predictor import MAX_WHOLE_PIXELS, Predictor
+from segdepth.inference.graph import MAX_WHOLE_PIXELS
+from segdepth.inference.predictor import Predictor
 from segdepth.models.model import Model
 from segdepth.storage.files import atomic, remove_partial
 
@@ -44,7 +45,7 @@ def parse_size(text: str) -> tuple[int, int]:
     return height, width
 
 
-def check_exportable(graph: Graph) -> None:
+def check_exportable(graph: ExportedGraph) -> None:
     for model in graph.models:
         _check_model(model, graph.fixed)
     # A frozen encoder that members share is listed once.
@@ -60,7 +61,7 @@ def check_bytes(count: int) -> None:
 
 
 def _check_model(model: Model, fixed: tuple[int, int] | None) -> None:
-    if any(member.architecture.mc_dropout for member in model.members):
+    if model.is_stochastic:
         raise SegdepthError(
             f"{model.name} samples with MC dropout, which would be silently off in an ONNX file. "
             "Train a single-pass student of it with `segdepth distill`, and export that."
@@ -100,7 +101,7 @@ def export(
         size: Fixes the image's height and width, and the batch at 1.
         probs: Adds the outputs with a class axis.
     """
-    graph = Graph(predictor, size, probs)
+    graph = ExportedGraph(predictor.engine, size, probs)
     check_exportable(graph)
     digest = export_digest(predictor, graph)
     if _is_done(out, digest, overwrite):
@@ -134,7 +135,7 @@ def _is_done(out: Path, digest: str, overwrite: bool) -> bool:
     return not overwrite
 
 
-def _checked_content(predictor: Predictor, graph: Graph) -> bytes:
+def _checked_content(predictor: Predictor, graph: ExportedGraph) -> bytes:
     shapes = [(1, *graph.fixed)] * 2 if graph.fixed else CHECKED
     with task("Exporting", 1 + len(shapes)) as advance:
         advance(0, "tracing")
@@ -153,7 +154,7 @@ def _checked_content(predictor: Predictor, graph: Graph) -> bytes:
     return content
 
 
-def _content(predictor: Predictor, graph: Graph) -> bytes:
+def _content(predictor: Predictor, graph: ExportedGraph) -> bytes:
     image = _images(1, *graph.fixed or TRACED, seed=0)
     outputs = graph.outputs(predictor.batch(image))
     with _explained("The model cannot be put into ONNX", graph):
@@ -171,7 +172,7 @@ def _images(batch: int, height: int, width: int, seed: int) -> Tensor:
 
 
 @contextmanager
-def _explained(problem: str, graph: Graph) -> Iterator[None]:
+def _explained(problem: str, graph: ExportedGraph) -> Iterator[None]:
     try:
         yield
     except MemoryError:
@@ -181,7 +182,7 @@ def _explained(problem: str, graph: Graph) -> Iterator[None]:
         raise SegdepthError(f"{problem}: {reason}. {_remedy(graph)}") from error
 
 
-def _remedy(graph: Graph) -> str:
+def _remedy(graph: ExportedGraph) -> str:
     if graph.fixed:
         return "Nothing was written. Use `segdepth distill` to train a student on another encoder, and export that."
     return "Nothing was written. The encoder's code may hold for one size only: try --size, such as --size 480x640."

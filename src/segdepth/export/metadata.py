@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from segdepth.core.calibration import Calibration, ConformalThreshold, TrustThreshold
-from segdepth.inference.graph import UNITS, Graph
+from segdepth.export.outputs import UNITS, ExportedGraph
 from segdepth.inference.predictor import Predictor, describe
 from segdepth.storage.files import check_format
 from segdepth.storage.fingerprint import json_digest
@@ -20,12 +20,12 @@ FORMAT = 1
 _PRODUCER = "segdepth"
 
 
-def export_digest(predictor: Predictor, graph: Graph) -> str:
+def export_digest(predictor: Predictor, graph: ExportedGraph) -> str:
     """Changes with anything that changes the file's outputs or their meaning."""
     return json_digest([FORMAT, describe(predictor)["digest"], graph.fixed, graph.probs], 20)
 
 
-def write_metadata(model: onnx.ModelProto, predictor: Predictor, graph: Graph) -> None:
+def write_metadata(model: onnx.ModelProto, predictor: Predictor, graph: ExportedGraph) -> None:
     """Every value is JSON. The model's name is left out, since it may be a path."""
     calibration = graph.calibration
     content = {

@@ -10,6 +10,7 @@ from segdepth.core.domain import Domain, class_mismatch
 from segdepth.core.errors import SegdepthError
 from segdepth.models.encoder import Encoder
 from segdepth.models.model import Model, SeenFrames
+from segdepth.models.network import Network
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def join(models: Sequence[Model], samples: int | None = None) -> Model:
             f"{first.name} and {other.name} take an image in different ways ({changes}), and a model folder holds "
             "only one. Join models with the same [input]."
         )
-    draws = {model.samples for model in models if any(member.architecture.mc_dropout for member in model.members)}
+    draws = {model.samples for model in models if model.is_stochastic}
     if len(draws) > 1 and samples is None:
         raise SegdepthError(f"These models draw {sorted(draws)} samples, and a model folder holds one. Pass --samples.")
     share_frozen_encoders(models)
@@ -73,7 +74,8 @@ def joint_calibration(models: Sequence[Model]) -> Calibration | None:
 
 def share_frozen_encoders(models: Sequence[Model]) -> None:
     """Gives members with equal frozen encoders the same one, which then runs once for all of them."""
-    members = [member for model in models for member in model.members if member.encoder.frozen]
+    networks = (member for model in models for member in model.members if isinstance(member, Network))
+    members = [network for network in networks if network.encoder.frozen]
     digests = {encoder: encoder.digest() for encoder in {member.encoder for member in members}}
     kept: dict[str, Encoder] = {}
     for member in members:

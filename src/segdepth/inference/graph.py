@@ -1,118 +1,87 @@
-"""A predictor as one module of tensor operations, from the image to every output."""
+"""The computation from a uint8 batch to fused, calibrated maps. Prediction runs it, and ONNX export traces it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, reduce
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from segdepth.core.calibration import Calibration
-from segdepth.core.fusion import TINY, Sample, entropy, temper
+from segdepth.core.devices import derive_seed, is_tracing
+from segdepth.core.fusion import fuse
 from segdepth.core.prediction import Prediction
-from segdepth.export.tracing import prepare
-from segdepth.inference.predictor import Predictor, models_of
-from segdepth.inference.samplers import Inputs
-from segdepth.models.encoder import Encoder
+from segdepth.core.sample import Sample
+from segdepth.inference.samplers import Sampler, Windows, tiles
+from segdepth.models.member import FeatureSource, Inputs
+from segdepth.models.model import Model
 from segdepth.models.preprocess import Preprocess
 
-
-def fuse_whole(samples: Sequence[Sample], size: tuple[int, int], calibration: Calibration | None) -> Prediction:
-    """For samples of networks, which give a variance with each depth."""
-    calibration, first = calibration or Calibration(), samples[0]
-    classes = {} if first.logits is None else _classes(samples, size, calibration.temperature)
-    depth = {} if first.depth is None else _depth(samples, size, calibration.variance_scale)
-    return Prediction(**classes, **depth)
-
-
-def _classes(samples: Sequence[Sample], size: tuple[int, int], temperature: float) -> dict[str, Any]:
-    each = [sample.probs_at(size) for sample in samples]
-    probs = _mean(each)
-    total = entropy(probs)
-    epistemic = (total - _mean(map(entropy, each))).clamp(min=0) if len(each) > 1 else torch.zeros_like(total)
-    if temperature != 1:
-        share = (epistemic / total.clamp(min=TINY)).clamp(max=1)
-        probs = temper(probs, temperature)
-        total = entropy(probs)
-        epistemic = share * total
-    return {"labels": probs.argmax(1), "entropy": total, "entropy_epistemic": epistemic, "_probs": lambda: probs}
-
-
-def _depth(samples: Sequence[Sample], size: tuple[int, int], scale: float) -> dict[str, Any]:
-    depths, variances = zip(*(sample.depth_at(size) for sample in samples), strict=True)
-    mean = _mean(depths)
-    epistemic = scale * _mean((depth - mean).square() for depth in depths)
-    return {"depth": mean, "depth_var": scale * _mean(variances) + epistemic, "depth_var_epistemic": epistemic}
-
-
-def _mean(maps: Iterable[Tensor]) -> Tensor:
-    # Not stacked, so that a runtime may free each map once it is added.
-    first, *others = maps
-    return reduce(torch.add, others, first) / (1 + len(others)) if others else first
-
-
-# Each is the attribute of that name of a Prediction. Their order in a file is part of its format.
-UNITS = {
-    "labels": "class index",
-    "entropy": "nats",
-    "depth": "metres",
-    "depth_var": "square metres",
-    "entropy_epistemic": "nats",
-    "depth_var_epistemic": "square metres",
-    "labels_trusted": "true or false",
-    "depth_trusted": "true or false",
-    "set_size": "classes",
-    "depth_low": "metres",
-    "depth_high": "metres",
-    "unfamiliarity": "standard deviations",
-    "unfamiliar": "true or false",
-    "probs": "probability",
-    "class_sets": "true or false",
-}
-PER_CLASS = ("probs", "class_sets")
+# Attention grows with the square of the pixels, so a larger image is taken in windows.
+MAX_WHOLE_PIXELS = 2**24
+_LARGE_IMAGE_WINDOWS = Preprocess(mode="windows", size=(1024, 1024), overlap=0.125)
 
 
 class Graph(nn.Module):
-    """
+    """Preprocessing, sampling, fusion and calibration, for the members of some models.
+
     Args:
-        fixed: The height and width of every image, if only one size will come.
-        probs: Whether the outputs with a class axis are wanted.
+        seed: For members that draw random samples.
+        resample: Wraps each member's sampler in another, such as one that adds flipped passes.
     """
 
-    def __init__(self, predictor: Predictor, fixed: tuple[int, int] | None, probs: bool) -> None:
+    def __init__(
+        self,
+        models: Sequence[Model],
+        calibration: Calibration | None,
+        seed: int = 0,
+        resample: Callable[[Sampler], Sampler] | None = None,
+    ) -> None:
         super().__init__()
-        self.models, self.fixed, self.probs = models_of(predictor), fixed, probs
-        self.calibration = self.models[0].calibration if len(self.models) == 1 else None
-        self.networks = nn.ModuleList(member for model in self.models for member in model.members)
+        self.models, self.calibration, self.seed, self.resample = models, calibration, seed, resample
+        self.members = nn.ModuleList(member for model in models for member in model.members)
+        self.detector = models[0].reference if calibration and calibration.familiarity else None
 
-    def outputs(self, prediction: Prediction) -> dict[str, Tensor]:
-        """Those of a prediction's maps that go into the file, in its order."""
-        maps = {name: getattr(prediction, name) for name in UNITS if self.probs or name not in PER_CLASS}
-        return {name: value for name, value in maps.items() if value is not None}
-
-    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        """uint8 (B, H, W, 3) to the values of `outputs`."""
-        inputs, first = _TracedInputs(image, self.fixed), self.models[0]
-        samples: list[Sample] = []
-        for model in self.models:
-            for network in model.members:
-                view = model.intake, network.encoder
-                heads = range(network.architecture.heads)
-                samples += network.decode(inputs.pixels(*view), inputs.features(*view), heads)
-        fused = fuse_whole(samples, self.fixed or (image.shape[1], image.shape[2]), self.calibration)
+    def forward(
+        self, images: Tensor, cache: FeatureSource | None = None, fixed_size: tuple[int, int] | None = None
+    ) -> Prediction:
+        """Return the batched prediction for uint8 (B, H, W, 3). `cache` and `fixed_size` are as in `Inputs`."""
+        inputs = Inputs(images, cache=cache, fixed_size=fixed_size)
+        fused = fuse(self.samples(inputs), inputs.size, self.calibration)
         unfamiliarity = None
-        if self.calibration and self.calibration.familiarity and first.reference:
-            unfamiliarity = first.reference.unfamiliarity(
-                inputs.pooled_features(first.intake, first.members[0].encoder)
-            )
-        return tuple(self.outputs(replace(fused, unfamiliarity=unfamiliarity, calibration=self.calibration)).values())
+        if self.detector:
+            features = self.pooled_features(inputs)
+            assert features is not None
+            self.detector = self.detector.to(images.device)  # the members may have been moved
+            unfamiliarity = self.detector.unfamiliarity(features)
+        return replace(fused, unfamiliarity=unfamiliarity, calibration=self.calibration)
+
+    def samples(self, inputs: Inputs) -> Iterator[Sample]:
+        """Yield every sample of every member."""
+        members = [(model, member) for model in self.models for member in model.members]
+        for index, (model, member) in enumerate(members):
+            preprocess = preprocess_for(model, inputs.size)
+            sampler: Sampler = partial(member.samples, draws=model.samples, seed=derive_seed(self.seed, index))
+            if preprocess.mode == "windows":
+                assert preprocess.size is not None
+                sampler = Windows(sampler, preprocess.size, preprocess.overlap)
+            if self.resample:
+                sampler = self.resample(sampler)
+            yield from sampler(replace(inputs, preprocess=preprocess))
+
+    def pooled_features(self, inputs: Inputs) -> Tensor | None:
+        """Return the first member's float32 (B, C) features for out-of-distribution detection, if it has any."""
+        preprocess, member = preprocess_for(self.models[0], inputs.size), self.models[0].members[0]
+        if preprocess.mode != "windows":
+            return member.pooled_features(replace(inputs, preprocess=preprocess))
+        assert preprocess.size is not None
+        windows = (inputs.window(*tile) for tile in tiles(inputs, preprocess.size, preprocess.overlap))
+        pooled = [features for window in windows if (features := member.pooled_features(window)) is not None]
+        return torch.stack(pooled).mean(0) if pooled else None
 
 
-class _TracedInputs(Inputs):
-    def __init__(self, images: Tensor, fixed: tuple[int, int] | None) -> None:
-        super().__init__(images)
-        self._prepared = cache(lambda intake, multiple: prepare(images, intake, multiple, fixed))
-
-    def pixels(self, intake: Preprocess, encoder: Encoder) -> Tensor:
-        return self._prepared(intake, encoder.multiple)
+def preprocess_for(model: Model, size: tuple[int, int]) -> Preprocess:
+    """Return the model's preprocessing for images of `size`."""
+    if model.intake.mode == "whole" and not is_tracing() and size[0] * size[1] > MAX_WHOLE_PIXELS:
+        return _LARGE_IMAGE_WINDOWS
+    return model.intake

@@ -1,132 +1,25 @@
-"""Samplers: images in, a stream of samples out."""
+"""Samplers: functions from a batch to a stream of samples. Those here wrap another sampler."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import product
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from segdepth.core.devices import derive_seed, seeded
-from segdepth.core.fusion import Sample, concatenate
-from segdepth.core.ood import pooled_features
+from segdepth.core.sample import Sample
 from segdepth.core.transforms import upsample
-from segdepth.inference.cache import FeatureCache
-from segdepth.models.encoder import Encoder
-from segdepth.models.network import Network, predicting
-from segdepth.models.preprocess import Preprocess
+from segdepth.models.member import Inputs
 
-
-class Inputs:
-    """Holds uint8 (B, H, W, 3) images. Each resizing and each frozen encoder runs once, whoever asks."""
-
-    def __init__(self, images: Tensor, cache: FeatureCache | None = None) -> None:
-        self.images, self.cache = images, cache
-        self._pixels: dict[tuple[Preprocess, int], Tensor] = {}
-        self._features: dict[tuple[Preprocess, Encoder], Sequence[Tensor]] = {}
-        self._signatures: dict[tuple[Preprocess, Encoder], Tensor] = {}
-        self._windows: dict[tuple[int, ...], dict[tuple[Preprocess, Encoder], Tensor]] = {}
-
-    @cached_property
-    def checksums(self) -> list[int]:
-        """One number for each image, the same in any batch and on any device."""
-        return self.images.sum((1, 2, 3), dtype=torch.int64).tolist()
-
-    def pixels(self, intake: Preprocess, encoder: Encoder) -> Tensor:
-        """float32 (B, 3, h, w) from 0 to 1, at the working size."""
-        key = intake, encoder.multiple
-        if key not in self._pixels:
-            self._pixels[key] = intake.prepare(self.images, encoder.multiple)
-        return self._pixels[key]
-
-    def features(self, intake: Preprocess, encoder: Encoder) -> Sequence[Tensor]:
-        """The encoder's maps, each (B, C, h, w)."""
-        key = intake, encoder
-        if key in self._features:
-            return self._features[key]
-        pixels = self.pixels(intake, encoder)
-        maps = self.cache.features(encoder, pixels) if self.cache and encoder.frozen else encoder(pixels)
-        self._signatures[key] = pooled_features(maps)
-        if encoder.frozen:
-            self._features[key] = maps
-        return maps
-
-    def pooled_features(self, intake: Preprocess, encoder: Encoder) -> Tensor:
-        """float32 (B, C). The encoder runs only if `features` has not been asked yet."""
-        if (intake, encoder) not in self._signatures:
-            self.features(intake, encoder)
-        return self._signatures[intake, encoder]
-
-    def window(self, rows: slice, columns: slice) -> "Inputs":
-        """A part of the images. Of the work on it, only the signatures are remembered."""
-        part = Inputs(self.images[:, rows, columns], self.cache)
-        part._signatures = self._windows.setdefault((rows.start, rows.stop, columns.start, columns.stop), {})
-        return part
-
-
-class Sampler(Protocol):
-    def __call__(self, inputs: Inputs) -> Iterator[Sample]: ...
-
-
-@dataclass(frozen=True)
-class EveryHead:
-    """A single pass for a network with one head per task, and a sub-ensemble for one with several."""
-
-    network: Network
-    intake: Preprocess
-
-    def __call__(self, inputs: Inputs) -> Iterator[Sample]:
-        network = self.network
-        with predicting(network):
-            pixels, features = (
-                inputs.pixels(self.intake, network.encoder),
-                inputs.features(self.intake, network.encoder),
-            )
-            yield from network.decode(pixels, features, range(network.architecture.heads))
-
-
-@dataclass(frozen=True)
-class McDropout:
-    """Passes with dropout active. An image's draws depend on the seed and on that image alone."""
-
-    network: Network
-    intake: Preprocess
-    samples: int
-    seed: int
-
-    def __call__(self, inputs: Inputs) -> Iterator[Sample]:
-        with predicting(self.network, dropout=True):
-            for draw in range(self.samples):
-                yield concatenate([self._draw(inputs, image, draw) for image in range(len(inputs.images))])
-
-    def _draw(self, inputs: Inputs, image: int, draw: int) -> Sample:
-        encoder, one = self.network.encoder, slice(image, image + 1)
-        pixels = inputs.pixels(self.intake, encoder)[one]
-        features = [level[one] for level in inputs.features(self.intake, encoder)] if encoder.frozen else None
-        with seeded(derive_seed(self.seed, inputs.checksums[image], draw), pixels.device):
-            return self.network(pixels, draw % self.network.architecture.heads, features)
-
-
-@dataclass(frozen=True)
-class DeepEnsemble:
-    """Every sample of every member, each with the same weight."""
-
-    members: Sequence[Sampler]
-
-    def __call__(self, inputs: Inputs) -> Iterator[Sample]:
-        for member in self.members:
-            yield from member(inputs)
-
+Sampler = Callable[[Inputs], Iterator[Sample]]
 
 _CELL = 4  # pixels per cell of the stitched maps: the stride of the paper's decoder
 
 
 @dataclass(frozen=True)
 class Windows:
-    """Blends each sample's maps where windows overlap, before the activation; a window's centre counts most."""
+    """Slides a sampler over a large image. Overlaps are blended before the activation, favouring window centres."""
 
     sampler: Sampler
     size: tuple[int, int]
@@ -161,13 +54,13 @@ class Windows:
 
 
 def tiles(inputs: Inputs, size: tuple[int, int], overlap: float) -> Iterator[tuple[slice, slice]]:
-    """The rows and columns of each window."""
-    height, width = inputs.images.shape[1:3]
+    """Return the rows and columns of each window."""
+    height, width = inputs.size
     return product(spans(height, size[0], overlap), spans(width, size[1], overlap))
 
 
 def spans(length: int, window: int, overlap: float) -> list[slice]:
-    """Windows that cover `length`, evenly spaced. Each starts on a cell, so it may be a few pixels longer."""
+    """Return windows that cover `length`, evenly spaced. Each starts on a cell, so it may be a few pixels longer."""
     if length <= window:
         return [slice(0, length)]
     steps = math.ceil((length - window) / (window * (1 - overlap)))

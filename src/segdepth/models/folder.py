@@ -174,6 +174,14 @@ def open_model(name: str | Path) -> Model:
     )
 
 
+def save_model(model: Model, folder: RunDir) -> None:
+    """Write a whole model. Members that an interrupted run has already written are kept."""
+    for index, network in enumerate(model.networks):
+        if not has_member(folder, index):
+            write_member(folder, index, network)
+    finish_model(folder, model, model.recipe)
+
+
 def finish_model(folder: RunDir, model: Model, recipe: Mapping[str, Any]) -> None:
     """Writes model.json, which makes a model of a folder whose members have been written."""
     domain, depths = model.domain, model.domain.depth_range

@@ -9,7 +9,9 @@ from pydantic import Field
 from segdepth.core.calibration import Calibration
 from segdepth.core.config import Settings
 from segdepth.core.domain import ANY_DEPTH, Domain
+from segdepth.core.errors import SegdepthError
 from segdepth.core.ood import MahalanobisDetector
+from segdepth.models.member import Member
 from segdepth.models.network import Network
 from segdepth.models.preprocess import Preprocess
 
@@ -53,7 +55,7 @@ class Model:
     """
 
     name: str
-    members: tuple[Network, ...]
+    members: tuple[Member, ...]
     domain: Domain
     intake: Preprocess = field(default_factory=Preprocess)
     samples: int = DEFAULT_SAMPLES
@@ -65,7 +67,7 @@ class Model:
     @property
     def method(self) -> str:
         """How it is sampled, in words."""
-        kinds = list(dict.fromkeys(map(self._sampling, self.members)))
+        kinds = list(dict.fromkeys(member.describe_sampling(self.samples) for member in self.members))
         if len(self.members) == 1:
             return kinds[0] or ("single-pass student" if "student_of" in self.recipe else "single pass")
         ensemble = f"deep ensemble of {len(self.members)} members"
@@ -73,18 +75,21 @@ class Model:
             return f"{ensemble} ({', '.join(kind or 'single pass' for kind in kinds)})"
         return f"{ensemble}; {kinds[0]}" if kinds[0] else ensemble
 
-    def _sampling(self, network: Network) -> str:
-        """Empty for a single pass."""
-        heads, rate = network.architecture.heads, network.architecture.mc_dropout
-        parts = [f"sub-ensemble of {heads} heads"] if heads > 1 else []
-        if rate:
-            where = " after the frozen encoder" if network.encoder.frozen else ""
-            parts.append(f"MC dropout at {100 * rate:g} %{where}, {self.samples} samples")
-        return "; ".join(parts)
+    @property
+    def networks(self) -> tuple[Network, ...]:
+        """The members, for work that only our own networks support: storing their weights and training them."""
+        networks = tuple(member for member in self.members if isinstance(member, Network))
+        if len(networks) < len(self.members):
+            raise SegdepthError(f"{self.name} was not built by segdepth, so its weights cannot be stored or trained.")
+        return networks
+
+    @property
+    def is_stochastic(self) -> bool:
+        """Whether any member draws random samples."""
+        return any(member.is_stochastic for member in self.members)
 
     @classmethod
-    def of(cls, network: Network) -> "Model":
-        """A bare network, which takes images whole and has numbers for class names."""
-        architecture = network.architecture
-        classes = tuple(str(index) for index in range(architecture.classes))
-        return cls("network", (network,), Domain("", classes, (), ANY_DEPTH if architecture.depth else None))
+    def of(cls, member: Member) -> "Model":
+        """Wrap a bare member. It takes images at their own size, and has numbers for class names."""
+        classes = tuple(str(index) for index in range(member.classes))
+        return cls("network", (member,), Domain("", classes, (), ANY_DEPTH if member.has_depth else None))

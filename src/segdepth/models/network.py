@@ -9,14 +9,15 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from segdepth.core.config import Settings, parse
-from segdepth.core.devices import suits_fast_paths
+from segdepth.core.devices import derive_seed, seeded, suits_fast_paths
 from segdepth.core.errors import SegdepthError
-from segdepth.core.fusion import DepthActivation, Sample
 from segdepth.core.limits import MAX_CLASSES
+from segdepth.core.sample import DepthActivation, Sample, concatenate
 from segdepth.models.decoder import Decoder
 from segdepth.models.encoder import Encoder, create_encoder
 from segdepth.models.fast.decoder import Decoding, is_pyramid
 from segdepth.models.hub import building_for
+from segdepth.models.member import Inputs, Member
 from segdepth.models.neck import LightHead, Neck, NeckSettings
 from segdepth.models.upsampler import Smoothing, Upsampler
 from segdepth.storage.fingerprint import fingerprint, tensors_digest
@@ -84,7 +85,7 @@ class Architecture(Settings):
         return self
 
 
-class Network(nn.Module):
+class Network(Member):
     """SegFormer with class heads alone, DepthFormer with depth heads alone, and SegDepthFormer with both."""
 
     def __init__(self, encoder: Encoder, architecture: Architecture) -> None:
@@ -102,6 +103,22 @@ class Network(nn.Module):
         if architecture.mc_dropout:
             set_dropout(self, architecture.mc_dropout)
         self.train()
+
+    @property
+    def classes(self) -> int:
+        return self.architecture.classes
+
+    @property
+    def has_depth(self) -> bool:
+        return self.architecture.depth
+
+    @property
+    def device(self) -> torch.device:
+        return self.encoder.mean.device
+
+    @property
+    def is_stochastic(self) -> bool:
+        return self.architecture.mc_dropout > 0
 
     @property
     def stride(self) -> float:
@@ -124,6 +141,34 @@ class Network(nn.Module):
             logits = run(self.class_heads[head]) if self.class_heads else None
             depth, variance = run(self.depth_heads[head]).unbind(1) if self.depth_heads else (None, None)
             yield Sample(logits=logits, depth=depth, depth_var=variance, activation=self.activation)
+
+    def samples(self, inputs: Inputs, draws: int, seed: int) -> Iterator[Sample]:
+        """Yield one sample for each head or, with MC dropout, for each draw."""
+        if (dtype := self.encoder.mean.dtype).itemsize < 4:
+            raise SegdepthError(f"The network is in {dtype}. Keep it in float32, and predict inside torch.autocast.")
+        pixels = inputs.pixels(self.encoder.multiple)
+        with predicting(self, dropout=self.is_stochastic):
+            if not self.is_stochastic:
+                yield from self.decode(pixels, self._features(inputs), range(self.architecture.heads))
+                return
+            features = self._features(inputs) if self.encoder.frozen else None
+            checksums = inputs.images.sum((1, 2, 3), dtype=torch.int64).tolist()  # the same in any batch
+            for draw in range(draws):
+                seeds = [derive_seed(seed, checksum, draw) for checksum in checksums]
+                yield self._dropout_pass(pixels, features, draw % self.architecture.heads, seeds)
+
+    def pooled_features(self, inputs: Inputs) -> Tensor:
+        """Return the spatial mean of the encoder's first map, without dropout."""
+        with predicting(self.encoder):
+            return inputs.summary(self.encoder, lambda: _pool(self._features(inputs)))
+
+    def describe_sampling(self, draws: int) -> str:
+        heads, rate = self.architecture.heads, self.architecture.mc_dropout
+        parts = [f"sub-ensemble of {heads} heads"] if heads > 1 else []
+        if rate:
+            where = " after the frozen encoder" if self.encoder.frozen else ""
+            parts.append(f"MC dropout at {100 * rate:g} %{where}, {draws} samples")
+        return "; ".join(parts)
 
     def start_depth_at(self, metres: float) -> None:
         """Makes untrained depth heads answer near this depth, so that no ReLU starts dead."""
@@ -160,6 +205,26 @@ class Network(nn.Module):
     def digest(self) -> str:
         return tensors_digest(self.own_state(), [self.encoder.digest(), fingerprint(self.architecture)])
 
+    def _features(self, inputs: Inputs) -> Sequence[Tensor]:
+        """Return the encoder's maps. A frozen encoder runs once for all members that share it, or not at all."""
+        encoder, cache, pixels = self.encoder, inputs.cache, inputs.pixels(self.encoder.multiple)
+        if encoder.frozen:
+            return inputs.shared(encoder, lambda: cache.features(encoder, pixels) if cache else encoder(pixels))
+        features = encoder(pixels)
+        inputs.summary(encoder, lambda: _pool(features))  # saves `pooled_features` a second pass
+        return features
+
+    def _dropout_pass(
+        self, pixels: Tensor, features: Sequence[Tensor] | None, head: int, seeds: Sequence[int]
+    ) -> Sample:
+        """Run each image under its own seed."""
+        samples = []
+        for index, seed in enumerate(seeds):
+            one = slice(index, index + 1)
+            with seeded(seed, pixels.device):
+                samples.append(self(pixels[one], head, features and [level[one] for level in features]))
+        return concatenate(samples)
+
     def _runner(self, pixels: Tensor, features: Sequence[Tensor]) -> Callable[[nn.Module], Tensor]:
         """From a head to its maps (B, outputs, h, w)."""
         if self.neck:
@@ -187,6 +252,10 @@ class Network(nn.Module):
             return Decoder(self.encoder.channels, self.encoder.decoder_width, outputs)
 
         return nn.ModuleList(head() for _ in range(self.architecture.heads if outputs else 0))
+
+
+def _pool(features: Sequence[Tensor]) -> Tensor:
+    return features[0].float().mean((2, 3))
 
 
 def build(

@@ -1,7 +1,7 @@
-"""How a model takes an image."""
+"""Preprocessing: the size at which a network sees an image."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -11,13 +11,15 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from segdepth.core.config import Settings
+from segdepth.models.pillow_resize import as_double, resize_like_pillow
 
 MIN_SIDE = 32  # the coarsest stage of a pyramid has one cell for this many pixels
 Side = Annotated[int, Field(ge=MIN_SIDE, le=8192)]
 
 
 class Preprocess(Settings):
-    """
+    """How an image is resized for the network.
+
     Attributes:
         mode: `whole` keeps the image's size. `resize` scales it to the area of `size` and keeps its shape.
             `windows` slides a window of `size` over it. `stretch` scales it to exactly `size` with the Pillow filter
@@ -38,30 +40,58 @@ class Preprocess(Settings):
         return self
 
     def working_size(self, height: int, width: int, multiple: int) -> tuple[int, int]:
-        """The size at which the network sees an image; in windows, the size of what they slide over."""
+        """Return the size at which the network sees an image. In windows, it is what they slide over."""
         if self.size is not None and self.mode == "stretch":
             height, width = self.size
         scale = math.sqrt(math.prod(self.size) / (height * width)) if self.size and self.mode == "resize" else 1
         return round_side(height * scale, multiple), round_side(width * scale, multiple)
 
-    def prepare(self, images: Tensor, multiple: int) -> Tensor:
-        """uint8 (B, H, W, 3) to float32 (B, 3, h, w) from 0 to 1, at the working size."""
-        height, width = self.working_size(images.shape[1], images.shape[2], multiple)
+    def prepare(self, images: Tensor, multiple: int, size: tuple[int, int] | None = None) -> Tensor:
+        """Convert uint8 (B, H, W, 3) to float32 (B, 3, h, w) from 0 to 1, at the working size.
+
+        Args:
+            size: (H, W), to fix it in a trace. Otherwise a trace computes the working size from the image.
+        """
+        size = size or (images.shape[1], images.shape[2])
         if self.mode == "stretch":
-            # Only Pillow itself gives the very pixels that such a checkpoint was tested on.
-            resized = [Image.fromarray(image).resize((width, height), self.resample) for image in images.cpu().numpy()]
-            images = torch.from_numpy(np.stack([np.asarray(image) for image in resized])).to(images.device)
-        pixels = to_pixels(images)
-        if pixels.shape[-2:] == (height, width):
-            return pixels
-        return F.interpolate(pixels, (height, width), mode="bilinear", align_corners=False, antialias=True)
+            return to_pixels(self._stretch(images, *self.working_size(1, 1, multiple)))
+        target: Any = self._traced_size(size, multiple) if _is_traced(size) else self.working_size(*size, multiple)
+        if not _is_traced(size) and target == size:
+            return to_pixels(images)
+        return F.interpolate(to_pixels(images), target, mode="bilinear", align_corners=False, antialias=True)
+
+    def describe(self) -> str:
+        """Return the working size in words."""
+        if self.size is None or self.mode == "whole":
+            return "at the image's own size"
+        wording = {"resize": "scaled to the area of", "windows": "in windows of", "stretch": "stretched to"}
+        return f"{wording[self.mode]} {self.size[0]}x{self.size[1]} pixels"
+
+    def _stretch(self, images: Tensor, height: int, width: int) -> Tensor:
+        """Resize with Pillow's arithmetic, which gives the pixels that such a checkpoint was tested on."""
+        resample = Image.Resampling(self.resample)
+        if torch.jit.is_tracing():
+            return resize_like_pillow(images.int(), height, width, resample)
+        resized = [Image.fromarray(image).resize((width, height), resample) for image in images.cpu().numpy()]
+        return torch.from_numpy(np.stack([np.asarray(image) for image in resized])).to(images.device)
+
+    def _traced_size(self, size: tuple[int, int], multiple: int) -> tuple[Tensor, ...]:
+        """Compute `working_size` with tensors, in float64 and in the same order, so that ties round the same way."""
+        sides = torch.cat([as_double(size[0]), as_double(size[1])])
+        if self.size and self.mode == "resize":
+            sides = sides * (as_double(math.prod(self.size)) / (sides[:1] * sides[1:])).sqrt()
+        return ((sides / multiple).round() * multiple).clamp(min=round_side(0, multiple)).long().unbind()
+
+
+def _is_traced(size: tuple[int, int]) -> bool:
+    return isinstance(size[0], Tensor)
 
 
 def to_pixels(images: Tensor) -> Tensor:
-    """uint8 (B, H, W, 3) to float32 (B, 3, H, W) from 0 to 1."""
+    """Convert uint8 (B, H, W, 3) to float32 (B, 3, H, W) from 0 to 1."""
     return images.permute(0, 3, 1, 2).float().div_(255)
 
 
 def round_side(side: float, multiple: int) -> int:
-    """The nearest length that an encoder takes."""
+    """Return the nearest length that an encoder takes."""
     return multiple * max(round(side / multiple), math.ceil(MIN_SIDE / multiple))

@@ -1,0 +1,92 @@
+"""The output of one member, head or dropout pass, and the arithmetic of class probabilities."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from segdepth.core.devices import is_tracing
+from segdepth.core.transforms import upsample
+
+TINY = torch.finfo(torch.float32).tiny  # stands in for 0 under a logarithm
+LOWEST_LOGIT = -1e30  # stands in for −∞, which interpolation would turn into NaN
+
+
+def top_class(probs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the top probability of (B, C, H, W) and its int64 index (the first of equals), each (B, H, W)."""
+    if not probs.is_cpu or is_tracing():
+        return probs.amax(1), probs.argmax(1)
+    # argmax is not vectorised on a CPU, but channels-last max pooling is. So treat the pixels as channels.
+    batch, classes, height, width = probs.shape
+    pixels = probs.contiguous().view(batch, classes, 1, -1).permute(0, 3, 1, 2)
+    top, best = F.max_pool2d(pixels, (classes, 1), return_indices=True)
+    return top.view(batch, height, width), best.view(batch, height, width)
+
+
+def entropy(probs: Tensor) -> Tensor:
+    """Return the entropy in nats, float (B, H, W), of probabilities (B, C, H, W)."""
+    return probs.clamp(min=TINY).log_().mul_(probs).sum(1).neg_()
+
+
+def temper(probs: Tensor, temperature: float) -> Tensor:
+    """Apply temperature scaling to probabilities (B, C, ...)."""
+    return probs.clamp(min=TINY).log_().div_(temperature).softmax(1)
+
+
+DepthActivation = Literal["none", "relu", "exp"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Maps at any resolution. They are upsampled first and activated afterwards.
+
+    Attributes:
+        logits: float (B, C, h, w).
+        probs: float (B, C, h, w), in place of `logits`.
+        depth: float (B, h, w); metres once activated.
+        depth_var: float (B, h, w); square metres once activated.
+        activation: "none" if the depth maps are final; "relu" for the paper's ReLU and Softplus; "exp" if they
+            are the logarithms of the depth and of the variance relative to the squared depth.
+    """
+
+    logits: Tensor | None = None
+    probs: Tensor | None = None
+    depth: Tensor | None = None
+    depth_var: Tensor | None = None
+    activation: DepthActivation = "none"
+
+    @property
+    def class_scores(self) -> Tensor | None:
+        return self.probs if self.logits is None else self.logits
+
+    @property
+    def maps(self) -> dict[str, Tensor]:
+        """The tensors that are not None, by name."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def probs_at(self, size: tuple[int, int], rows: slice | None = None) -> Tensor:
+        """Return the probabilities at `size`, float32 (B, C, H, W), or only some rows of them."""
+        if self.logits is None:
+            assert self.probs is not None
+            return upsample(self.probs.float(), size, rows)
+        return upsample(self.logits.float().clamp(min=LOWEST_LOGIT), size, rows).softmax(1)
+
+    def depth_at(self, size: tuple[int, int], rows: slice | None = None) -> tuple[Tensor, Tensor | None]:
+        """Return the depth in metres and its variance in square metres at `size`, each float32 (B, H, W)."""
+        assert self.depth is not None
+        depth = upsample(self.depth[:, None].float(), size, rows)[:, 0]
+        variance = None if self.depth_var is None else upsample(self.depth_var[:, None].float(), size, rows)[:, 0]
+        if self.activation == "relu":
+            return F.relu(depth), None if variance is None else F.softplus(variance)
+        if self.activation == "exp":
+            return torch.exp(depth), None if variance is None else torch.exp(variance + 2 * depth)
+        return depth, variance
+
+
+def concatenate(samples: Sequence[Sample]) -> Sample:
+    """Join samples along the batch axis."""
+    maps: dict[str, Any] = {name: torch.cat([sample.maps[name] for sample in samples]) for name in samples[0].maps}
+    return replace(samples[0], **maps)

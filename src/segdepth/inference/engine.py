@@ -1,0 +1,211 @@
+"""The engine behind `Predictor`, which calibration, evaluation, export and studies also work with."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from threading import RLock
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+from segdepth.core.batch import Batch
+from segdepth.core.calibration import Calibration
+from segdepth.core.config import parse
+from segdepth.core.devices import choose_device, full_float32
+from segdepth.core.errors import SegdepthError, argument
+from segdepth.core.example import Example
+from segdepth.core.limits import MAX_SAMPLES
+from segdepth.core.prediction import Prediction
+from segdepth.core.sample import Sample
+from segdepth.data.loader import batches, read_ahead
+from segdepth.inference.ensemble import joint_calibration, joint_domain, share_frozen_encoders, warn_of_twins
+from segdepth.inference.graph import Graph, preprocess_for
+from segdepth.inference.samplers import Sampler
+from segdepth.models.folder import open_model
+from segdepth.models.member import FeatureSource, Inputs
+from segdepth.models.model import Model
+from segdepth.models.preprocess import Preprocess
+from segdepth.storage.fingerprint import fingerprint, json_digest
+from segdepth.storage.resources import DEFAULT_MODEL
+
+log = logging.getLogger(__name__)
+
+WorkingSize = tuple[int, int] | Literal["whole"]
+
+_LOCK = RLock()  # one for all engines, as torch's random state is
+
+
+class Engine:
+    """Runs one model, or several as a deep ensemble.
+
+    Args:
+        samples: How many passes a member with MC dropout makes. Default: what its model records.
+        seed: For MC dropout.
+        resample: Wraps each member's sampler in another.
+
+    Attributes:
+        domain: The classes and the depth range that all models share.
+        graph: The tensor computation.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[Model],
+        samples: int | None = None,
+        seed: int = 0,
+        resample: Callable[[Sampler], Sampler] | None = None,
+    ) -> None:
+        self.models = list(models) if samples is None else _with_samples(models, samples)
+        self.seed = seed
+        self.domain = joint_domain(self.models)
+        self.graph = Graph(self.models, joint_calibration(self.models), seed, resample)
+        warn_of_twins(self.models)
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """The calibration in force. An ensemble of several models has none."""
+        return self.graph.calibration
+
+    @property
+    def device(self) -> torch.device:
+        return self.models[0].members[0].device
+
+    def to(self, device: torch.device) -> Self:
+        """Move the members to a device."""
+        self.graph.to(device)
+        return self
+
+    def with_calibration(self, calibration: Calibration | None) -> "Engine":
+        """Return an engine for the same members under another calibration."""
+        changed = copy(self)
+        changed.graph = Graph(self.models, calibration, self.seed, self.graph.resample)
+        return changed
+
+    def predict(self, batch: Batch, cache: FeatureSource | None = None) -> Prediction:
+        """Return the batched prediction, on the engine's device."""
+        size = batch.images.shape[1], batch.images.shape[2]
+        for model in self.models:
+            if preprocess_for(model, size) != model.intake:
+                log.info("%s takes images whole up to 16 megapixels, so this one is taken in windows.", model.name)
+        with self._running():
+            prediction = self.graph(batch.images.to(self.device), cache)
+        return replace(prediction, image=batch.images, domain=self.domain)
+
+    def predict_each(
+        self, examples: Iterable[Example], cache: FeatureSource | None = None
+    ) -> Iterator[tuple[Example, Prediction]]:
+        """Yield each example with its unbatched prediction. A sequence, such as a split, is read ahead in threads."""
+        if isinstance(examples, Sequence):
+            examples = read_ahead(examples.__getitem__, range(len(examples)))
+        for batch in batches(examples, self.device):
+            prediction = self.predict(batch, cache)
+            for index, example in enumerate(batch.examples):
+                yield example, prediction[index]
+
+    def samples(self, batch: Batch, cache: FeatureSource | None = None) -> Iterator[Sample]:
+        """Yield every sample of every member, unfused."""
+        stream = self.graph.samples(Inputs(batch.images.to(self.device), cache=cache))
+        while True:
+            with self._running():  # not around the yield, or the caller's code would run without gradients too
+                sample = next(stream, None)
+            if sample is None:
+                return
+            yield sample
+
+    def pooled_features(self, batch: Batch, cache: FeatureSource | None = None) -> Tensor | None:
+        """Return float32 (B, C) features for out-of-distribution detection, or None if the model has none."""
+        with self._running():
+            return self.graph.pooled_features(Inputs(batch.images.to(self.device), cache=cache))
+
+    def describe(self) -> dict[str, str]:
+        """Return the `name`, the `method` and `input` size in words, and a `digest` of all that decides the outputs."""
+        models, domain = self.models, self.domain
+        methods = ", ".join(dict.fromkeys(model.method for model in models))
+        calibration = self.calibration and fingerprint(self.calibration)
+        members = [
+            [member.digest(), fingerprint(model.intake), [model.samples, self.seed] if member.is_stochastic else []]
+            for model in models
+            for member in model.members
+        ]
+        return {
+            "name": " + ".join(model.name for model in models),
+            "method": methods if len(models) == 1 else f"deep ensemble of {len(models)} models ({methods})",
+            "input": ", ".join(dict.fromkeys(model.intake.describe() for model in models)),
+            "digest": json_digest([members, calibration, domain.classes, domain.colours, domain.depth_range], 20),
+        }
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Turn gradients and TF32 off. Threads take turns if the members' modes or torch's global state must change."""
+        with torch.no_grad():
+            with _LOCK:  # also held for the check: during another thread's turn, every member is in evaluation mode
+                if self._changes_shared_state():
+                    with full_float32():
+                        yield
+                    return
+            yield
+
+    def _changes_shared_state(self) -> bool:
+        if self.device.type == "cuda" or any(model.is_stochastic for model in self.models):
+            return True
+        return any(module.training for member in self.graph.members for module in member.modules())
+
+
+def open_engine(
+    names: Sequence[str | Path] = (),
+    *,
+    device: str | torch.device = "auto",
+    samples: int | None = None,
+    seed: int = 0,
+    size: WorkingSize | None = None,
+) -> Engine:
+    """Open saved models on a device. The arguments are those of `segdepth.load`."""
+    target = choose_device(device)
+    models = [open_model(name) for name in names or (DEFAULT_MODEL,)]
+    if size is not None:
+        models = [_with_size(model, size) for model in models]
+    if len(models) > 1:
+        share_frozen_encoders(models)
+    return Engine(models, samples, seed).to(target)
+
+
+def _with_samples(models: Sequence[Model], samples: int) -> list[Model]:
+    given = argument("samples", samples)
+    if not isinstance(samples, int) or not 1 <= samples <= MAX_SAMPLES:
+        raise SegdepthError(f"{given}: give a whole number from 1 to {MAX_SAMPLES:,}.")
+    if not any(model.is_stochastic for model in models):
+        raise SegdepthError(
+            f"{given} asks for MC dropout, but the dropout rate of {models[0].name} is 0, "
+            "so all samples would be equal. Leave it out, or train with mc_dropout = 0.2."
+        )
+    return [
+        _uncalibrated(replace(model, samples=samples), given) if samples != model.samples else model for model in models
+    ]
+
+
+def _with_size(model: Model, size: WorkingSize) -> Model:
+    """Change the working size. A model that took images whole now resizes them, and any other keeps its mode."""
+    settings = model.intake.model_dump() | {"size": size}
+    if size == "whole":
+        settings = {}
+    elif model.intake.mode == "whole":
+        settings["mode"] = "resize"
+    preprocess = parse(Preprocess, settings, "The working size")
+    if preprocess == model.intake:
+        return model
+    return _uncalibrated(replace(model, intake=preprocess), argument("size"))
+
+
+def _uncalibrated(model: Model, change: str) -> Model:
+    """Drop a calibration that was fitted to other outputs than the model now gives."""
+    if model.calibration:
+        log.warning(
+            "%s changes the outputs of %s, so its calibration is dropped. Calibrate it again with that setting.",
+            change,
+            model.name,
+        )
+    return replace(model, calibration=None, reference=None)

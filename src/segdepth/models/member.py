@@ -1,0 +1,111 @@
+"""The interface between a model and the rest of the library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from segdepth.core.sample import Sample
+from segdepth.models.encoder import Encoder
+from segdepth.models.preprocess import Preprocess
+
+T = TypeVar("T")
+
+
+class FeatureSource(Protocol):
+    """Supplies a frozen encoder's feature maps without always running it, as a cache does."""
+
+    def features(self, encoder: Encoder, pixels: Tensor) -> Sequence[Tensor]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """A batch as members receive it. What several members need, such as a frozen encoder's maps, is computed once.
+
+    Attributes:
+        images: uint8 (B, H, W, 3), on the members' device.
+        preprocess: That of the model whose member is asked.
+        fixed_size: (H, W), in a trace that is for one size only.
+    """
+
+    images: Tensor
+    preprocess: Preprocess = field(default_factory=Preprocess)
+    cache: FeatureSource | None = None
+    fixed_size: tuple[int, int] | None = None
+    _shared: dict[Hashable, Any] = field(default_factory=dict)  # large, and dropped with the inputs
+    _summaries: dict[Hashable, Any] = field(default_factory=dict)  # small, and kept for each window too
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and width of the images."""
+        return self.fixed_size or (self.images.shape[1], self.images.shape[2])
+
+    def pixels(self, multiple: int) -> Tensor:
+        """Return float32 (B, 3, h, w) from 0 to 1 at the working size, whose sides are multiples of `multiple`."""
+        return self.shared(multiple, lambda: self.preprocess.prepare(self.images, multiple, self.fixed_size))
+
+    def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return `compute()`, which runs only for the first member that asks for `key`."""
+        return _remember(self._shared, (self.preprocess, key), compute)
+
+    def summary(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Like `shared`, for a result so small that it is also kept for every window of the images."""
+        return _remember(self._summaries, (self.preprocess, key), compute)
+
+    def window(self, rows: slice, columns: slice) -> "Inputs":
+        """Return a part of the images, to be taken at its own size."""
+        summaries = self._summaries.setdefault((rows.start, rows.stop, columns.start, columns.stop), {})
+        return Inputs(self.images[:, rows, columns], cache=self.cache, _summaries=summaries)
+
+    def with_images(self, images: Tensor) -> "Inputs":
+        """Return inputs for other images of the same size, such as flipped ones."""
+        return replace(self, images=images, _shared={}, _summaries={})
+
+
+def _remember(results: dict[Hashable, Any], key: Hashable, compute: Callable[[], T]) -> T:
+    if key not in results:
+        results[key] = compute()
+    return results[key]
+
+
+class Member(nn.Module, ABC):
+    """One member of an ensemble: anything that draws samples of classes, depth or both for a batch of images."""
+
+    @property
+    @abstractmethod
+    def classes(self) -> int:
+        """How many classes it predicts; 0 for none."""
+
+    @property
+    @abstractmethod
+    def has_depth(self) -> bool:
+        """Whether it predicts depth."""
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device:
+        """Where it expects its inputs."""
+
+    @property
+    def is_stochastic(self) -> bool:
+        """Whether its samples are random draws, as those of MC dropout are."""
+        return False
+
+    @abstractmethod
+    def samples(self, inputs: Inputs, draws: int, seed: int) -> Iterator[Sample]:
+        """Yield its samples. A stochastic member makes `draws` of them, which depend only on the seed and the image."""
+
+    def pooled_features(self, inputs: Inputs) -> Tensor | None:
+        """Return float32 (B, C) features for out-of-distribution detection, or None if it has none."""
+        return None
+
+    def describe_sampling(self, draws: int) -> str:
+        """Return how it is sampled, in words; empty for a single pass."""
+        return ""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Return a hash of everything that decides its outputs."""

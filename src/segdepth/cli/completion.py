@@ -7,6 +7,7 @@ from segdepth.storage.resources import bundled_models, shipped_plans, shipped_re
 
 
 def among(*choices: str) -> Callable[[], list[str]]:
+    """Return a completer that offers these choices."""
     return lambda: list(choices)
 
 
@@ -19,12 +20,12 @@ def plans(incomplete: str) -> list[str]:
 
 
 def models(incomplete: str) -> list[str]:
-    """Most models are folders, which any offer would hide."""
+    """Offer the bundled models, unless a path matches: most models are folders, which any offer would hide."""
     return [] if _paths(incomplete) else list(bundled_models())
 
 
 def _with_files(names: Iterable[str], incomplete: str) -> list[str]:
-    """A name that matches turns the shell's own completion off, so TOML files are offered beside it."""
+    """Offer the matching names and TOML files. Any offer turns the shell's own completion of paths off."""
     matching = [name for name in names if name.startswith(incomplete)]
     return matching and matching + _paths(incomplete, ".toml")
 

@@ -17,16 +17,18 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 def say(text: str) -> None:
-    """A result, on standard output."""
+    """Print a result to standard output."""
     _console(stderr=False).print(text)
 
 
 def remark(text: str, colour: str | None = None) -> None:
-    """Anything else, on standard error."""
+    """Print a warning, an error or progress to standard error."""
     _console(stderr=True).print(text, style=colour)
 
 
 class LogHandler(logging.Handler):
+    """Prints the library's log records to standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             remark(f"{record.levelname.capitalize()}: {record.getMessage()}", "yellow")
@@ -35,7 +37,7 @@ class LogHandler(logging.Handler):
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], title: str = "") -> None:
-    """The first column names the row, and the others hold numbers."""
+    """Print a table. The first column names the row, and the others hold numbers."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -54,7 +56,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], title: str
 
 @contextmanager
 def show_progress(description: str, total: int | None, done: int) -> Iterator[Advance]:
-    """A bar in a terminal, and a line now and then in a log file."""
+    """Show a bar in a terminal, or print a line now and then to a log file."""
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
     err = _console(stderr=True)

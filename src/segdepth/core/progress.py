@@ -13,15 +13,19 @@ T = TypeVar("T")
 
 
 class Advance(Protocol):
+    """Reports that `amount` more of a task is done."""
+
     def __call__(self, amount: int = 1, note: str = "") -> None: ...
 
 
+# Takes a task's description, its total and what is done already.
 Watcher = Callable[[str, int | None, int], AbstractContextManager[Advance]]
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 @contextmanager
 def watching(watcher: Watcher | None) -> Iterator[None]:
+    """Report the progress of the tasks in this block to `watcher`."""
     token = _watcher.set(watcher)
     try:
         yield
@@ -30,24 +34,25 @@ def watching(watcher: Watcher | None) -> Iterator[None]:
 
 
 def current_watcher() -> Watcher | None:
-    """To hand on to another process."""
+    """Return the watcher in force, to pass it to another process."""
     return _watcher.get()
 
 
 def task(description: str, total: int | None, done: int = 0) -> AbstractContextManager[Advance]:
-    """A context that gives `advance(amount, note)`. `done` is what an earlier run had finished."""
+    """Return a context that yields `advance(amount, note)`. `done` is what an earlier run finished."""
     watcher = _watcher.get()
     return watcher(description, total, done) if watcher else nullcontext(lambda amount=1, note="": None)
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    """Yield the items, and report each as one step of a task."""
     with task(description, len(items) if isinstance(items, Sized) else total) as advance:
         for item in items:
             yield item
             advance()
 
 
-_flag: Any = ctypes.c_bool()
+_stop_flag: Any = ctypes.c_bool()
 
 
 class Stopped(SegdepthError):
@@ -55,23 +60,25 @@ class Stopped(SegdepthError):
 
 
 def request_stop() -> None:
-    """Safe in a signal handler. It holds for the rest of this process's life."""
-    _flag.value = True
+    """Ask all long work in this process to save and stop. It is safe in a signal handler, and cannot be undone."""
+    _stop_flag.value = True
 
 
 def stop_requested() -> bool:
-    return bool(_flag.value)
+    """Return whether `request_stop` has been called."""
+    return bool(_stop_flag.value)
 
 
 def share_requests() -> Any:
-    """To hand to `follow_requests` in a process that this one starts."""
-    global _flag
-    earlier, _flag = _flag, multiprocessing.RawValue(ctypes.c_bool)
+    """Move the stop flag to shared memory and return it, for `follow_requests` in a child process."""
+    global _stop_flag
+    earlier, _stop_flag = _stop_flag, multiprocessing.RawValue(ctypes.c_bool)
     if earlier.value:
         request_stop()
-    return _flag
+    return _stop_flag
 
 
 def follow_requests(shared: Any) -> None:
-    global _flag
-    _flag = shared
+    """Use the stop flag that the parent process got from `share_requests`."""
+    global _stop_flag
+    _stop_flag = shared

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from pydantic import BaseModel, ValidationError
+
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
@@ -16,9 +18,12 @@ from segdepth.metrics.results import Result
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.validation import check_keys, check_shapes, check_values
 from segdepth.storage.arrays import CLASS_KEYS, DEPTH_KEYS, list_arrays, read_prediction
+from segdepth.storage.files import read_versioned_json
 from segdepth.storage.fingerprint import json_digest
 
 log = logging.getLogger(__name__)
+
+_INDEX_FILE, _INDEX_FORMAT = "predictions.json", 1
 
 
 class SavedEvaluation:
@@ -101,6 +106,63 @@ def _index(folder: Path) -> dict[str, list[Path]]:
                 for start in range(len(parts)):
                     index.setdefault("/".join(parts[start:]), []).append(path)
     return index
+
+
+class _Model(BaseModel):
+    name: str = "an unnamed model"
+    classes: tuple[str, ...] = ()
+
+
+class _Image(BaseModel):
+    model: str
+
+
+class _Index(BaseModel):
+    """The part of `segdepth predict`'s index that says which model wrote each file."""
+
+    models: dict[str, _Model] = {}
+    images: dict[str, _Image] = {}
+
+
+def _recorded_classes(folder: Path, files: Collection[Path]) -> tuple[str, ...]:
+    """Return the class names that `segdepth predict` recorded for the files, if any. Refuse a mix of models."""
+    indexes = {parent: _read_index(parent) for parent in {parent for file in files for parent in file.parents}}
+    models: dict[str, tuple[Path, _Model]] = {}
+    for file in files:
+        digest, model = _model_of(file, folder, indexes)
+        models.setdefault(digest, (file, model))
+    (first_file, first), *others = models.values()
+    if others:
+        other_file, other = others[0]
+        raise SegdepthError(
+            f"{folder} mixes two models: {first_file} is from {first.name}, and {other_file} from another model "
+            f"({other.name}). Predict every frame with one model or, to score the mix, delete {_INDEX_FILE}."
+        )
+    return first.classes
+
+
+def _model_of(file: Path, folder: Path, indexes: Mapping[Path, _Index]) -> tuple[str, _Model]:
+    """Return the digest and the record of the model that wrote `file`, from the nearest index that covers it."""
+    for parent in file.parents:
+        index = indexes[parent]
+        if image := index.images.get(file.relative_to(parent).with_suffix("").as_posix()):
+            return image.model, index.models.get(image.model, _Model())
+        if len(index.models) == 1 and parent.is_relative_to(folder):  # the file was renamed or moved
+            return next(iter(index.models.items()))
+    return "", _Model()
+
+
+def _read_index(folder: Path) -> _Index:
+    file = folder / _INDEX_FILE
+    if not file.is_file():
+        return _Index()
+    with file.open("rb") as stream:
+        if b'"format"' not in (start := stream.read(2**16)) and b'"models"' not in start:
+            return _Index()  # other programs write files of this name too
+    try:
+        return _Index.model_validate(read_versioned_json(file, _INDEX_FORMAT))
+    except ValidationError as error:
+        raise SegdepthError(f"{file} is damaged, so the classes' order is unknown. Restore or delete it.") from error
 
 
 def _check_arrays(files: Collection[Path], split: Split) -> str:

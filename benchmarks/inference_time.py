@@ -5,10 +5,10 @@ python benchmarks/inference_time.py runs/single runs/mc-dropout runs/seed-0,runs
 
 import argparse
 
-import segdepth
 from segdepth.cli.app import reuse_freed_memory
 from segdepth.data.streets import street_example
 from segdepth.evaluation.timing import time_in_turns
+from segdepth.inference.engine import open_engine
 
 
 def main():
@@ -19,7 +19,7 @@ def main():
     models, size = options.models, options.size
     reuse_freed_memory()
 
-    times = time_in_turns([segdepth.load(*names.split(",")) for names in models], [street_example(0, size)])
+    times = time_in_turns([open_engine(names.split(",")) for names in models], [street_example(0, size)])
     print(f"{size[0]}×{size[1]}", "on {device}, {threads} threads, {runs} runs".format_map(times[0]))
     for name, time in zip(models, times, strict=True):
         print(f"{name}:", "{mean_ms:.0f} ± {std_ms:.0f} ms, {ratio:.2f} ± {ratio_std:.2f} × the first".format_map(time))

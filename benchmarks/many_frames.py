@@ -31,7 +31,7 @@ TINY = ["epochs=1", "batch_size=4", "input.size=[32,64]", "augment.crop=[32,64]"
 
 
 def prepare(root: Path, size: tuple[int, int]) -> None:
-    """A few streets, and a very small model, so that the work around the network shows."""
+    """Write a few streets and train a very small model, so that the work around the network shows."""
     write_streets(root / "streets", train=12, test=DIFFERENT_FRAMES, size=size)
     widths = {"hidden_sizes": [8] * 4, "decoder_hidden_size": 8, "depths": [1] * 4, "num_attention_heads": [1] * 4}
     transformers.logging.disable_progress_bar()
@@ -59,7 +59,7 @@ def commands(root: Path, data: Path) -> dict[str, list[object]]:
 
 
 def run(arguments: list[object]) -> tuple[float, float]:
-    """The seconds of CPU that a command takes, and this process's peak memory in MiB."""
+    """Return the seconds of CPU that a command takes, and this process's peak memory in MiB."""
     began = time.process_time()
     with tempfile.TemporaryFile("w+") as log, contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
         try:
@@ -72,7 +72,7 @@ def run(arguments: list[object]) -> tuple[float, float]:
     return time.process_time() - began, peak
 
 
-def apart(function, *arguments):
+def in_new_process(function, *arguments):
     with multiprocessing.get_context("fork").Pool(1) as pool:
         return pool.apply(function, arguments)
 
@@ -87,12 +87,13 @@ def main() -> int:
     counts, grew = (max(1, options.frames // FACTOR), options.frames, FACTOR * options.frames), False
     with tempfile.TemporaryDirectory(prefix="segdepth-") as folder:
         root = Path(folder)
-        apart(prepare, root, options.size)
+        in_new_process(prepare, root, options.size)
         for count in counts:
             repeat_frames(root / "streets", root / str(count), count)
         print("CPU time and memory for {}, {} and {} frames".format(*counts))
         for name in commands(root, root):
-            seconds, peaks = np.array([apart(run, commands(root, root / str(count))[name]) for count in counts]).T
+            runs = [in_new_process(run, commands(root, root / str(count))[name]) for count in counts]
+            seconds, peaks = np.array(runs).T
             each = 1000 * np.diff(seconds) / np.diff(counts)  # the differences leave out what is done only once
             kept = 1024 * (peaks[2] - peaks[1]) / (counts[2] - counts[1])
             grew |= each[1] > TIME_TOLERANCE * each[0] or kept > KIB_A_FRAME

@@ -15,7 +15,7 @@ from segdepth.data.check import open_split
 from segdepth.data.shifts import make_shift
 from segdepth.evaluation import comparison
 from segdepth.evaluation.examples import ViewerExample, make_examples, stored_examples
-from segdepth.evaluation.identity import result_fingerprint
+from segdepth.evaluation.identity import migrate_settings, result_fingerprint
 from segdepth.evaluation.loop import STATE_FILE
 from segdepth.evaluation.saved import SavedEvaluation
 from segdepth.metrics.results import SCORES_FILE, Result, read_result
@@ -70,7 +70,7 @@ def evaluate(
     settings = _parse_scoring(scoring)
     examples = open_split(Path(data), split)
     simulated = None if shift is None else make_shift(shift, examples, seed)
-    evaluation = ModelEvaluation(predictor, examples, settings, simulated, cache)
+    evaluation = ModelEvaluation(predictor.engine, examples, settings, simulated, cache)
     result = _run(evaluation, "evaluate", out, images=images, overwrite=overwrite)
     _warn_of_seen_frames(result)
     return result
@@ -125,7 +125,8 @@ def _run(
         result = evaluation.score()
         return EvaluationResult(result, evaluation.name, _examples(evaluation, result) if images else [])
     settings = evaluation.identity | result_fingerprint(evaluation.split, evaluation.scoring)
-    with open_run_dir(Path(out), command, settings, overwrite=overwrite) as folder:
+    migrate = partial(migrate_settings, evaluation.split)
+    with open_run_dir(Path(out), command, settings, overwrite=overwrite, migrate=migrate) as folder:
         if folder.has(SCORES_FILE):
             log.info("%s is finished already. Pass %s to score again.", out, argument("overwrite", True))
             result = read_result(folder.path)

@@ -35,6 +35,7 @@ def evaluate(
     eigen_crop: options.EigenCrop = False,
     no_cache: options.NoCache = False,
     device: options.Device = "auto",
+    size: options.Size = None,
     samples: options.Samples = None,
     seed: options.Seed = 0,
     no_images: options.NoImages = False,
@@ -49,7 +50,7 @@ def evaluate(
     from segdepth.storage.run_dir import require_apart
 
     require_apart(out, models or ())
-    predictor = load(*models or (), device=device, samples=samples, seed=seed)
+    predictor = load(*models or (), device=device, samples=samples, seed=seed, size=options.parse_size(size))
     result = evaluation.evaluate(
         predictor,
         data,

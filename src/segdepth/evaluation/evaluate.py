@@ -15,7 +15,7 @@ from segdepth.data.shifts import Shift
 from segdepth.evaluation.loop import annotate, score_split
 from segdepth.evaluation.timing import time_inference
 from segdepth.inference.cache import FeatureCache
-from segdepth.inference.predictor import Predictor, describe, models_of, predict_batch
+from segdepth.inference.engine import Engine
 from segdepth.metrics.results import Result
 from segdepth.metrics.settings import Scoring
 from segdepth.models.model import Model, frame_uses
@@ -30,9 +30,9 @@ class ModelEvaluation:
     """
 
     def __init__(
-        self, predictor: Predictor, split: Split, scoring: Scoring, shift: Shift | None = None, cache: bool = True
+        self, engine: Engine, split: Split, scoring: Scoring, shift: Shift | None = None, cache: bool = True
     ) -> None:
-        self._predictor, self._model, domain = predictor, describe(predictor), predictor.domain
+        self._engine, self._model, domain = engine, engine.describe(), engine.domain
         self.name, self.scoring, self.shift = self._model["name"], scoring, shift
         self._with_classes = bool(domain.classes and split.domain.classes and scoring.needs("segmentation"))
         with_depth = domain.has_depth and split.domain.has_depth
@@ -52,16 +52,13 @@ class ModelEvaluation:
 
     def predict(self, examples: Sequence[Example]) -> Iterator[tuple[Example, Prediction]]:
         """Yield each example, under the shift if there is one, with its prediction."""
-        for example in shifted(examples, self.shift):
-            prediction = predict_batch(self._predictor, example.image[None], self._cache)[0]
-            if not self._with_classes:
-                prediction = replace(prediction, labels=None, entropy=None, entropy_epistemic=None)
-            yield example, prediction
+        for example, prediction in self._engine.predict_each(shifted(examples, self.shift), self._cache):
+            yield example, prediction if self._with_classes else replace(prediction, labels=None)
 
     def score(self, state: Path | None = None) -> Result:
         """Time the model and score it. The counts are saved in the file `state`, and resumed from it."""
-        models = models_of(self._predictor)
-        time = time_inference(self._predictor, self.split)
+        models = self._engine.models
+        time = time_inference(self._engine, self.split)
         uses = frame_uses([model.frames for model in models])
         result = score_split(self.split, self.predict, self.scoring, uses=uses, state=state)
         details = {"model": self._model, "shift": self.identity["shift"], "recipes": _recipes(models), "time": time}

@@ -8,24 +8,26 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
-from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from segdepth.core.batch import Batch
 from segdepth.core.devices import synchronise
 from segdepth.core.example import Example
 from segdepth.core.progress import track
 
 if TYPE_CHECKING:  # it imports transformers, which scoring saved predictions does not need
-    from segdepth.inference.predictor import Predictor
+    from segdepth.inference.engine import Engine
 
 _PACKAGES = ("segdepth", "torch", "transformers", "numpy", "pillow")
+WARM_UP, RUNS = 2, 20
+_FEWEST_RUNS, _SECONDS = 3, 5.0  # for each engine: a slow one stops early
 
 
 def describe_environment() -> dict[str, Any]:
-    """As JSON. It names neither the host nor the user, since reports are passed on."""
+    """Return the versions and the hardware as JSON. It names neither host nor user, since reports are shared."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
@@ -51,45 +53,43 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-WARM_UP, RUNS = 2, 20
-_FEWEST_RUNS, _SECONDS = 3, 5.0  # for each predictor: a slow one stops early
+def time_inference(engine: "Engine", examples: Sequence[Example]) -> dict[str, Any]:
+    """Time the prediction of one image that is already on the device, without the feature cache."""
+    return _summary(engine.device, [seconds for (seconds,) in _rounds([engine], examples)])
 
 
-def time_inference(predictor: "Predictor", scenes: Sequence[Example]) -> dict[str, Any]:
-    """One image at a time, already on the device, and without the feature cache."""
-    return _summary(predictor.device, [seconds for (seconds,) in _rounds([predictor], scenes)])
-
-
-def time_in_turns(predictors: Sequence["Predictor"], scenes: Sequence[Example]) -> list[dict[str, Any]]:
-    """As `time_inference` for each, with the mean and the deviation of its time ÷ the first one's on the same image."""
-    rounds, times = _rounds(predictors, scenes), []
-    for index, predictor in enumerate(predictors):
+def time_in_turns(engines: Sequence["Engine"], examples: Sequence[Example]) -> list[dict[str, Any]]:
+    """Time each engine as `time_inference` does, and add the ratio of its time to the first's on the same image."""
+    engines = [getattr(each, "engine", each) for each in engines]
+    rounds, times = _rounds(engines, examples), []
+    for index, engine in enumerate(engines):
         ratios = [seconds[index] / seconds[0] for seconds in rounds]
         relative = {"ratio": statistics.mean(ratios), "ratio_std": statistics.stdev(ratios)}
-        times.append(_summary(predictor.device, [seconds[index] for seconds in rounds]) | relative)
+        times.append(_summary(engine.device, [seconds[index] for seconds in rounds]) | relative)
     return times
 
 
 def rounds_for(seconds: float) -> float:
-    """About how many images are timed, warm-up included, if a predictor takes so long for one."""
+    """Return about how many images are timed, warm-up included, if one takes that many seconds."""
     return min(WARM_UP + RUNS, max(WARM_UP + _FEWEST_RUNS, _SECONDS / seconds))
 
 
-def _rounds(predictors: Sequence["Predictor"], scenes: Sequence[Example]) -> list[list[float]]:
+def _rounds(engines: Sequence["Engine"], examples: Sequence[Example]) -> list[list[float]]:
+    """Return the seconds that each engine took, for each round after the warm-up."""
     rounds = []
-    for index in track(list(islice(cycle(range(len(scenes))), WARM_UP + RUNS)), "Timing"):
-        image = scenes[index].image
-        rounds.append([_seconds(predictor, image.to(predictor.device)) for predictor in predictors])
-        if len(rounds) >= WARM_UP + _FEWEST_RUNS and sum(map(sum, rounds)) > _SECONDS * len(predictors):
+    for index in track(range(WARM_UP + RUNS), "Timing"):
+        images = examples[index % len(examples)].image[None]
+        rounds.append([_seconds(engine, Batch(images.to(engine.device))) for engine in engines])
+        if len(rounds) >= WARM_UP + _FEWEST_RUNS and sum(map(sum, rounds)) > _SECONDS * len(engines):
             break
     return rounds[WARM_UP:]
 
 
-def _seconds(predictor: "Predictor", image: torch.Tensor) -> float:
-    synchronise(image.device)
+def _seconds(engine: "Engine", batch: Batch) -> float:
+    synchronise(engine.device)
     began = time.perf_counter()
-    predictor(image)
-    synchronise(image.device)
+    engine.predict(batch)
+    synchronise(engine.device)
     return time.perf_counter() - began
 
 

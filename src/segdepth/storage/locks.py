@@ -34,12 +34,12 @@ class Lock:
     """A held lock. It can be sent to the holder's child processes."""
 
     path: Path
-    content: bytes
+    token: str
 
     def confirm(self) -> None:
         """Raise `LockLostError` if the lock was taken over, for example while this process was suspended."""
         with suppress(FileNotFoundError):
-            if self.path.read_bytes() == self.content:
+            if self.token.encode() in self.path.read_bytes():
                 return
         raise LockLostError(
             f"The lock {self.path} was deleted, or taken by another segdepth while this one stood still. "
@@ -55,8 +55,7 @@ def hold(path: Path, patience: float = 0) -> Iterator[Lock | None]:
     """
     path = path.absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
-    heartbeat = LEASE_SECONDS / _HEARTBEATS_PER_LEASE
-    lease = SoftFileLease(path, lease_duration=LEASE_SECONDS, heartbeat_interval=heartbeat, thread_local=False)
+    lease = _new_lease(path)
     with writing(path):
         acquired = _acquire(lease, path, patience)
     if not acquired:
@@ -64,16 +63,22 @@ def hold(path: Path, patience: float = 0) -> Iterator[Lock | None]:
         return
     _held.add(path)
     try:
-        yield Lock(path, path.read_bytes())
+        yield Lock(path, str(lease.token))
     finally:
         _held.discard(path)
         lease.release()
 
 
 def is_held(path: Path) -> bool:
-    """Return whether the lock was touched lately, without waiting or writing. Only `hold` decides who gets it."""
-    touched = _last_heartbeat(path)
-    return touched is not None and time.time() - touched < LEASE_SECONDS
+    """Return whether the lock seems to have a live holder, without waiting. Only `hold` decides who gets it."""
+    status = _stat(path)
+    if status is None or time.time() - status.st_mtime > LEASE_SECONDS:
+        return False
+    lease = _new_lease(path)
+    for _ in range(2):  # the first try clears the lock of a process that has died on this host
+        with suppress(OSError), lease.acquire(blocking=False):  # filelock's Timeout is an OSError
+            return False
+    return True
 
 
 def holds_lock_in(folder: Path) -> bool:
@@ -81,25 +86,34 @@ def holds_lock_in(folder: Path) -> bool:
     return any(path.resolve().is_relative_to(folder.resolve()) for path in list(_held))
 
 
+def _new_lease(path: Path) -> SoftFileLease:
+    heartbeat = LEASE_SECONDS / _HEARTBEATS_PER_LEASE
+    return SoftFileLease(path, lease_duration=LEASE_SECONDS, heartbeat_interval=heartbeat, thread_local=False)
+
+
 def _acquire(lease: SoftFileLease, path: Path, patience: float) -> bool:
-    began, previous, announced = time.monotonic(), None, False
+    began, announced = time.monotonic(), False
+    heartbeat, seen_at = None, began
     while True:
         with suppress(Timeout):
             lease.acquire(blocking=False)
             return True
-        waited, touched = time.monotonic() - began, _last_heartbeat(path)
-        if waited >= patience and None not in (previous, touched) and touched != previous:
-            return False
-        if waited > LEASE_SECONDS / 10 and not announced:
+        now, status = time.monotonic(), _stat(path)
+        if status and status.st_mtime_ns != heartbeat:
+            if heartbeat is not None and now - began >= patience:
+                return False
+            heartbeat, seen_at = status.st_mtime_ns, now
+        elif status and not status.st_size and now - seen_at > LEASE_SECONDS / 10:
+            lease.force_break()  # its holder was killed while creating it, and filelock never clears an empty file
+        elif now - began > LEASE_SECONDS / 10 and not announced:
             log.info("Waiting for %s. A lock left by a killed process clears within %.0f s.", path, LEASE_SECONDS)
             announced = True
-        previous = touched
         time.sleep(_POLL_SECONDS)
 
 
-def _last_heartbeat(path: Path) -> float | None:
+def _stat(path: Path) -> os.stat_result | None:
     try:
         with path.open("rb") as file:  # NFS asks the server when a file is opened, but not on every stat
-            return os.fstat(file.fileno()).st_mtime
+            return os.fstat(file.fileno())
     except FileNotFoundError:
         return None

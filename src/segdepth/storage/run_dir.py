@@ -315,5 +315,5 @@ def _remove_file(folder: Path, name: str) -> None:
     file = folder / name
     if os.path.isfile(file):  # noqa: PTH113 (any length)
         file.unlink()
-        with suppress(OSError):  # it stops at the first folder that holds something else
-            os.removedirs(file.parent)
+    with suppress(OSError):  # it stops at the first folder that holds something else
+        os.removedirs(file.parent)

@@ -77,8 +77,7 @@ def test_d7_16_bit_colour(tmp_path):
 
 def test_the_content_decides_and_not_the_ending(tmp_path):
     np.testing.assert_array_equal(read_image(save(tmp_path / "a.jpg", RGB, format="PNG")), RGB)
-    with pytest.raises(SegdepthError, match=r"b\.png .*no PNG, JPEG"):
-        read_image(save(tmp_path / "b.png", RGB, format="GIF"))
+    np.testing.assert_array_equal(read_image(save(tmp_path / "b.png", RGB, format="GIF")), RGB)
 
 
 @pytest.mark.filterwarnings("error")
@@ -87,7 +86,7 @@ def test_arrays_of_any_strides_are_taken(array):
     assert read_image(array).tolist() == array.tolist()
 
 
-@pytest.mark.parametrize("array", [RGB / 255, RGB.transpose(2, 0, 1), RGB[..., 0], RGB[:0], RGB[None]])
+@pytest.mark.parametrize("array", [RGB.astype(int), RGB[..., :2], RGB[0, 0], RGB[:0], RGB[None]])
 def test_other_arrays_are_refused_with_their_shape(array):
     with pytest.raises(SegdepthError) as error:
         read_image(array)

@@ -11,7 +11,8 @@ VOID = -1
 
 @dataclass(frozen=True)
 class Example:
-    """
+    """An image with its ground truth.
+
     Attributes:
         id: Unique within its split.
         image: uint8 (H, W, 3), RGB.
@@ -28,12 +29,17 @@ class Example:
     original: str = ""
 
     def digest(self) -> str:
-        """By which a model remembers that it has seen this frame."""
+        """Return the hash of the image's pixels, by which a model records the frames that it has seen."""
         return self.original or image_digest(self.image)
+
+    def truth(self) -> dict[str, Tensor]:
+        """Return whichever of `labels` and `depth` are present. Stored fingerprints hash these, so add no key."""
+        maps = {"labels": self.labels, "depth": self.depth}
+        return {name: values for name, values in maps.items() if values is not None}
 
 
 def valid_depth(depth: Tensor, depth_range: tuple[float, float]) -> Tensor:
-    """bool, shaped as `depth` (metres): finite, positive and inside the range, ends included."""
+    """Return a bool mask, shaped as `depth` (metres): finite, positive and inside the range, ends included."""
     depth = depth if depth.is_floating_point() else depth.float()
     limits = torch.finfo(depth.dtype)
     least, greatest = max(depth_range[0], limits.tiny), min(depth_range[1], limits.max)
@@ -43,12 +49,12 @@ def valid_depth(depth: Tensor, depth_range: tuple[float, float]) -> Tensor:
 
 
 def nearest(old: int, new: int, device: torch.device | None = None) -> Tensor:
-    """int64 (new,): for each pixel along a side that is resized from `old` to `new`, the one under its centre."""
+    """Return the source indices, int64 (new,), of nearest-neighbour resizing from `old` to `new` pixels."""
     return (2 * torch.arange(new, device=device) + 1) * old // (2 * new)
 
 
 def image_digest(image: Tensor) -> str:
-    """Names a uint8 (H, W, 3) image by its pixels, whatever its file is called."""
+    """Return a hash of the size and pixels of a uint8 (H, W, 3) image."""
     digest = hashlib.sha256(str(tuple(image.shape)).encode())
     digest.update(image.cpu().contiguous().numpy().data)
     return digest.hexdigest()[:20]

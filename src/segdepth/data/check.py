@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.example import VOID, Example, image_digest, valid_depth
 from segdepth.core.progress import track
 from segdepth.data.dataset import Dataset, Split
-from segdepth.data.layouts import open_dataset
+from segdepth.data.layouts import Data, open_dataset
 
 # Depths are counted in bins 0.2 % wide, from a micrometre to a million kilometres.
 _BINS_PER_DECADE, _FIRST_DECADE, _DECADES = 1000, -6, 15
@@ -153,9 +152,10 @@ class Findings:
     examples: list[Example] = field(default_factory=list)
 
 
-def open_split(root: Path, name: str | None = None) -> Split:
-    """One split of the dataset at `root`, once it has passed the quick check."""
-    dataset = open_dataset(root)
+def open_split(data: Data, split: str | None = None, *, domain: Domain | None = None) -> Split:
+    if isinstance(data, Split):
+        return data
+    dataset, name = open_dataset(data, domain=domain), split
     quick_check(dataset, name)
     return dataset.split(name)
 

@@ -1,127 +1,93 @@
 """Ground truth files: label masks to class indices, and depth maps to metres."""
 
-import math
-import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from segdepth.core.domain import Colour
 from segdepth.core.errors import SegdepthError
-from segdepth.core.limits import check_pixels
-from segdepth.data.images import open_picture
-from segdepth.data.listing import require_file
+from segdepth.core.example import VOID
+from segdepth.data.decoding import decode, read_array
 
-MAP_ENDINGS = (".png", ".tif", ".tiff", ".bmp", ".webp", ".npy", ".pfm")
-_PFM_HEADER = re.compile(rb"P([Ff])\s+(\d{1,9})\s+(\d{1,9})\s+([-+]?[\d.]+(?:[eE][-+]?\d+)?)[ \t]*\r?\n")
-
-
-def read_map(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
-    """The values of a label or depth file, (H, W) or (H, W, 3), and its palette, uint8 (256, 3), if it has one."""
-    start = _first_bytes(path)
-    if start.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
-        return read_npy(path), None
-    if start.startswith((b"Pf", b"PF")):
-        return _read_pfm(path, start), None
-    with open_picture(path) as picture:
-        _require_exact(picture, path)
-        ImageOps.exif_transpose(picture, in_place=True)
-        values = np.asarray(picture)
-        if values.ndim == 3:
-            values = values[..., 0] if values.shape[2] == 2 else values[..., :3]
-        return values, _palette(picture)
-
-
-def read_npy(path: Path) -> np.ndarray:
-    """Numbers shaped (H, W) or (H, W, 3). A leading or trailing axis of length 1 is dropped."""
-    require_file(path)
-    try:
-        # Mapping the file reads only its header, checks its length, and refuses pickles.
-        with warnings.catch_warnings(action="ignore"):
-            stored = np.lib.format.open_memmap(path, mode="r")
-    except Exception as error:  # the header is Python source, so its parser fails in many ways
-        raise SegdepthError(f"Cannot read {path} as NPY: {error}. Write it again with numpy.save.") from error
-    values = np.asarray(stored)
-    if values.ndim == 3 and 1 in (values.shape[0], values.shape[2]):
-        values = values[..., 0] if values.shape[2] == 1 else values[0]
-    if values.dtype.kind not in "biuf" or values.ndim < 2 or values.shape[2:] not in ((), (3,)) or values.size == 0:
-        raise SegdepthError(
-            f"{path} holds {stored.dtype} with the shape {stored.shape}. Save one frame of numbers, height first."
-        )
-    check_pixels(values.shape[0], values.shape[1], path)
-    return values.copy()
-
-
-def _first_bytes(path: Path) -> bytes:
-    require_file(path)
-    try:
-        with path.open("rb") as file:
-            return file.read(128)
-    except OSError as error:
-        raise SegdepthError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _read_pfm(path: Path, start: bytes) -> np.ndarray:
-    header = _PFM_HEADER.match(start)
-    if header is None:
-        raise SegdepthError(f"{path} has a damaged PFM header: {start[:24]!r}. Write it again.")
-    width, height = int(header[2]), int(header[3])
-    check_pixels(height, width, path)
-    shape = (height, width, 3) if header[1] == b"F" else (height, width)
-    needed, found = 4 * math.prod(shape), path.stat().st_size - header.end()
-    if needed != found or not needed:
-        raise SegdepthError(f"{path} has {found} bytes of data for {width}×{height} pixels. Copy or write it again.")
-    # The sign of the scale gives the byte order, and the bottom row comes first.
-    order = "<" if header[4].startswith(b"-") else ">"
-    return np.fromfile(path, f"{order}f4", offset=header.end()).reshape(shape)[::-1]
-
-
-def _require_exact(picture: Image.Image, path: Path) -> None:
-    if picture.format in ("JPEG", "MPO"):
-        raise SegdepthError(f"{path} is a JPEG, which changes values. Export labels and depth again, as PNG.")
-    # Pillow keeps only the high byte of 16-bit files that have several channels.
-    if len(picture.getbands()) > 1 and any(";16" in str(tile[3]) for tile in getattr(picture, "tile", ())):
-        raise SegdepthError(f"{path} has several channels of 16 bits. Save it with one channel.")
-    if picture.mode in ("CMYK", "YCbCr", "LAB"):
-        raise SegdepthError(f"{path} is a {picture.mode} picture. Save it with one channel, or as RGB.")
-
-
-def _palette(picture: Image.Image) -> np.ndarray | None:
-    if picture.mode not in ("P", "PA"):
-        return None
-    entries = picture.getpalette() or []
-    return np.array((entries + [0] * 768)[:768], np.uint8).reshape(256, 3)
-
-
+ARRAY_ENDINGS = (".npy", ".npz")
+MAP_ENDINGS = (".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".pgm", ".ppm", ".pbm", ".pfm", *ARRAY_ENDINGS)
 LOWEST_VALUE, HIGHEST_VALUE = -(2**15), 2**16 - 1
 _UNKNOWN = -2
 _SHOWN = 6
 
 
 @dataclass(frozen=True)
-class LabelCode:
+class StoredMap:
+    """The content of a label or depth file.
+
+    Attributes:
+        values: (H, W) or (H, W, 3), as stored.
+        palette: uint8 (256, 3), if the values index one.
+        transparent: bool (H, W), if any pixel is fully transparent.
     """
+
+    values: np.ndarray
+    palette: np.ndarray | None = None
+    transparent: np.ndarray | None = None
+
+
+def read_map(path: Path) -> StoredMap:
+    """Read the exact values of a label or depth file. A format that may change them is refused."""
+    if path.suffix.lower() in ARRAY_ENDINGS:
+        return StoredMap(read_array(path))
+    raster = decode(path)
+    if not raster.lossless:
+        raise SegdepthError(f"{path} is a {raster.format}, which can change values. Export the original as PNG.")
+    pixels, palette, alpha = raster.pixels, None, None
+    values = np.atleast_3d(np.asarray(pixels))
+    if values.shape[2] in (2, 4):
+        values, alpha = values[..., :-1], values[..., -1]
+    if isinstance(pixels, Image.Image):
+        if pixels.mode in ("CMYK", "YCbCr", "LAB"):
+            raise SegdepthError(f"{path} is a {pixels.mode} picture. Save it with one channel, or as RGB.")
+        if pixels.mode in ("P", "PA"):
+            palette = np.array(((pixels.getpalette() or []) + [0] * 768)[:768], np.uint8).reshape(256, 3)
+        if "transparency" in pixels.info:
+            alpha = np.asarray(pixels.convert("RGBA"))[..., 3]
+    transparent = None if alpha is None or alpha.all() else alpha == 0
+    return StoredMap(values[..., 0] if values.shape[2] == 1 else values, palette, transparent)
+
+
+@dataclass(frozen=True)
+class LabelCode:
+    """How a dataset's masks store its classes.
+
     Attributes:
         values: Stored value to class index or `VOID`.
         remedy: What to tell the user about a value that is not among them.
         colours: Stored colour to class index or `VOID`.
         wide: Whether the classes need more than 8 bits.
+        transparent: The class index of fully transparent pixels, or `VOID`.
     """
 
     values: Mapping[int, int]
     remedy: str
     colours: Mapping[Colour, int] = field(default_factory=dict)
     wide: bool = False
+    transparent: int = VOID
 
     def read(self, path: Path) -> Tensor:
-        """int16 (H, W): class indices from 0, and `VOID`."""
-        stored, palette = read_map(path)
+        """Read a mask as int16 (H, W): class indices from 0, and `VOID`."""
+        stored = read_map(path)
+        if stored.transparent is None:
+            return self._decode_with_palette(stored.values, stored.palette, path)
+        # The colour under a transparent pixel is arbitrary, so only the others are decoded, as one row.
+        labels = np.full(stored.transparent.shape, self.transparent, np.int16)
+        opaque = ~stored.transparent
+        labels[opaque] = self._decode_with_palette(stored.values[opaque][None], stored.palette, path).numpy()[0]
+        return torch.from_numpy(labels)
+
+    def _decode_with_palette(self, stored: np.ndarray, palette: np.ndarray | None, path: Path) -> Tensor:
         if palette is not None and not self._names_classes_by_value:
             stored = palette[stored]
         elif palette is not None:
@@ -129,14 +95,21 @@ class LabelCode:
         return self.decode(stored, path)
 
     def decode(self, stored: np.ndarray, source: object) -> Tensor:
-        """int16 (H, W) from stored values (H, W) or colours (H, W, 3)."""
+        """Convert stored values (H, W) or colours (H, W, 3) to class indices, int16 (H, W)."""
         if stored.ndim == 2 and self._names_classes_by_value:
             return torch.from_numpy(self._from_values(stored, source))
         if stored.ndim == 2:
             stored = np.broadcast_to(stored[..., None], (*stored.shape, 3))
-        if any(index >= 0 for index in self.colours.values()) or (stored != stored[..., :1]).any():
+        if (stored != stored[..., :1]).any() or self._greys_are_colours(stored[..., 0]):
             return torch.from_numpy(self._from_colours(stored, source))
         return torch.from_numpy(self._from_values(stored[..., 0], source))
+
+    def _greys_are_colours(self, greys: np.ndarray) -> bool:
+        """Return whether a grey RGB mask holds class colours, and not values that were saved with three channels."""
+        if not any(index >= 0 for index in self.colours.values()):
+            return False
+        levels = np.unique(greys).tolist()
+        return not self._names_classes_by_value or all((level, level, level) in self.colours for level in levels)
 
     @property
     def _names_classes_by_value(self) -> bool:
@@ -150,8 +123,8 @@ class LabelCode:
         table[list(self.values)] = list(self.values.values())
         labels = table[_table_indices(stored)]
         if (labels == _UNKNOWN).any():
-            strangers = np.unique(stored[labels == _UNKNOWN])
-            raise self._unknown(source, "value", [str(value) for value in strangers[:_SHOWN]], len(strangers))
+            unknown = np.unique(stored[labels == _UNKNOWN])
+            raise self._unknown_error(source, "value", [str(value) for value in unknown[:_SHOWN]], len(unknown))
         return np.ascontiguousarray(labels, np.int16)
 
     def _from_colours(self, stored: np.ndarray, source: object) -> np.ndarray:
@@ -164,9 +137,9 @@ class LabelCode:
         places = np.searchsorted(keys, packed)
         missed = keys[places] != packed
         if missed.any():
-            strangers, counts = np.unique(packed[missed], return_counts=True)
-            shown = [f"#{colour:06x}" for colour in strangers[np.argsort(-counts, kind="stable")[:_SHOWN]]]
-            raise self._unknown(source, "colour", shown, len(strangers))
+            unknown, counts = np.unique(packed[missed], return_counts=True)
+            shown = [f"#{colour:06x}" for colour in unknown[np.argsort(-counts, kind="stable")[:_SHOWN]]]
+            raise self._unknown_error(source, "colour", shown, len(unknown))
         return np.array([self.colours[colour] for colour in known], np.int16)[places]
 
     def _require_agreement(self, stored: np.ndarray, palette: np.ndarray, path: Path) -> None:
@@ -180,9 +153,11 @@ class LabelCode:
                 "To read colours, list them under [mapping] in dataset.toml; to read indices, correct `colours`."
             )
 
-    def _unknown(self, source: object, kind: str, shown: list[str], count: int) -> SegdepthError:
-        listed = f"{kind}{'s' * (count > 1)} {', '.join(shown)}" + f" and {count - _SHOWN} more" * (count > _SHOWN)
-        blurred = " So many suggest that it was resized or saved with smoothing." * (count > 20)
+    def _unknown_error(self, source: object, kind: str, shown: list[str], count: int) -> SegdepthError:
+        listed = f"{kind}s {', '.join(shown)}" if count > 1 else f"{kind} {shown[0]}"
+        if count > _SHOWN:
+            listed += f" and {count - _SHOWN} more"
+        blurred = " So many suggest that it was resized or saved with smoothing." if count > 20 else ""
         return SegdepthError(f"{source} holds the {listed}, for which there is no class.{blurred} {self.remedy}")
 
 
@@ -199,9 +174,14 @@ def _pack(colours: np.ndarray) -> np.ndarray:
     return red << 16 | green << 8 | blue
 
 
-def read_depth(path: Path, unit: float | None) -> Tensor:
-    """float32 (H, W), metres, and 0 where unknown. `unit` is metres per stored unit; floats need none."""
-    stored = read_depth_values(path)
+def read_depth(path: Path, unit: float | None, void: Sequence[float] | None = None) -> Tensor:
+    """Read a depth map as float32 (H, W), metres, with 0 where it is unknown.
+
+    Args:
+        unit: Metres per stored unit. Floats need none.
+        void: Stored values that mean unknown. See `without_markers` for the default.
+    """
+    stored = without_markers(read_depth_values(path), void)
     if unit is None and stored.dtype.kind != "f":
         raise SegdepthError(
             f"{path} holds whole numbers up to {stored.max()}, and their unit is unknown. "
@@ -210,9 +190,25 @@ def read_depth(path: Path, unit: float | None) -> Tensor:
     return to_metres(stored, unit or 1.0)
 
 
+def without_markers(stored: np.ndarray, void: Sequence[float] | None = None) -> np.ndarray:
+    """Return stored depths with the values in `void` set to 0.
+
+    By default that is the top value of the type, which sensors and renderers write where they have no depth, or
+    65535 if nothing is higher, as in a 16-bit map that was converted to another type.
+    """
+    if void is None:
+        floats = stored.dtype.kind == "f"
+        highest = stored.max(where=np.isfinite(stored), initial=0) if floats else stored.max()
+        top = np.finfo(stored.dtype).max if floats else np.iinfo(stored.dtype).max
+        void = [highest] if highest == top or float(highest) == HIGHEST_VALUE else []
+    with np.errstate(over="ignore"):
+        markers = np.array(void, stored.dtype if stored.dtype.kind == "f" else np.float64)
+    return np.where(np.isin(stored, markers), 0, stored) if len(markers) else stored
+
+
 def read_depth_values(path: Path) -> np.ndarray:
-    """The stored values (H, W) of a file that has more than 8 bits for each."""
-    stored, _ = read_map(path)
+    """Read the stored values (H, W) of a depth file. One with only 8 bits is refused."""
+    stored = read_map(path).values
     if stored.dtype.itemsize == 1:
         raise SegdepthError(
             f"{path} has only 8 bits (values {int(stored.min())} to {int(stored.max())}), so it is probably a picture "
@@ -226,7 +222,7 @@ def read_depth_values(path: Path) -> np.ndarray:
 
 
 def to_metres(stored: np.ndarray, unit: float = 1.0) -> Tensor:
-    """float32 (H, W): `stored` times `unit`, and 0 where that is not finite and positive."""
+    """Return `stored` times `unit` as float32 (H, W), with 0 where that is not finite and positive."""
     metres = np.empty(stored.shape, np.float32)
     # In float32, 10000 × 0.001 is just above 10 and would leave a range that ends there.
     with np.errstate(over="ignore", invalid="ignore"):

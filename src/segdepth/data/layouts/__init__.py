@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from segdepth.core.config import Settings, parse
+from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.data.dataset import Dataset, Layout
+from segdepth.data.dataset import Dataset, Layout, Split
 from segdepth.data.description import FORMAT, Description, PathText
 from segdepth.data.layouts import cityscapes, nyuv2, nyuv2_mat
 from segdepth.data.layouts.described import open_described
+from segdepth.data.layouts.sequence import Items, open_sequence
 from segdepth.data.listing import require_file, subfolders
 from segdepth.data.starter import starter_toml
+from segdepth.storage.defaults import parse_stored
 from segdepth.storage.files import check_format, read_toml
 
 # The first that recognises a folder opens it.
@@ -24,6 +27,7 @@ LAYOUTS: tuple[Layout[Any], ...] = (
     nyuv2.MTAN_LAYOUT,
 )
 _TOML = "dataset.toml"
+Data = str | os.PathLike[str] | Dataset | Split | Items  # what every `data` argument takes
 
 
 class _Choice(Settings):
@@ -31,9 +35,19 @@ class _Choice(Settings):
     root: PathText = "."
 
 
-def open_dataset(root: Path) -> Dataset:
-    """The dataset in a folder, or the one that a TOML file of any name describes. No frame is read yet."""
-    root = Path(root)
+def open_dataset(data: Data, *, domain: Domain | None = None) -> Dataset:
+    """Open a dataset's folder, a TOML file of any name that describes one, a `Split`, or a sequence of dicts.
+
+    Args:
+        domain: The model's. It names the classes of a sequence, which has no names of its own.
+    """
+    if isinstance(data, Dataset):
+        return data
+    if isinstance(data, Split):
+        return Dataset(Path(data.domain.name), data.domain, {data.name: lambda: data}, data.name, single=True)
+    if not isinstance(data, str | os.PathLike):
+        return open_sequence(data, domain)
+    root = Path(data)
     if not root.exists():
         raise SegdepthError(f"The dataset {root} does not exist. Check the path.")
     toml = root if root.suffix.lower() == ".toml" and not root.is_dir() else root / _TOML
@@ -50,9 +64,9 @@ def _open_toml(path: Path) -> Dataset:
     content = read_toml(path)
     check_format(content.pop("format", FORMAT), FORMAT, path)
     if "layout" not in content:
-        return open_described(path.parent, parse(Description, content, path))
+        return open_described(path.parent, parse_stored(Description, content, path))
 
-    choice = parse(_Choice, {key: content.pop(key) for key in _Choice.model_fields if key in content}, path)
+    choice = parse_stored(_Choice, {key: content.pop(key) for key in _Choice.model_fields if key in content}, path)
     layouts = [layout for layout in LAYOUTS if layout.name == choice.layout.lower()]
     if not layouts:
         names = " or ".join(dict.fromkeys(repr(layout.name) for layout in LAYOUTS))
@@ -70,7 +84,7 @@ def _open_first(
 ) -> Dataset | None:
     for layout in layouts:
         if recognised := list(filter(layout.recognises, dict.fromkeys(places))):
-            return layout.open(recognised, parse(layout.options, options, source))
+            return layout.open(recognised, parse_stored(layout.options, options, source))
     return None
 
 

@@ -14,10 +14,11 @@ from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.example import VOID
 from segdepth.data.dataset import Dataset, Layout
+from segdepth.data.decoding import read_array
 from segdepth.data.description import DepthRange, Description
 from segdepth.data.images import read_image
 from segdepth.data.layouts.described import open_described
-from segdepth.data.truth import LabelCode, read_npy
+from segdepth.data.truth import LabelCode
 
 FRAMES, RAW_CLASSES = 1449, 894
 
@@ -182,7 +183,7 @@ def _open_nyuv2_mtan(folders: Sequence[Path], options: Options) -> Dataset:
 
 
 def _read_image(path: Path) -> Tensor:
-    values = read_npy(path)
+    values = read_array(path)
     white = 255 if values.dtype == np.uint8 else 1
     if values.ndim != 3 or not 0 <= values.min() <= values.max() <= white * 1.001:
         raise SegdepthError(

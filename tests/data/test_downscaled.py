@@ -3,7 +3,6 @@ import pickle
 import torch
 import torch.nn.functional as F
 
-from segdepth.data import dataset as shrunk
 from segdepth.data.check import open_split
 from segdepth.data.dataset import DownscaledSplit
 
@@ -18,15 +17,13 @@ def test_truth_is_copied_and_the_frame_is_still_recognised(streets):
     assert torch.equal(DownscaledSplit.of(split, 49)[1].image, whole.image)
 
 
-def test_all_splits_share_one_budget(streets, monkeypatch):
-    monkeypatch.setattr(shrunk, "_all_kept", {})
-    monkeypatch.setattr(shrunk, "_KEPT_PIXELS", 5 * 20 * 40)
-    splits = [DownscaledSplit.of(open_split(streets), 20) for _ in range(2)]
-    assert [len(list(split)) for split in splits] == [4, 4] and [len(split.kept) for split in splits] == [4, 1]
+def test_all_splits_share_one_budget(streets):
+    splits = [DownscaledSplit.of(open_split(streets), 20, cached_pixels=5 * 20 * 40) for _ in range(2)]
+    assert [len(list(split)) for split in splits] == [4, 4] and [len(split.cache) for split in splits] == [4, 1]
 
 
 def test_scenes_stay_in_memory_but_do_not_travel(streets):
     split = DownscaledSplit.of(open_split(streets), 20)
     assert split[2] is split[::2][1]
     sent = pickle.loads(pickle.dumps(split))
-    assert not sent.kept and torch.equal(sent[2].image, split[2].image)
+    assert not sent.cache and torch.equal(sent[2].image, split[2].image)

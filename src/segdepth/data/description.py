@@ -98,6 +98,16 @@ class Description(Settings):
             "dataset.toml.",
         )
 
+    def reading(self) -> dict[str, Any]:
+        """Return, as JSON, all that decides how the files are decoded. Keys that are not set are left out."""
+        code = self.label_code()
+        settings = {
+            "values": sorted([value, index] for value, index in code.values.items()),
+            "colours": sorted([*colour, index] for colour, index in code.colours.items()),
+            "depth_unit": self.depth_unit,
+        }
+        return {key: value for key, value in settings.items() if value is not None}
+
     def _classes_by_stored(self) -> dict[int | Colour, int]:
         if self.mapping:
             indices = {name: index for index, name in enumerate(self.classes)}

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from segdepth.core.config import Settings, parse
+from segdepth.core.config import Settings
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.data.dataset import Dataset, Layout, Split

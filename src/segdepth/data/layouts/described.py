@@ -16,11 +16,9 @@ from segdepth.data.images import IMAGE_ENDINGS, read_image
 from segdepth.data.listing import Matches, Pattern, find_files, natural_key, walk
 from segdepth.data.splits import divide, read_list
 from segdepth.data.truth import MAP_ENDINGS, read_depth
-from segdepth.storage.fingerprint import fingerprint
 
 log = logging.getLogger(__name__)
 _Readers = Mapping[str, Callable[[Path], Tensor]]  # by role: images, labels or depth
-_NOT_ABOUT_READING = ("name", "images", "labels", "depth", "splits", "optional", "accept")
 _DEFAULT_SHARES = {"train": 0.8, "test": 0.2}
 
 
@@ -40,7 +38,7 @@ def open_described(root: Path, description: Description, readers: _Readers | Non
         "depth": partial(read_depth, unit=description.depth_unit),
     }
     files = _Files(patterns, found, {**usual, **(readers or {})}, description.optional, remedy)
-    reading = {} if readers else fingerprint(description, without=_NOT_ABOUT_READING)
+    reading = {} if readers else description.reading()
     return Dataset(root, description.domain(root.resolve().name), _indexes(root, description, files), reading=reading)
 
 

@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 
 import segdepth
+from segdepth.cli.options import parse_size
 from segdepth.data.layouts import open_dataset
-from segdepth.export.check import Runner
-from segdepth.export.export import parse_size
+from segdepth.export.check import OnnxRunner
 
 
 def resized(image, size):
@@ -48,7 +48,7 @@ def main():
     parser.add_argument("--sizes", type=parse_size, nargs="*", default=[], metavar="HxW", help="beside their own")
     arguments = parser.parse_args()
 
-    runner, predictor = Runner(arguments.file.read_bytes()), segdepth.load(*arguments.models, device="cpu")
+    runner, predictor = OnnxRunner(arguments.file.read_bytes()), segdepth.load(*arguments.models, device="cpu")
     split = open_dataset(arguments.data).split(arguments.split)
     chosen = np.unique(np.linspace(0, len(split) - 1, arguments.frames).astype(int)).tolist()
     for size in [None, *arguments.sizes]:

@@ -29,7 +29,7 @@ def workloads(predictor: Predictor, images: int = 20) -> Iterator[dict[str, Call
 
         def folder() -> None:
             out = Path(root, f"out-{next(runs)}")
-            done = predict_files(predictor, name_images([photos], out), out, overview=False)
+            done = predict_files(predictor.engine, name_images([photos]), out, overview=False)
             assert done.written == images
 
         def network() -> None:

@@ -6,19 +6,14 @@ import onnx
 import pytest
 import tiny
 
-from segdepth.models.folder import finish_model, write_member
-from segdepth.models.model import Model
-from segdepth.storage.run_dir import open_run_dir
+import segdepth
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     encoder, path = tmp_path_factory.mktemp("resnet"), tmp_path_factory.mktemp("model")
     tiny.checkpoint(encoder, "ResNet")
-    network = tiny.network(encoder)
-    with open_run_dir(path, "test", {}) as folder:
-        write_member(folder, 0, network)
-        finish_model(folder, Model.of(network), {})
+    segdepth.Predictor(tiny.network(encoder)).save(path)
     return path
 
 
@@ -28,7 +23,7 @@ def test_an_earlier_export_is_replaced_only_on_request(cli, model, tmp_path):
     command = ("export", model, "--out", file, "--size", "40x50")
     done = cli(*command)
     assert (done.code, done.out.count("\n")) == (0, 1)
-    assert all(line.startswith("Exporting: ") for line in done.err.splitlines())
+    assert all(line.startswith(("Exporting: ", "Input of ")) for line in done.err.splitlines())
     before = file.stat().st_ino, file.read_bytes()
     assert "already there" in cli(*command, "--device", "cpu").out
     assert "The device 'gpu' is unknown" in cli(*command, "--device", "gpu").err
@@ -57,7 +52,7 @@ def test_a_bad_out_is_named(cli, model, tmp_path, out, message):
     assert done.code == 1 and message in done.err and str(tmp_path / out) in done.err
 
 
-@pytest.mark.parametrize("size", ["480", "0x640", "480x-1", "4.5x6", "480x640x3", "", "20000x20000"])
+@pytest.mark.parametrize("size", ["480", "0x640", "480x-1", "4.5x6", "480x640x3", "", "whole", "20000x20000"])
 def test_a_bad_size_is_named(cli, model, tmp_path, size):
     done = cli("export", model, "--out", tmp_path / "model.onnx", "--size", size)
     assert done.code == 1 and f"--size {size} " in done.err
@@ -68,3 +63,14 @@ def test_without_the_extra_it_says_what_to_install(cli, model, tmp_path, monkeyp
     monkeypatch.setitem(sys.modules, package, None)
     done = cli("export", model, "--out", tmp_path / "model.onnx")
     assert done.code == 1 and "pip install onnx onnxruntime" in done.err
+
+
+def test_a_checkpoint_that_works_in_windows_is_exported_whole_on_request(cli, tmp_path):
+    tiny.checkpoint(folder := tmp_path / "segformer-b0-finetuned-cityscapes-1024-1024", task="ForSemanticSegmentation")
+    (folder / "preprocessor_config.json").write_text('{"size": 512}')
+    command = ("export", folder, "--out", tmp_path / "model.onnx", "--size", "40x50")
+    assert "--working-size whole" in cli(*command).err
+    done = cli(*command, "--working-size", "whole")
+    assert done.code == 0 and "own size" in done.err
+    metadata = {entry.key: entry.value for entry in onnx.load(tmp_path / "model.onnx").metadata_props}
+    assert "own size" in metadata["input"]

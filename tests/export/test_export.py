@@ -16,15 +16,14 @@ import torch
 
 import segdepth
 from segdepth import Predictor, SegdepthError
+from segdepth.api.export import export_onnx
+from segdepth.core.batch import Batch
 from segdepth.core.calibration import Calibration, ConformalThreshold, OodThreshold, TrustThreshold
 from segdepth.core.devices import seeded
 from segdepth.core.domain import Domain
 from segdepth.core.ood import MahalanobisDetector
-from segdepth.export import export as exporting
-from segdepth.export.check import mismatch
-from segdepth.export.export import export
-from segdepth.inference.graph import UNITS
-from segdepth.inference.predictor import signatures
+from segdepth.export.check import find_mismatch
+from segdepth.export.tracing import UNITS
 from segdepth.models.encoder import create_encoder
 from segdepth.models.model import Model
 from segdepth.models.neck import NeckSettings
@@ -78,7 +77,7 @@ def calibrated(tmp_path_factory):
         domain, intake = Domain("rooms", CLASSES, (), (0.5, 10.0)), Preprocess(mode="resize", size=(70, 98))
         model = Model(str(folder), members, domain, intake, calibration=scales)
         images = tiny.images(4, 97, 131)
-        seen = signatures(Predictor(model), images)
+        seen = Predictor(model).engine.pooled_features(Batch(images))
         reference = MahalanobisDetector(seen[0], torch.randn(16, 16))
     first = Predictor(model).batch(images)
     familiarity = OodThreshold(
@@ -95,7 +94,7 @@ def calibrated(tmp_path_factory):
         "familiarity": familiarity,
     }
     predictor = Predictor(replace(model, calibration=scales.model_copy(update=parts), reference=reference))
-    export(predictor, folder / "model.onnx", probs=True)
+    export_onnx(predictor, folder / "model.onnx", probs=True)
     return predictor, folder / "model.onnx"
 
 
@@ -107,19 +106,21 @@ def resnet(tmp_path_factory):
     return folder
 
 
-def test_m2_traced_at_64x64_it_agrees_at_97x131_with_batch_2(mit, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "TRACED", (64, 64))
+def test_it_agrees_at_another_size_and_batch_and_leaves_the_network_as_it_was(mit, tmp_path):
     network = tiny.network(mit, heads=2)
-    export(Predictor(network), tmp_path / "model.onnx")
+    assert export_onnx(Predictor(network), str(tmp_path / "model.onnx"))
+    assert not export_onnx(Predictor(network), tmp_path / "model.onnx")
     assert all(module.training for module in network.modules())
     outputs = assert_agrees(tmp_path / "model.onnx", Predictor(network), tiny.images(2, 97, 131))
     assert sorted(outputs) == sorted(CLASS_MAPS + DEPTH_MAPS)
     assert outputs["entropy_epistemic"].mean() > 0.01
 
 
-def test_m3_mc_dropout_is_refused_with_a_pointer_to_distillation(mit, tmp_path):
-    with pytest.raises(SegdepthError, match=r"MC dropout.*segdepth distill"):
-        export(Predictor(tiny.network(mit), tiny.network(mit, seed=1, mc_dropout=0.2)), tmp_path / "new/model.onnx")
+def test_mc_dropout_is_refused_with_a_pointer_to_distillation(mit, tmp_path):
+    with pytest.raises(SegdepthError, match=r"MC dropout.*segdepth\.distill"):
+        export_onnx(
+            Predictor(tiny.network(mit), tiny.network(mit, seed=1, mc_dropout=0.2)), tmp_path / "new/model.onnx"
+        )
     assert not any(tmp_path.iterdir())
 
 
@@ -182,12 +183,12 @@ def test_the_example_in_the_docs_needs_only_onnxruntime_and_numpy(calibrated):
 def test_other_encoders_and_single_tasks(family, config, tasks, names, tmp_path):
     tiny.checkpoint(tmp_path, family, **config)
     predictor = Predictor(tiny.network(tmp_path, **tasks))
-    export(predictor, tmp_path / "model.onnx")
+    export_onnx(predictor, tmp_path / "model.onnx")
     for shape in [(2, 97, 131), (1, 224, 224)]:
         assert sorted(assert_agrees(tmp_path / "model.onnx", predictor, tiny.images(*shape))) == sorted(names)
 
 
-def test_a_segformer_checkpoint_joins_a_model_with_another_intake(cli, tmp_path):
+def test_a_segformer_checkpoint_joins_a_model_with_other_preprocessing(cli, tmp_path):
     for seed, name in enumerate("ab"):
         tiny.checkpoint(tmp_path / name, task="ForSemanticSegmentation", seed=seed, num_labels=3)
     (tmp_path / "a/preprocessor_config.json").write_text('{"size": {"height": 64, "width": 96}}')
@@ -199,7 +200,7 @@ def test_a_segformer_checkpoint_joins_a_model_with_another_intake(cli, tmp_path)
 
 
 def test_size_fixes_every_side(calibrated, tmp_path):
-    export(calibrated[0], tmp_path / "model.onnx", size=(90, 50))
+    export_onnx(calibrated[0], tmp_path / "model.onnx", size=(90, 50))
     graph = onnx.load(tmp_path / "model.onnx").graph
     assert shapes(graph.input) == {"image": [1, 90, 50, 3]}
     assert {tuple(shape) for shape in shapes(graph.output).values()} == {(1, 90, 50), (1,)}
@@ -209,16 +210,16 @@ def test_size_fixes_every_side(calibrated, tmp_path):
 def test_a_size_baked_into_the_trace_is_caught_and_size_is_the_way_out(resnet, tmp_path):
     network = tiny.network(resnet)
     network.depth_heads[0].register_forward_hook(lambda module, inputs, maps: maps + int(maps.shape[-1]) / 10)
-    with pytest.raises(SegdepthError, match=r"batch of 2 at 360x540.*`depth` differs.*by up to \d.*--size"):
-        export(Predictor(network), tmp_path / "model.onnx")
+    with pytest.raises(SegdepthError, match=r"batch of 2 at 360x540.*`depth` differs.*by up to \d.*size="):
+        export_onnx(Predictor(network), tmp_path / "model.onnx")
     assert not any(tmp_path.iterdir())
-    assert export(Predictor(network), tmp_path / "model.onnx", size=(40, 70))
+    assert export_onnx(Predictor(network), tmp_path / "model.onnx", size=(40, 70))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda maps: maps.reshape([int(side) for side in maps.shape]), "does not run.*--size"),
+        (lambda maps: maps.reshape([int(side) for side in maps.shape]), "does not run.*size="),
         (lambda maps: maps.erfinv().nan_to_num(0, 0, 0), "cannot be put into ONNX.*erfinv"),
         (lambda maps: maps * torch.nan, "not finite even in PyTorch"),
     ],
@@ -228,7 +229,7 @@ def test_a_failure_is_one_message_and_no_noise(resnet, tmp_path, capfd, change, 
     network.depth_heads[0].register_forward_hook(lambda module, inputs, maps: change(maps))
     capfd.readouterr()
     with pytest.raises(SegdepthError, match=message):
-        export(Predictor(network), tmp_path / "model.onnx")
+        export_onnx(Predictor(network), tmp_path / "model.onnx")
     assert capfd.readouterr() == ("", "")
     assert not any(tmp_path.iterdir())
 
@@ -237,11 +238,11 @@ def test_a_failure_is_one_message_and_no_noise(resnet, tmp_path, capfd, change, 
 def test_the_comparison_notices_one_wrong_value_in_any_output(calibrated, name):
     prediction = calibrated[0].batch(tiny.images(2, 40, 50))
     outputs = {each: getattr(prediction, each).clone().contiguous() for each in UNITS}
-    assert mismatch(outputs, prediction) is None
+    assert find_mismatch(outputs, prediction) is None
     values = outputs[name].view(-1)
     values[-1] = ~values[-1] if values.dtype == torch.bool else values[-1] + (0.02 if values.is_floating_point() else 1)
-    assert mismatch(outputs, prediction).startswith(f"`{name}` differs from PyTorch's in 1 of ")
-    assert "where PyTorch gives" in mismatch({name: outputs[name][:1]}, prediction)
+    assert find_mismatch(outputs, prediction).startswith(f"`{name}` differs from PyTorch's in 1 of ")
+    assert "where PyTorch gives" in find_mismatch({name: outputs[name][:1]}, prediction)
 
 
 def test_the_depth_mask_may_differ_within_rounding_of_its_threshold_only():
@@ -249,14 +250,14 @@ def test_the_depth_mask_may_differ_within_rounding_of_its_threshold_only():
     variance = torch.tensor([[[1, 0.9999, 1.0001]]])
     prediction = segdepth.Prediction(depth=torch.full((1, 1, 3), 2.0), depth_var=variance, calibration=calibration)
     for mask, agrees in [([1, 1, 0], True), ([0, 1, 0], True), ([1, 0, 0], False), ([1, 1, 1], False)]:
-        assert (mismatch({"depth_trusted": torch.tensor([[mask]]).bool()}, prediction) is None) == agrees
+        assert (find_mismatch({"depth_trusted": torch.tensor([[mask]]).bool()}, prediction) is None) == agrees
 
 
 def test_labels_may_differ_at_a_near_tie_only():
     probs = torch.tensor([[0.5001, 0.4999], [0.51, 0.49]]).T[None, :, None]
     prediction = segdepth.Prediction(labels=torch.tensor([[[0, 0]]]), _probs=lambda: probs)
-    assert mismatch({"labels": torch.tensor([[[1, 0]]])}, prediction) is None
-    assert mismatch({"labels": torch.tensor([[[0, 1]]])}, prediction)
+    assert find_mismatch({"labels": torch.tensor([[[1, 0]]])}, prediction) is None
+    assert find_mismatch({"labels": torch.tensor([[[0, 1]]])}, prediction)
 
 
 @pytest.mark.parametrize(
@@ -269,11 +270,26 @@ def test_labels_may_differ_at_a_near_tie_only():
 )
 def test_windows_are_refused(resnet, tmp_path, intake, size, message):
     with pytest.raises(SegdepthError, match=message):
-        export(Predictor(replace(Model.of(tiny.network(resnet)), intake=intake)), tmp_path / "model.onnx", size=size)
+        export_onnx(
+            Predictor(replace(Model.of(tiny.network(resnet)), intake=intake)), tmp_path / "model.onnx", size=size
+        )
 
 
 def test_weights_beyond_one_file_are_refused_before_any_work(resnet, tmp_path):
     network = tiny.network(resnet)
     network.register_buffer("ballast", torch.zeros(1).expand(2**29))
-    with pytest.raises(SegdepthError, match=r"2\.00 GiB.*segdepth distill"):
-        export(Predictor(network), tmp_path / "model.onnx")
+    with pytest.raises(SegdepthError, match=r"2\.00 GiB.*segdepth\.distill"):
+        export_onnx(Predictor(network), tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("size", [480, "480x640", (0, 640), (4.5, 6), (480, 640, 3), (20000, 20000)])
+def test_a_bad_size_is_named_as_python_has_it(resnet, tmp_path, size):
+    with pytest.raises(SegdepthError, match=re.escape(f"size={size!r} ")):
+        export_onnx(Predictor(tiny.network(resnet)), tmp_path / "model.onnx", size=size)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_predictor_on_a_gpu_is_exported_and_stays_there(resnet, tmp_path):
+    predictor = Predictor(tiny.network(resnet).cuda())
+    assert export_onnx(predictor, tmp_path / "model.onnx", size=(40, 50))
+    assert predictor.device.type == "cuda"

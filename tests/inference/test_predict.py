@@ -1,5 +1,9 @@
+"""`segdepth predict`: which files it reads, and what it writes."""
+
+import hashlib
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -8,8 +12,7 @@ import torch
 from PIL import Image
 
 import segdepth
-from segdepth.core.domain import Domain
-from segdepth.inference.writers import labels_png, measure_png, step_for
+from segdepth.models.encoder import Encoder
 
 
 @pytest.fixture
@@ -19,6 +22,15 @@ def photos(tmp_path):
     Image.fromarray(tiny.images(1, 50, 70)[0].numpy()).save(folder / "a.v2.png")
     Image.fromarray(tiny.images(1, 90, 40, seed=1)[0].numpy()).save(folder / "trip/B.JPG")
     (folder / "._a.png").write_bytes(b"litter")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    """A SegFormer checkpoint that stretches images to 64 x 64."""
+    folder = tmp_path_factory.mktemp("stock")
+    tiny.checkpoint(folder, task="ForSemanticSegmentation")
+    (folder / "preprocessor_config.json").write_text('{"size": 64}')
     return folder
 
 
@@ -67,9 +79,84 @@ def test_an_unreadable_file_is_reported_and_the_others_are_done(predict, photos,
     assert not list((tmp_path / "out").rglob("*overview*"))
 
 
-def test_two_images_with_one_id_are_refused_before_any_work(predict, photos, tmp_path):
-    shutil.copy(photos / "a.v2.png", photos / "a.v2.bmp")
-    assert "both have the id 'a.v2'" in predict(photos).err
+def test_every_format_is_predicted_and_what_cannot_be_is_named_with_a_remedy(predict, stock, tmp_path):
+    pillow_heif = pytest.importorskip("pillow_heif")
+    (folder := tmp_path / "phone").mkdir()
+    picture = Image.fromarray(tiny.images(1, 48, 64)[0].numpy())
+    names = ["a.jfif", "b.avif", "c.ppm", "d.gif", "e.tif", "f.webp", "g.bmp", "h.tga", "IMG_1.JPG"]
+    for name in names:
+        picture.save(folder / name)
+    for name in ("IMG_1.HEIC", "IMG_2.HEIC"):
+        pillow_heif.from_pillow(picture).save(folder / name)
+    for name in ("IMG_1.MOV", "IMG_2.MOV", "walk.mp4"):
+        (folder / name).write_bytes(b"\0\0\0\x18ftypmp42" + bytes(100))
+    picture.save(folder / "IMG_1.DNG", "TIFF")
+    picture.save(folder / "scan.tif", save_all=True, append_images=[picture])
+    (folder / "notes.txt").write_text("not a picture")
+
+    finished = predict(folder, "--no-overview", model=stock)
+    assert (finished.code, finished.out.endswith(": 11 predicted, 5 failed\n")) == (1, True)
+    for text in (
+        "IMG_1.MOV is a video",
+        "walk.mp4 is a video",
+        "ffmpeg",
+        "DNG is a camera raw",
+        "scan.tif has 2 pages",
+    ):
+        assert text in finished.err
+    sources = {name.partition(".")[0]: name for name in names} | {"IMG_1.HEIC": "IMG_1.HEIC", "IMG_2": "IMG_2.HEIC"}
+    assert {id: (entry["source"], entry["sha256"]) for id, entry in index(tmp_path)["images"].items()} == {
+        id: (str(folder / name), hashlib.sha256((folder / name).read_bytes()).hexdigest())
+        for id, name in sources.items()
+    }
+
+
+def test_a_heic_photo_without_the_extra_is_named_with_it(predict, stock, photos, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    (photos / "IMG_1.HEIC").write_bytes(bytes(100))
+    finished = predict(photos, "--no-overview", model=stock)
+    assert finished.code == 1 and "2 predicted, 1 failed" in finished.out
+    assert "IMG_1.HEIC is a HEIC photo" in finished.err and "segdepth[heic]" in finished.err
+
+
+def test_few_bits_stored_in_16_are_refused_until_they_are_given(predict, stock, tmp_path):
+    grey = tiny.images(1, 40, 50)[0, ..., 0].numpy()
+    (folder := tmp_path / "camera").mkdir()
+    Image.fromarray(grey).save(folder / "eight.png")
+    Image.fromarray(grey.astype(np.uint16) << 4).save(folder / "twelve.png")
+    refused = predict(folder, "--no-overview", model=stock)
+    assert refused.code == 1 and "twelve.png" in refused.err and "--bits 12" in refused.err
+    assert predict(folder, "--no-overview", "--bits", 12, model=stock).code == 0
+    assert (tmp_path / "out/twelve.entropy.png").read_bytes() == (tmp_path / "out/eight.entropy.png").read_bytes()
+    assert "2 already there" in predict(folder, "--no-overview", "--bits", 12, model=stock).out
+    assert "2 predicted" in predict(folder, "--no-overview", "--bits", 14, model=stock).out
+
+
+def test_the_working_size_is_shown_recorded_and_can_be_changed(predict, stock, photos, tmp_path):
+    photo = photos / "a.v2.png"
+    assert "stretched to 64x64" in predict(photo, "--no-overview", model=stock).err
+    assert "working size" in predict(photo, "--size", "whole", model=stock).err
+    for text, size, shown in (("32x48", (32, 48), "32x48"), ("whole", "whole", "own size")):
+        assert shown in predict(photo, "--no-overview", "--size", text, "--overwrite", model=stock).err
+        (model,) = index(tmp_path)["models"].values()
+        assert shown in model["input"]
+        expected = segdepth.load(stock, device="cpu", size=size)(photo).labels
+        np.testing.assert_array_equal(Image.open(tmp_path / "out/a.v2.labels.png"), expected)
+
+
+def test_a_model_with_too_few_frames_for_an_alarm_says_null(predict, photos, tmp_path):
+    predict(photos, "--no-overview")
+    file = tmp_path / "out/predictions.json"
+    assert [entry["unfamiliar"] for entry in index(tmp_path)["images"].values()] == [None, None]
+    # As the first release wrote it.
+    file.write_text(file.read_text().replace('"unfamiliar": null', '"unfamiliar": false'))
+    assert "2 already there" in predict(photos, "--no-overview").out
+    assert [entry["unfamiliar"] for entry in index(tmp_path)["images"].values()] == [None, None]
+
+
+def test_one_name_in_two_sources_is_refused_before_any_work(predict, photos, tmp_path):
+    shutil.copy(photos / "a.v2.png", tmp_path)
+    assert "both have the id 'a.v2'" in predict(photos, tmp_path / "a.v2.png").err
     assert not (tmp_path / "out").exists()
 
 
@@ -81,22 +168,29 @@ def test_it_adds_to_its_folder_and_keeps_what_is_there(predict, photos, tmp_path
     assert "2 predicted" in predict(photos, "--arrays").out
 
 
-def test_another_image_or_model_replaces_a_prediction_only_when_asked(predict, photos, tmp_path):
+def test_another_image_or_model_replaces_a_prediction_only_when_asked(predict, stock, photos, tmp_path):
     predict(photos, "--arrays")
-    tiny.checkpoint(tmp_path / "stock", task="ForSemanticSegmentation")
-    assert "from another model" in predict(photos, model=tmp_path / "stock").err
+    assert "from another model" in predict(photos, model=stock).err
     Image.new("RGB", (40, 40)).save(photos / "a.v2.png")
     assert "'a.v2' from another image" in predict(photos).err
-    assert predict(photos / "a.v2.png", "--overwrite", model=tmp_path / "stock").code == 0
+    assert predict(photos / "a.v2.png", "--overwrite", model=stock).code == 0
     endings = sorted(file.name.removeprefix("a.v2.") for file in (tmp_path / "out").glob("a.v2.*"))
     assert endings == ["entropy.png", "labels.png", "overview.png"]
     assert (tmp_path / "out/trip/B.npz").exists()
     assert len(index(tmp_path)["models"]) == 2
 
 
-def test_its_own_pictures_are_no_input(predict, photos):
-    predict(photos, out=photos / "out")
-    assert predict(photos, out=photos / "out").out.strip().endswith(": 2 already there")
+def test_no_output_of_segdepth_is_an_input(predict, cli, stock, streets, photos, tmp_path):
+    predict(photos, out=photos / "a", model=stock)
+    shutil.copytree(photos / "a", photos / "copied", ignore=shutil.ignore_patterns(".*"))
+    segdepth.load(stock)(photos / "a.v2.png").save(photos, "saved")
+    cli("data", "check", streets, "--out", photos / "check")
+    assert list(photos.glob("check/*.png"))
+    for mine in ("a/mine.png", "mine.depth.png"):
+        shutil.copy(photos / "a.v2.png", photos / mine)
+    assert predict(photos, "--no-overview", model=stock).code == 0
+    assert set(index(tmp_path)["images"]) == {"a.v2", "trip/B", "a/mine", "mine.depth"}
+    assert "only files that segdepth wrote" in predict(photos / "a/trip", model=stock).err
 
 
 def test_mistakes_get_one_message(predict, photos, tmp_path):
@@ -107,20 +201,6 @@ def test_mistakes_get_one_message(predict, photos, tmp_path):
     assert "already holds other files" in predict(photos / "a.v2.png", out=photos).err
 
 
-@pytest.mark.parametrize(("classes", "mode"), [(2, "P"), (255, "P"), (1000, "I;16")])
-def test_labels_keep_their_indices(tmp_path, classes, mode):
-    labels_png(torch.arange(classes)[None], Domain("", tuple(map(str, range(classes))))).write(tmp_path / "a.png")
-    picture = Image.open(tmp_path / "a.png")
-    assert (picture.mode, np.asarray(picture)[0].tolist()) == (mode, list(range(classes)))
-
-
-@pytest.mark.parametrize(("largest", "step"), [(0, 0.001), (65.5, 0.001), (65.6, 0.01), (7e3, 1)])
-def test_the_step_holds_every_value(tmp_path, largest, step):
-    assert step_for(largest, 1e-3) == step
-    measure_png(torch.tensor([[0.0, largest]]), "m", step).write(tmp_path / "a.png")
-    assert np.asarray(Image.open(tmp_path / "a.png")).tolist() == [[0, round(largest / step)]]
-
-
 def test_a_name_that_is_too_long_does_not_stop_the_others(predict, photos):
     shutil.copy(photos / "a.v2.png", photos / f"{'0' * 245}.png")
     for _ in range(2):
@@ -129,12 +209,13 @@ def test_a_name_that_is_too_long_does_not_stop_the_others(predict, photos):
         assert finished.out.strip().endswith(("2 predicted, 1 failed", "2 already there, 1 failed"))
 
 
-def test_running_out_of_memory_gets_one_message(predict, photos, monkeypatch):
-    def exhausted(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+def test_running_out_of_memory_gets_one_message(predict, photos):
+    def exhausted(module, inputs):
+        if isinstance(module, Encoder):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
 
-    monkeypatch.setattr(segdepth.Predictor, "__call__", exhausted)
-    finished = predict(photos)
+    with torch.nn.modules.module.register_module_forward_pre_hook(exhausted):
+        finished = predict(photos)
     assert (finished.code, finished.err.splitlines()[-1].startswith("Error: Out of memory")) == (1, True)
 
 

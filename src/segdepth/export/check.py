@@ -1,4 +1,4 @@
-"""Whether an ONNX file answers as its predictor does."""
+"""Running an ONNX file, and comparing its outputs with PyTorch's."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,10 +15,11 @@ from segdepth.export.tracing import INPUT
 
 TOLERANCE = 1e-3
 _ROUNDING = 1e-6  # relative: two libraries may round a root differently
-_MEASURED = ("probs", "entropy", "entropy_epistemic", "depth", "depth_var", "depth_var_epistemic", "unfamiliarity")
+# The outputs from which the masks, sets and intervals are derived.
+_PRIMARY = ("probs", "entropy", "entropy_epistemic", "depth", "depth_var", "depth_var_epistemic", "unfamiliarity")
 
 
-class Runner:
+class OnnxRunner:
     """Runs the content of an ONNX file on the CPU."""
 
     def __init__(self, content: bytes) -> None:
@@ -29,24 +30,24 @@ class Runner:
         self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
     def __call__(self, images: Tensor) -> dict[str, Tensor]:
-        """Every output for uint8 (B, H, W, 3), by name."""
+        """Return every output for uint8 (B, H, W, 3), by name."""
         names = [output.name for output in self._session.get_outputs()]
         return dict(zip(names, map(torch.from_numpy, self._session.run(names, {INPUT: images.numpy()})), strict=True))
 
 
-def mismatch(outputs: Mapping[str, Tensor], prediction: Prediction) -> str | None:
-    """Says which of a file's outputs is not that of a batched prediction, and by how much, if any."""
+def find_mismatch(outputs: Mapping[str, Tensor], prediction: Prediction) -> str | None:
+    """Describe the first output that differs from a batched prediction, or return None if all agree."""
     for name, found in outputs.items():
         expected = getattr(prediction, name)
         if (found.shape, found.dtype) != (expected.shape, expected.dtype):
-            return f"`{name}` is {_form(found)} where PyTorch gives {_form(expected)}"
-        if name in _MEASURED and not expected.isfinite().all():
+            return f"`{name}` is {_dtype_and_shape(found)} where PyTorch gives {_dtype_and_shape(expected)}"
+        if name in _PRIMARY and not expected.isfinite().all():
             raise SegdepthError(f"The model's `{name}` is not finite even in PyTorch. Restore it or train it again.")
     # Masks and intervals magnify the rounding of the maps that they follow from, so they are held to the file's own.
-    measured: dict[str, Any] = {name: outputs[name] for name in _MEASURED if name in outputs}
-    derived = replace(prediction, **{name: maps for name, maps in measured.items() if name != "probs"})
-    for name, found in (measured | dict(outputs)).items():
-        reference = prediction if name in measured else derived
+    primary: dict[str, Any] = {name: outputs[name] for name in _PRIMARY if name in outputs}
+    derived = replace(prediction, **{name: maps for name, maps in primary.items() if name != "probs"})
+    for name, found in (primary | dict(outputs)).items():
+        reference = prediction if name in primary else derived
         if (wrong := ~_agrees(name, found, reference)).any():
             worst = (found.double() - getattr(reference, name).double())[wrong].abs().max()
             amount = f", by up to {worst:.3g}" if found.is_floating_point() else ""
@@ -55,16 +56,17 @@ def mismatch(outputs: Mapping[str, Tensor], prediction: Prediction) -> str | Non
 
 
 def _agrees(name: str, found: Tensor, prediction: Prediction) -> Tensor:
+    """Return a mask of the values of one output that are within tolerance."""
     expected, probs = getattr(prediction, name), prediction.probs
     if name == "labels":
         assert probs is not None
         chosen = probs.gather(1, found.clamp(0, probs.shape[1] - 1)[:, None])[:, 0]
         return (found >= 0) & (found < probs.shape[1]) & (chosen >= (1 - TOLERANCE) * probs.amax(1))
     if name in ("set_size", "class_sets"):
-        cover = prediction.calibration.class_sets if prediction.calibration else None
-        assert cover is not None
+        conformal = prediction.calibration.class_sets if prediction.calibration else None
+        assert conformal is not None
         least, most = (
-            getattr(bounds, name)(probs, cover.model_copy(update={"reach": max(0, cover.reach + margin)}))
+            getattr(bounds, name)(probs, conformal.model_copy(update={"reach": max(0, conformal.reach + margin)}))
             for margin in (-TOLERANCE, TOLERANCE)
         )
         return (found >= least) & (found <= most)
@@ -78,11 +80,11 @@ def _agrees(name: str, found: Tensor, prediction: Prediction) -> Tensor:
         return (found >= least) & (found <= most)
     if not found.is_floating_point():
         return found == expected
-    return (found - expected).abs() <= TOLERANCE * (expected.abs() + _typical(name, prediction))
+    return (found - expected).abs() <= TOLERANCE * (expected.abs() + _typical_value(name, prediction))
 
 
-def _typical(name: str, prediction: Prediction) -> Tensor | float:
-    """The scale against which a value near 0 is judged. Depths may be millimetres or kilometres."""
+def _typical_value(name: str, prediction: Prediction) -> Tensor | float:
+    """Return the scale against which a value near 0 is judged. Depths may be millimetres or kilometres."""
     if not name.startswith("depth"):
         return 1.0
     assert prediction.depth is not None and prediction.depth_var is not None
@@ -90,5 +92,5 @@ def _typical(name: str, prediction: Prediction) -> Tensor | float:
     return variance if name.startswith("depth_var") else prediction.depth.mean() + variance.sqrt()
 
 
-def _form(maps: Tensor) -> str:
+def _dtype_and_shape(maps: Tensor) -> str:
     return f"{str(maps.dtype).removeprefix('torch.')} {tuple(maps.shape)}"

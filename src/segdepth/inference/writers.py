@@ -1,7 +1,12 @@
 """The files that are written for one prediction."""
 
+import filecmp
 import math
-from collections.abc import Callable, Collection
+import os
+import uuid
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,117 +15,216 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
+from PIL.PngImagePlugin import PngImageFile, PngInfo
 from torch import Tensor
 
+from segdepth.core.calibration import Calibration
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.prediction import Prediction
-from segdepth.inference.predictor import Predictor, calibration_of
-from segdepth.storage.arrays import prediction_arrays, write_arrays
-from segdepth.storage.files import atomic
+from segdepth.storage.arrays import list_arrays, prediction_arrays, write_arrays
+from segdepth.storage.files import PARTIAL_PREFIX, atomic, writing
+from segdepth.storage.manifest import recorded_files
 from segdepth.viz.overview import draw_overview
 
 FORMAT = 1
-_LARGEST = 2**16 - 1
-
-
-@dataclass(frozen=True)
-class Png:
-    picture: Image.Image
-    texts: dict[str, str] = field(default_factory=dict)
-
-    def write(self, path: Path) -> None:
-        info = PngInfo()
-        for key, text in {"segdepth format": str(FORMAT), **self.texts}.items():
-            info.add_text(key, text)
-        with atomic(path) as temporary:
-            self.picture.save(temporary, pnginfo=info, compress_level=1)
-
-
-def labels_png(labels: Tensor, domain: Domain) -> Png:
-    """Integer (H, W) with a palette; above 255 classes, as 16-bit grey."""
-    if len(domain.classes) > 255:
-        return Png(_sixteen_bits(labels))
-    picture = Image.fromarray(labels.to(torch.uint8).cpu().numpy())
-    colours = [channel for colour in domain.colours for channel in colour]
-    picture.putpalette(colours + [0] * (768 - len(colours)))  # a short palette would shrink the bit depth
-    return Png(picture)
-
-
-def mask_png(mask: Tensor) -> Png:
-    """Bool (H, W) as 8-bit grey, with 255 for true and 0 for false."""
-    return Png(Image.fromarray(mask.to(torch.uint8).mul_(255).cpu().numpy()))
-
-
-def measure_png(values: Tensor, unit: str, step: float) -> Png:
-    """Float (H, W) in `unit` as 16-bit grey, in which one stored value is `step` units."""
-    return Png(_sixteen_bits((values / step).round_().clamp_(0, _LARGEST)), {"unit": unit, "step": f"{step:g}"})
-
-
-def step_for(largest: float, finest: float) -> float:
-    """The finest power of ten, from `finest` on, with which 16 bits reach `largest`."""
-    return max(finest, 10.0 ** math.ceil(math.log10(max(largest, finest) / _LARGEST)))
-
-
-def _sixteen_bits(values: Tensor) -> Image.Image:
-    return Image.fromarray(values.to(torch.int32).cpu().numpy().astype(np.uint16))
+ENDINGS = {
+    "labels": ".labels.png",
+    "entropy": ".entropy.png",
+    "depth": ".depth.png",
+    "depth_std": ".depth_std.png",
+    "labels_trusted": ".labels_trusted.png",
+    "depth_trusted": ".depth_trusted.png",
+    "overview": ".overview.png",
+    "arrays": ".npz",
+}
+_FORMAT_KEY = "segdepth format"
+_MAX_UINT16 = 2**16 - 1
 
 
 @dataclass(frozen=True)
 class Output:
-    """
+    """The content of one file, not yet encoded.
+
     Attributes:
         write: Takes the file's path. It touches no tensor, so any thread may call it.
         size: The bytes of memory that it holds until then.
-        about: What predictions.json says of the file, besides its name.
+        metadata: What predictions.json says of the file, besides its name.
     """
 
     write: Callable[[Path], None]
     size: int
-    about: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
-def kinds_of(predictor: Predictor, *, overview: bool, arrays: bool) -> list[str]:
-    """The keys of `naming.ENDINGS` for which each image gets a file."""
-    domain = predictor.domain
-    kinds = ["labels", "entropy"] * bool(domain.classes) + ["depth", "depth_std"] * domain.has_depth
-    if fitted := calibration_of(predictor):
-        kinds += ["labels_trusted"] * bool(fitted.class_trust and domain.classes)
-        kinds += ["depth_trusted"] * bool(fitted.depth_trust and domain.has_depth)
-    return kinds + ["overview"] * overview + ["arrays"] * arrays
+class StagedFiles:
+    """One image's new files. Threads write them under temporary names, so the old ones stay until `swap_in`."""
+
+    def __init__(self, outputs: Mapping[Path, Output], pool: Executor) -> None:
+        self.size = sum(output.size for output in outputs.values())
+        self.temporary = {path: path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{path.suffix}") for path in outputs}
+        self._writes = [pool.submit(self._write, path, output) for path, output in outputs.items()]
+
+    def is_done(self) -> bool:
+        """Return whether `wait` would return at once."""
+        return all(write.done() for write in self._writes)
+
+    def wait(self) -> None:
+        """Wait until all are written, and raise the first error."""
+        for write in self._writes:
+            write.result()
+
+    def swap_in(self) -> None:
+        """Give the files their real names. After an interruption, it can be called again."""
+        for path, temporary in self.temporary.items():
+            if temporary.exists():
+                temporary.replace(path)
+
+    def discard(self) -> None:
+        """Delete the files that were not swapped in."""
+        wait(self._writes)
+        for temporary in self.temporary.values():
+            with suppress(OSError):
+                temporary.unlink()
+
+    def _write(self, path: Path, output: Output) -> None:
+        with writing(path, self.temporary[path]):
+            output.write(self.temporary[path])
 
 
-def make_outputs(
-    id: str, image: Tensor, prediction: Prediction, domain: Domain, kinds: Collection[str]
-) -> dict[str, Output]:
-    """By kind, for a uint8 (H, W, 3) image and its unbatched prediction."""
+def save_prediction(
+    prediction: Prediction,
+    folder: str | os.PathLike[str],
+    name: str,
+    *,
+    arrays: bool = False,
+    overview: bool = True,
+    overwrite: bool = False,
+) -> None:
+    """Write one image's files as `segdepth predict` does. A file that segdepth did not write is never replaced."""
+    folder = Path(folder)
+    if prediction.image is None or prediction.domain is None or prediction.image.ndim != 3:
+        raise SegdepthError("save takes a predictor's result for one image. For a batch, use prediction[i].save.")
+    if not isinstance(name, str) or not name or Path(name).anchor or ".." in Path(name).parts:
+        raise SegdepthError(f'name={name!r} is no name inside the folder. Give one such as "kitchen" or "day1/001".')
+    paths = {kind: folder / (name + ending) for kind, ending in ENDINGS.items()}
+    if not recorded_files(folder).isdisjoint(paths.values()):
+        raise SegdepthError(f"`segdepth predict` has written {name!r} to {folder}. Choose another name or folder.")
+
+    kinds = output_kinds(prediction.domain, prediction.calibration, overview=overview, arrays=arrays)
+    earlier = _saved_files(paths)
+    for path in (paths[kind] for kind in kinds):
+        if os.path.lexists(path) and path not in earlier:
+            raise SegdepthError(f"{path} was not written by segdepth, so it stays. Choose another name or folder.")
+    with ThreadPoolExecutor() as pool:
+        outputs = make_outputs(name, prediction, kinds)
+        staged = StagedFiles({paths[kind]: output for kind, output in outputs.items()}, pool)
+    try:
+        staged.wait()
+        common = [path for path in earlier if path in staged.temporary]
+        if earlier and not (common and all(filecmp.cmp(path, staged.temporary[path], False) for path in common)):
+            if not overwrite:
+                raise SegdepthError(
+                    f"{folder} holds another prediction named {name!r}. Choose another name, or pass overwrite=True."
+                )
+            for path in earlier:  # all of them, so that a kill leaves no mix of two predictions
+                path.unlink()
+        staged.swap_in()
+    finally:
+        staged.discard()
+
+
+def is_saved_map(file: Path) -> bool:
+    """Return whether a file is one of the PNGs that segdepth writes for a prediction."""
+    if not file.name.endswith(tuple(ENDINGS.values())) or not file.is_file():
+        return False
+    with suppress(OSError, SyntaxError, ValueError), PngImageFile(file) as picture:
+        return _FORMAT_KEY in picture.info
+    return False
+
+
+def output_kinds(domain: Domain, calibration: Calibration | None, *, overview: bool, arrays: bool) -> list[str]:
+    """Return the keys of `ENDINGS` for which each image gets a file."""
+    wanted = {
+        "labels": domain.classes,
+        "entropy": domain.classes,
+        "depth": domain.has_depth,
+        "depth_std": domain.has_depth,
+        "labels_trusted": domain.classes and calibration and calibration.class_trust,
+        "depth_trusted": domain.has_depth and calibration and calibration.depth_trust,
+        "overview": overview,
+        "arrays": arrays,
+    }
+    return [kind for kind, is_wanted in wanted.items() if is_wanted]
+
+
+def make_outputs(name: str, prediction: Prediction, kinds: Collection[str]) -> dict[str, Output]:
+    """Return the files of an unbatched prediction, by kind. `name` is the image's, for messages."""
+    image, domain = prediction.image, prediction.domain
+    assert image is not None and domain is not None
     outputs = {}
     if prediction.labels is not None and prediction.entropy is not None:
-        outputs["labels"] = _picture(labels_png(prediction.labels, domain))
-        outputs["entropy"] = _measure(f"The entropy of the image {id}", prediction.entropy, "nat", 1e-4)
+        outputs["labels"] = _png(_label_image(prediction.labels, domain))
+        outputs["entropy"] = _quantised_png(f"The entropy of the image {name}", prediction.entropy, "nat", 1e-4)
     if domain.depth_range and prediction.depth is not None and prediction.depth_var is not None:
         for kind, values in (("depth", prediction.depth), ("depth_std", prediction.depth_var.sqrt())):
-            outputs[kind] = _measure(f"The {kind} of the image {id}", values, "m", 1e-3, domain.depth_range[1])
+            outputs[kind] = _quantised_png(f"The {kind} of the image {name}", values, "m", 1e-3, domain.depth_range[1])
     for kind in ("labels_trusted", "depth_trusted"):
         if kind in kinds:
-            outputs[kind] = _picture(mask_png(getattr(prediction, kind)))
+            mask = getattr(prediction, kind).to(torch.uint8).mul_(255)
+            outputs[kind] = _png(Image.fromarray(mask.cpu().numpy()))
     if "overview" in kinds:
-        outputs["overview"] = _picture(Png(draw_overview(image, prediction, domain)))
+        outputs["overview"] = _png(draw_overview(image, prediction, domain))
     if "arrays" in kinds:
         arrays = prediction_arrays(prediction)
         outputs["arrays"] = Output(partial(write_arrays, arrays=arrays), sum(each.nbytes for each in arrays.values()))
     return outputs
 
 
-def _measure(name: str, values: Tensor, unit: str, finest: float, room: float = 0) -> Output:
-    """The step holds `room` and every value, so that nothing is clipped and most images have the same one."""
+def _saved_files(paths: Mapping[str, Path]) -> list[Path]:
+    """Return those of an image's paths that segdepth wrote. An .npz is ours if it is versioned and beside our maps."""
+    saved = [path for path in paths.values() if is_saved_map(path)]
+    with suppress(SegdepthError):
+        if saved and "format" in list_arrays(paths["arrays"]):
+            saved.append(paths["arrays"])
+    return saved
+
+
+def _label_image(labels: Tensor, domain: Domain) -> Image.Image:
+    """Return integer (H, W) labels as a palette image, or as 16-bit grey if there are more than 255 classes."""
+    if len(domain.classes) > 255:
+        return _uint16_image(labels)
+    picture = Image.fromarray(labels.to(torch.uint8).cpu().numpy())
+    colours = [channel for colour in domain.colours for channel in colour]
+    picture.putpalette(colours + [0] * (768 - len(colours)))  # a short palette would shrink the bit depth
+    return picture
+
+
+def _quantised_png(what: str, values: Tensor, unit: str, finest_step: float, range_end: float = 0) -> Output:
+    """Return float (H, W) values as a 16-bit PNG, in steps of a power of ten.
+
+    The step reaches every value, so nothing is clipped, and also `range_end`, so most images have the same step.
+    """
     largest = float(values.max())  # NaN if any value is
     if not math.isfinite(largest):
-        raise SegdepthError(f"{name} is not finite: the model's weights may be damaged.")
-    step = step_for(max(largest, room if math.isfinite(room) else 0), finest)
-    return _picture(measure_png(values, unit, step), unit=unit, step=step)
+        raise SegdepthError(f"{what} is not finite. The model's weights may be damaged: restore them or train again.")
+    largest = max(largest, finest_step, range_end if math.isfinite(range_end) else 0)
+    step = max(finest_step, 10.0 ** math.ceil(math.log10(largest / _MAX_UINT16)))
+    return _png(_uint16_image((values / step).round_().clamp_(0, _MAX_UINT16)), unit=unit, step=step)
 
 
-def _picture(png: Png, **about: Any) -> Output:
-    return Output(png.write, 4 * png.picture.width * png.picture.height, about)  # Pillow's widest pixel
+def _uint16_image(values: Tensor) -> Image.Image:
+    return Image.fromarray(values.to(torch.int32).cpu().numpy().astype(np.uint16))
+
+
+def _png(picture: Image.Image, **metadata: str | float) -> Output:
+    """Return a PNG file that has the format number and `metadata` as its text."""
+    texts = PngInfo()
+    for key, value in {_FORMAT_KEY: FORMAT, **metadata}.items():
+        texts.add_text(key, value if isinstance(value, str) else f"{value:g}")
+
+    def write(path: Path) -> None:
+        with atomic(path) as temporary:
+            picture.save(temporary, pnginfo=texts, compress_level=1)
+
+    return Output(write, 4 * picture.width * picture.height, metadata)  # Pillow's widest pixel has four bytes

@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := heic,mat,onnx,slurm,tensorboard
 
-.PHONY: install demo bench lint test
+.PHONY: install demo bench lint test test-lowest test-newest
 
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[heic,mat,onnx,slurm,tensorboard,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS),dev]"
 	touch $@
 
 demo: install
@@ -24,3 +25,16 @@ lint: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The tests with the oldest and the newest versions that pyproject.toml allows. Both need uv.
+test-lowest:
+	uv venv --clear .venv-lowest
+	uv pip compile pyproject.toml $$(echo ,$(EXTRAS) | sed 's/,/ --extra /g') --python .venv-lowest \
+		--resolution lowest-direct --quiet --output-file .venv-lowest/constraints.txt
+	uv pip install --python .venv-lowest --constraint .venv-lowest/constraints.txt --editable ".[$(EXTRAS),dev]"
+	.venv-lowest/bin/pytest --numprocesses 2 --dist loadfile
+
+test-newest:
+	uv venv --clear .venv-newest
+	uv pip install --python .venv-newest --editable ".[$(EXTRAS),dev]"
+	.venv-newest/bin/pytest --numprocesses 2 --dist loadfile

@@ -6,17 +6,21 @@ from typing import TYPE_CHECKING
 from segdepth.core.errors import SegdepthError
 
 __version__ = "0.1.0"
-__all__ = ["Prediction", "Predictor", "Scorer", "SegdepthError", "build", "load"]
+__all__ = ["EvaluationResult", "Prediction", "Predictor", "Scorer", "SegdepthError", "build", "evaluate", "load"]
 
 if TYPE_CHECKING:  # a type checker must not see __getattr__, or it would accept any name
+    from segdepth.api.evaluation import evaluate
+    from segdepth.api.result import EvaluationResult
     from segdepth.core.prediction import Prediction
     from segdepth.inference.predictor import Predictor, load
     from segdepth.metrics.scorer import Scorer
     from segdepth.models.network import build
 else:
     # Resolved on first use, so that the command line starts without torch and Scorer works without transformers.
-    _HOMES = {
+    _MODULES = {
+        "EvaluationResult": "segdepth.api.result",
         "Prediction": "segdepth.core.prediction",
+        "evaluate": "segdepth.api.evaluation",
         "Predictor": "segdepth.inference.predictor",
         "Scorer": "segdepth.metrics.scorer",
         "build": "segdepth.models.network",
@@ -24,9 +28,9 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'segdepth' has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

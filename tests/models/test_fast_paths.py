@@ -14,7 +14,7 @@ from segdepth import Predictor, SegdepthError
 from segdepth.core import devices as bands
 from segdepth.core.devices import seeded, suits_fast_paths
 from segdepth.models.decoder import Decoder
-from segdepth.models.fast.decoder import Decoding
+from segdepth.models.fast.decoder import FastDecoder
 from segdepth.models.fast.layers import Masks
 from segdepth.models.fast.mit import mit_maps, takes_fast_path
 from segdepth.models.network import predicting
@@ -101,13 +101,13 @@ def test_the_installed_transformers_takes_the_fast_path_and_a_rearranged_one_wou
 def test_a_decoder_predicts_as_defined_at_any_size(batch, height, width, channels, outputs):
     head, features = decoder(channels, outputs).eval(), pyramid(batch, height, width)
     with torch.no_grad():
-        torch.testing.assert_close(Decoding(features)(head), head(features), **CLOSE)
+        torch.testing.assert_close(FastDecoder(features)(head), head(features), **CLOSE)
 
 
 def test_a_decoder_samples_as_defined(any_bands, same_masks):
     same_masks(channels=1)
     head, features, results = decoder(), pyramid(), []
-    for run in (lambda: Decoding(features)(head), lambda: head(features)):
+    for run in (lambda: FastDecoder(features)(head), lambda: head(features)):
         with torch.no_grad(), predicting(head, dropout=True), seeded(0):
             results.append(run())
     torch.testing.assert_close(*results, **CLOSE)
@@ -121,7 +121,7 @@ def test_a_decoder_trains_as_defined(any_bands, same_masks, rate, momentum):
     fast.dropout.p, fast.norm.momentum = rate, momentum
     plain = copy.deepcopy(fast)
     torch.testing.assert_close(
-        with_gradients(lambda: [Decoding(features)(fast)], features, fast.parameters()),
+        with_gradients(lambda: [FastDecoder(features)(fast)], features, fast.parameters()),
         with_gradients(lambda: [plain(features)], features, plain.parameters()),
         **CLOSE,
     )
@@ -133,12 +133,12 @@ def test_a_decoder_is_folded_once_and_again_after_any_change(monkeypatch):
     head, features, folds, fold = decoder().eval(), pyramid(), [], Decoder.fold
     monkeypatch.setattr(Decoder, "fold", lambda self: folds.append(1) or fold(self))
     for _ in range(3):
-        Decoding(features)(head)
+        FastDecoder(features)(head)
     assert len(folds) == 1
     for name, tensor in head.state_dict().items():
         if tensor.ndim:
             tensor.data.copy_(tensor.flip(-1) * (1 if tensor.ndim == 2 else 1.5))
-            torch.testing.assert_close(Decoding(features)(head), head(features), **CLOSE, msg=name)
+            torch.testing.assert_close(FastDecoder(features)(head), head(features), **CLOSE, msg=name)
 
 
 def test_hooks_are_called(mit):
@@ -172,7 +172,7 @@ class Shifted(torch.nn.Conv2d):
 def test_a_layer_of_another_kind_is_respected(name, layer, training):
     head, features, results = decoder(), pyramid(), []
     setattr(head, name, layer)
-    for run in (lambda: Decoding(features)(head.train(training)), lambda: head(features)):
+    for run in (lambda: FastDecoder(features)(head.train(training)), lambda: head(features)):
         with torch.set_grad_enabled(training), seeded(0):
             results.append(run())
     torch.testing.assert_close(*results, **CLOSE)

@@ -29,7 +29,7 @@ class CalibrationTargets(Settings):
 
 
 class ConformalThreshold(Settings):
-    """Class sets or depth intervals. Their `level` is guaranteed in expectation over images like the `frames`.
+    """The threshold of class sets or depth intervals. `level` holds on average over images like the `frames`.
 
     Attributes:
         reach: A set holds the classes whose log-probability is within this of the best one's. An interval spans this
@@ -42,7 +42,7 @@ class ConformalThreshold(Settings):
 
 
 class TrustThreshold(Settings):
-    """A trusted-pixel mask.
+    """The threshold of a trusted-pixel mask (selective prediction).
 
     Attributes:
         risk: The share of the kept pixels that may be wrong. As `basis` says, it is not guaranteed.
@@ -59,7 +59,7 @@ class TrustThreshold(Settings):
 
 
 class OodThreshold(Settings):
-    """When a frame is unfamiliar.
+    """The threshold above which a frame is out of distribution, or "unfamiliar".
 
     Attributes:
         false_alarms: The guaranteed rate. It is above the one asked for if there were too few `frames` for that.
@@ -77,7 +77,7 @@ class OodThreshold(Settings):
 
 
 class Calibration(Settings):
-    """A part is None if it was not fitted: for want of the task, of its truth or of frames.
+    """What is fitted on held-out frames. A part is None if its task, its ground truth or enough frames were missing.
 
     Attributes:
         temperature: Divides the logarithms of the fused class probabilities.
@@ -98,34 +98,34 @@ _WIDEST = 30  # the largest logarithm of an interval's factor: finite in float32
 
 
 def relative_deviation(depth: Tensor, depth_var: Tensor) -> Tensor:
-    """Deviation ÷ depth, from metres and square metres of one shape."""
+    """Return the standard deviation ÷ depth, from metres and square metres of one shape."""
     return depth_var.sqrt() / depth.clamp(min=LEAST_DEPTH)
 
 
-def class_sets(probs: Tensor, cover: ConformalThreshold) -> Tensor:
-    """bool (..., C, H, W) from probabilities of that shape. The most probable class is always in."""
-    return probs >= probs.amax(-3, keepdim=True) * math.exp(-cover.reach)
+def class_sets(probs: Tensor, threshold: ConformalThreshold) -> Tensor:
+    """Return the conformal sets, bool (..., C, H, W), for probabilities of that shape. The top class is always in."""
+    return probs >= probs.amax(-3, keepdim=True) * math.exp(-threshold.reach)
 
 
-def set_size(probs: Tensor, cover: ConformalThreshold) -> Tensor:
-    """int32 (..., H, W) from probabilities (..., C, H, W)."""
-    return class_sets(probs, cover).sum(-3, dtype=torch.int32)
+def set_size(probs: Tensor, threshold: ConformalThreshold) -> Tensor:
+    """Return the size of each conformal set, int32 (..., H, W), for probabilities (..., C, H, W)."""
+    return class_sets(probs, threshold).sum(-3, dtype=torch.int32)
 
 
-def depth_interval(depth: Tensor, depth_var: Tensor, cover: ConformalThreshold) -> tuple[Tensor, Tensor]:
-    """The lower and upper ends in metres, shaped as `depth`. They lie the same factor below and above it."""
-    factor = (relative_deviation(depth, depth_var) * cover.reach).clamp(max=_WIDEST).exp()
+def depth_interval(depth: Tensor, depth_var: Tensor, threshold: ConformalThreshold) -> tuple[Tensor, Tensor]:
+    """Return the conformal interval's ends in metres, shaped as `depth`: the same factor below and above it."""
+    factor = (relative_deviation(depth, depth_var) * threshold.reach).clamp(max=_WIDEST).exp()
     depth = depth.clamp(min=LEAST_DEPTH)
     return depth / factor, depth * factor
 
 
 def labels_trusted(entropy: Tensor, trust: TrustThreshold) -> Tensor:
-    """bool, shaped as `entropy` (nats)."""
+    """Return the mask of trusted labels, shaped as `entropy` (nats)."""
     return _kept(entropy, trust)
 
 
 def depth_trusted(depth: Tensor, depth_var: Tensor, trust: TrustThreshold) -> Tensor:
-    """bool, shaped as `depth` (metres) and `depth_var` (square metres)."""
+    """Return the mask of trusted depths, shaped as `depth` (metres) and `depth_var` (square metres)."""
     return _kept(relative_deviation(depth, depth_var), trust)
 
 

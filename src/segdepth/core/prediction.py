@@ -1,4 +1,4 @@
-"""The fused answer for an image or a batch."""
+"""The fused prediction for an image or a batch."""
 
 import io
 import os
@@ -96,16 +96,16 @@ class Prediction:
     @cached_property
     def class_sets(self) -> Tensor | None:
         """bool (C, H, W): the classes that cannot be ruled out, at the level that the model was calibrated for."""
-        cover = self.calibration.class_sets if self.calibration else None
-        return None if cover is None or self.probs is None else bounds.class_sets(self.probs, cover)
+        threshold = self.calibration.class_sets if self.calibration else None
+        return None if threshold is None or self.probs is None else bounds.class_sets(self.probs, threshold)
 
     @cached_property
     def set_size(self) -> Tensor | None:
         """int32 (H, W): how many classes each of `class_sets` holds. It needs no whole map of probabilities."""
-        cover = self.calibration.class_sets if self.calibration else None
-        if cover is None or self.labels is None:
+        threshold = self.calibration.class_sets if self.calibration else None
+        if threshold is None or self.labels is None:
             return None
-        return torch.cat([bounds.set_size(chunk, cover) for chunk in self.prob_chunks()], -2)
+        return torch.cat([bounds.set_size(chunk, threshold) for chunk in self.prob_chunks()], -2)
 
     @property
     def depth_low(self) -> Tensor | None:
@@ -119,16 +119,16 @@ class Prediction:
 
     @property
     def unfamiliar(self) -> Tensor | None:
-        """bool (): whether the image is so unlike the training data that none of the promises should be relied on."""
+        """bool (): whether the image is so unlike the training data that its calibration does not hold."""
         familiarity = self.calibration.familiarity if self.calibration else None
         return None if familiarity is None or self.unfamiliarity is None else self.unfamiliarity > familiarity.threshold
 
     @cached_property
     def _interval(self) -> tuple[Tensor | None, Tensor | None]:
-        cover = self.calibration.depth_interval if self.calibration else None
-        if cover is None or self.depth is None or self.depth_var is None:
+        threshold = self.calibration.depth_interval if self.calibration else None
+        if threshold is None or self.depth is None or self.depth_var is None:
             return None, None
-        return bounds.depth_interval(self.depth, self.depth_var, cover)
+        return bounds.depth_interval(self.depth, self.depth_var, threshold)
 
     def __getitem__(self, index: int) -> "Prediction":
         """Return the prediction for one image of a batch."""

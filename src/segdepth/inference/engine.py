@@ -22,7 +22,12 @@ from segdepth.core.limits import MAX_SAMPLES
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
 from segdepth.data.loader import batches, read_ahead
-from segdepth.inference.ensemble import joint_calibration, joint_domain, share_frozen_encoders, warn_of_twins
+from segdepth.inference.ensemble import (
+    joint_calibration,
+    joint_domain,
+    share_frozen_encoders,
+    warn_of_identical_members,
+)
 from segdepth.inference.graph import Graph, preprocess_for
 from segdepth.inference.samplers import Sampler
 from segdepth.models.folder import open_model
@@ -63,7 +68,7 @@ class Engine:
         self.seed = seed
         self.domain = joint_domain(self.models)
         self.graph = Graph(self.models, joint_calibration(self.models), seed, resample)
-        warn_of_twins(self.models)
+        warn_of_identical_members(self.models)
 
     @property
     def calibration(self) -> Calibration | None:

@@ -1,4 +1,4 @@
-"""What must hold for several models to make one deep ensemble."""
+"""Joining several models into one deep ensemble."""
 
 import logging
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import replace
 from segdepth.core.calibration import Calibration
 from segdepth.core.config import differences
 from segdepth.core.domain import Domain, class_mismatch
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import SegdepthError, argument
 from segdepth.models.encoder import Encoder
 from segdepth.models.model import Model, SeenFrames
 from segdepth.models.network import Network
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def join(models: Sequence[Model], samples: int | None = None) -> Model:
-    """One uncalibrated model with all their members, as a folder can hold it. It has seen what any of them has."""
+    """Return one uncalibrated model with all their members, which has seen the frames that any of them has."""
     first = replace(models[0], calibration=None, reference=None)
     if len(models) == 1:
         return first
@@ -29,7 +29,9 @@ def join(models: Sequence[Model], samples: int | None = None) -> Model:
         )
     draws = {model.samples for model in models if model.is_stochastic}
     if len(draws) > 1 and samples is None:
-        raise SegdepthError(f"These models draw {sorted(draws)} samples, and a model folder holds one. Pass --samples.")
+        raise SegdepthError(
+            f"These models draw {sorted(draws)} samples, and a model folder holds one. Pass {argument('samples')}."
+        )
     share_frozen_encoders(models)
     name, members = " + ".join(model.name for model in models), sum((model.members for model in models), ())
     frames, recipe = _joint_frames([model.frames for model in models]), [dict(model.recipe) for model in models]
@@ -47,6 +49,7 @@ def _joint_frames(records: Sequence[SeenFrames]) -> SeenFrames:
 
 
 def joint_domain(models: Sequence[Model]) -> Domain:
+    """Return the domain that the models share, and refuse models that predict different things."""
     first = models[0]
     domain = first.domain
     for model in models[1:]:
@@ -65,6 +68,7 @@ def joint_domain(models: Sequence[Model]) -> Domain:
 
 
 def joint_calibration(models: Sequence[Model]) -> Calibration | None:
+    """Return a single model's calibration. An ensemble of several has none until it is calibrated as a whole."""
     if len(models) == 1:
         return models[0].calibration
     if calibrated := [model.name for model in models if model.calibration]:
@@ -73,7 +77,7 @@ def joint_calibration(models: Sequence[Model]) -> Calibration | None:
 
 
 def share_frozen_encoders(models: Sequence[Model]) -> None:
-    """Gives members with equal frozen encoders the same one, which then runs once for all of them."""
+    """Give members with equal frozen encoders the same one, which then runs once for all of them."""
     networks = (member for model in models for member in model.members if isinstance(member, Network))
     members = [network for network in networks if network.encoder.frozen]
     digests = {encoder: encoder.digest() for encoder in {member.encoder for member in members}}
@@ -82,7 +86,7 @@ def share_frozen_encoders(models: Sequence[Model]) -> None:
         member.encoder = kept.setdefault(digests[member.encoder], member.encoder)
 
 
-def warn_of_twins(models: Sequence[Model]) -> None:
+def warn_of_identical_members(models: Sequence[Model]) -> None:
     members = [member for model in models for member in model.members]
     distinct = len({member.digest() for member in members}) if len(members) > 1 else 1
     if distinct < len(members):

@@ -1,4 +1,4 @@
-"""SegFormer's all-MLP decoder, folded."""
+"""SegFormer's all-MLP decoder, with its linear layers folded together."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -31,7 +31,7 @@ class Decoder(nn.Module):
                     nn.init.zeros_(layer.bias)
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
-        """Maps (B, channels[i], h, w), finest first, to (B, outputs, h, w) at the finest one's size."""
+        """Decode maps (B, channels[i], h, w), finest first, to (B, outputs, h, w) at the finest one's size."""
         size, (weights, bias) = features[0].shape[-2:], self.fold()
         total = channels_first(F.linear(channels_last(features[0]), weights[0], bias))
         for feature, weight in zip(features[1:], weights[1:], strict=True):
@@ -42,7 +42,7 @@ class Decoder(nn.Module):
         return self.output(self.dropout(F.relu(self.norm(total), inplace=True)))
 
     def fold(self) -> tuple[list[Tensor], Tensor]:
-        """For each stage, finest first, its weight (width, channels[i]); and the bias (width,) of their sum."""
+        """Return each stage's folded weight (width, channels[i]), finest first, and the bias (width,) of their sum."""
         blocks = self.fuse.weight.split(self.fuse.out_features, dim=1)[::-1]
         layers = cast(Sequence[nn.Linear], self.projections)
         weights = [block @ layer.weight for block, layer in zip(blocks, layers, strict=True)]

@@ -38,11 +38,11 @@ def mit_config(name: str) -> SegformerConfig:
 _DEFAULT_DECODER_WIDTH = 256
 # A published classifier has no norms on its inner stages, so a backbone made from one starts them afresh.
 _STAGE_NORMS = "hidden_states_norms."
-_NOT_SHAPING = ("architectures", "dtype", "id2label", "label2id", "stage_names", "out_features", "out_indices")
+_IGNORED_CONFIG = ("architectures", "dtype", "id2label", "label2id", "stage_names", "out_features", "out_indices")
 
 
 class Origin(Settings):
-    """Where unchanged weights can be had again: a name on the hub, the digest of its tensors, and its config.json."""
+    """The source of unchanged pretrained weights: a name on the hub, the hash of its tensors, and its config.json."""
 
     name: str
     sha256: str
@@ -50,7 +50,7 @@ class Origin(Settings):
 
 
 class Encoder(nn.Module):
-    """Images to feature maps.
+    """Turns images into feature maps.
 
     Attributes:
         channels: Of each map, from fine to coarse.
@@ -81,7 +81,7 @@ class Encoder(nn.Module):
             self.stride = self.multiple if _is_plain_transformer(config) else 2 ** (self.layers[0] + 1)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        """float (B, 3, H, W), RGB from 0 to 1, to maps (B, channels[i], h, w)."""
+        """Return maps (B, channels[i], h, w) for float (B, 3, H, W), RGB from 0 to 1."""
         pixels = (pixels - self.mean) / self.std
         if isinstance(self.backbone, SegformerModel):
             if takes_fast_path(self.backbone, pixels):
@@ -96,7 +96,7 @@ class Encoder(nn.Module):
         return self.requires_grad_(not frozen).train(self.training)
 
     def trainable_copy(self) -> "Encoder":
-        """With the same weights, and the dropout rates of its configuration."""
+        """Return a copy with the same weights, and the dropout rates of its configuration."""
         backbone = type(self.backbone)(copy.deepcopy(self.backbone.config))
         backbone.load_state_dict(self.backbone.state_dict())
         return Encoder(backbone, self.normalisation)
@@ -105,23 +105,23 @@ class Encoder(nn.Module):
         return super().train(mode and not self.frozen)
 
     def state_on_disk(self) -> dict[str, Tensor]:
-        """Its own tensors, not copies, under the names that the hub's files have for them."""
+        """Return its tensors, not copies, under the names that the hub's files have for them."""
         state = self.backbone.state_dict(keep_vars=True)
         on_disk = {id(tensor): name for name, tensor in revert_weight_conversion(self.backbone, state).items()}
         return {on_disk.get(id(tensor), name): tensor for name, tensor in state.items()}
 
     def digest(self) -> str:
-        """Changes with what changes the maps, but not with the release of transformers or its names for tensors."""
+        """Return a hash of what decides the maps. It ignores the release of transformers and its tensor names."""
         config, defaults = self.backbone.config.to_dict(), type(self.backbone.config)().to_dict()
-        shaping = [key for key in config if not key.startswith("_") and key not in _NOT_SHAPING]
-        own = {key: config[key] for key in shaping if config[key] != defaults.get(key)}
+        relevant = [key for key in config if not key.startswith("_") and key not in _IGNORED_CONFIG]
+        own = {key: config[key] for key in relevant if config[key] != defaults.get(key)}
         tensors = [tensor for tensor in self.backbone.state_dict().values() if tensor.is_floating_point()]
         weights = sorted(tensors_digest({"": tensor}) for tensor in tensors)
         return json_digest([config["model_type"], own, self.layers, fingerprint(self.normalisation), weights], 64)
 
 
 def create_encoder(name: str, pretrained: bool, layers: Sequence[int] = ()) -> Encoder:
-    """From `mit-b0` to `mit-b5`, a hub name or a folder. Without `layers`, four spread over its depth."""
+    """Create an encoder from `mit-b0` to `mit-b5`, a hub name or a folder. `layers` default to four, evenly spread."""
     if name in MIT_NAMES and not Path(name).is_dir():
         if not pretrained:
             mit = mit_config(name)
@@ -145,7 +145,7 @@ def create_encoder(name: str, pretrained: bool, layers: Sequence[int] = ()) -> E
 
 
 def restore_encoder(origin: Origin, source: str, normalisation: Normalisation, layers: Sequence[int]) -> Encoder:
-    """The encoder that `origin` describes, from a hub name or a folder that must have the very same tensors."""
+    """Load the encoder that `origin` describes, from a hub name or a folder that must have the very same tensors."""
     config, tensors = hub.parse_config(origin.config, origin.name), hub.read_tensors(hub.locate(source))
     if tensors_digest(tensors) != origin.sha256:
         raise SegdepthError(f"The weights in {source} are not the ones that it was trained on: their hash differs.")
@@ -154,14 +154,14 @@ def restore_encoder(origin: Origin, source: str, normalisation: Normalisation, l
 
 
 def read_encoder(folder: Path, normalisation: Normalisation, layers: Sequence[int]) -> Encoder:
-    """An encoder that segdepth saved: every tensor must be there."""
+    """Read an encoder that segdepth saved. Every tensor must be there."""
     config = hub.read_config(folder)
     kind = _backbone_class(config, layers, folder)
     return Encoder(hub.instantiate(kind, config, hub.read_tensors(folder), folder), normalisation)
 
 
 def _backbone_class(config: PreTrainedConfig, layers: Sequence[int], source: object) -> Any:
-    """The class for `config`, which is set up to give the maps of `layers`."""
+    """Return the backbone class for `config`, and change `config` to give the maps of `layers`."""
     if isinstance(config, SegformerConfig):
         if layers and list(layers) != list(range(1, config.num_encoder_blocks + 1)):
             raise SegdepthError(

@@ -12,9 +12,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from segdepth.core.calibration import Calibration
-from segdepth.core.config import Record, Settings, parse
+from segdepth.core.config import Record, Settings
 from segdepth.core.domain import Domain
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import SegdepthError, command
 from segdepth.core.limits import MAX_SAMPLES
 from segdepth.core.ood import MahalanobisDetector
 from segdepth.models import hub
@@ -24,10 +24,11 @@ from segdepth.models.model import Model, SeenFrames
 from segdepth.models.network import Architecture, Network, restore_network
 from segdepth.models.preprocess import Preprocess
 from segdepth.models.segformer import read_segformer
+from segdepth.storage.defaults import parse_stored
 from segdepth.storage.files import atomic, read_json, read_versioned_json, write_json, write_text
 from segdepth.storage.fingerprint import json_digest, tensors_digest
 from segdepth.storage.resources import bundled_models
-from segdepth.storage.run_dir import RunDir
+from segdepth.storage.run_dir import RunDir, finish_replacement
 
 ENCODER_VARIABLE = "SEGDEPTH_ENCODER"
 
@@ -51,7 +52,7 @@ def has_member(folder: RunDir, index: int) -> bool:
 
 
 def write_member(folder: RunDir, index: int, network: Network) -> None:
-    """The JSON file comes last, so a member that has one is whole."""
+    """Write one member. Its JSON file comes last, so a member that has one is complete."""
     encoder = network.encoder
     stored = StoredEncoder(
         weights=encoder.origin or _write_encoder(folder, encoder),
@@ -73,13 +74,13 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
 
 
 def read_members(path: Path, count: int) -> tuple[Network, ...]:
-    """Members that have the same frozen encoder share one copy of it."""
+    """Read a folder's members. Those with the same frozen encoder share one copy of it."""
     frozen: dict[str, Encoder] = {}
     networks = []
     for index in range(count):
         file = path / f"member-{index}.json"
         content = read_json(file)
-        member, key = parse(StoredMember, content, file), json_digest(content["encoder"], 64)
+        member, key = parse_stored(StoredMember, content, file), json_digest(content["encoder"], 64)
         encoder = frozen.get(key) or _read_encoder(path, member.encoder)
         if encoder.frozen:
             frozen[key] = encoder
@@ -89,9 +90,9 @@ def read_members(path: Path, count: int) -> tuple[Network, ...]:
 
 
 def first_encoder(path: Path) -> str:
-    """What a recipe's `encoder` must say for that of a model folder's first member."""
+    """Return the encoder of a model folder's first member, as a recipe's `encoder` names it."""
     file = path / "member-0.json"
-    weights = parse(StoredMember, read_json(file), file).encoder.weights
+    weights = parse_stored(StoredMember, read_json(file), file).encoder.weights
     return str(path / weights) if isinstance(weights, str) else weights.name
 
 
@@ -142,7 +143,7 @@ class StoredModel(Settings):
     frames: SeenFrames
 
     @model_validator(mode="after")
-    def _parts_fit(self) -> "StoredModel":
+    def _check_domain(self) -> "StoredModel":
         near, far = self.depth_range or (0, None)
         if not 0 <= near < (math.inf if far is None else far):
             raise ValueError(f"depth_range = {[near, far]} is not [nearest, farthest] in metres, from 0 up")
@@ -157,8 +158,13 @@ class StoredModel(Settings):
 
 
 def open_model(name: str | Path) -> Model:
-    """From a model folder, a bundled model's name, or a SegFormer checkpoint's folder or hub name."""
+    """Open a model folder, a bundled model by name, or a SegFormer checkpoint's folder or hub name."""
+    return replace(_find_model(name), source=str(name))
+
+
+def _find_model(name: str | Path) -> Model:
     path = Path(name)
+    finish_replacement(path)
     if (path / MODEL_FILE).exists():
         return _read_model(path)
     if str(name) in bundled_models() and not (path / hub.CONFIG).exists():
@@ -170,7 +176,7 @@ def open_model(name: str | Path) -> Model:
         raise SegdepthError(f"{name} has no {MODEL_FILE}: its training has not ended. Run the same command again.")
     raise SegdepthError(
         f"The model {name} {'holds no ' + MODEL_FILE if path.exists() else 'does not exist'}. Name a folder from "
-        f"`segdepth train`, a SegFormer checkpoint (folder or hub name), or one of: {', '.join(bundled_models())}."
+        f"{command('train')}, a SegFormer checkpoint (folder or hub name), or one of: {', '.join(bundled_models())}."
     )
 
 
@@ -183,7 +189,7 @@ def save_model(model: Model, folder: RunDir) -> None:
 
 
 def finish_model(folder: RunDir, model: Model, recipe: Mapping[str, Any]) -> None:
-    """Writes model.json, which makes a model of a folder whose members have been written."""
+    """Write model.json, which completes a folder whose members have been written."""
     domain, depths = model.domain, model.domain.depth_range
     stored = StoredModel(
         format=FORMAT,
@@ -207,13 +213,18 @@ def finish_model(folder: RunDir, model: Model, recipe: Mapping[str, Any]) -> Non
 
 def _read_model(path: Path) -> Model:
     file = path / MODEL_FILE
-    stored = parse(StoredModel, read_versioned_json(file, FORMAT), file)
+    stored = parse_stored(StoredModel, read_versioned_json(file, FORMAT), file)
     members = read_members(path, stored.members)
     for index, member in enumerate(members):
         if (member.architecture.classes, member.architecture.depth) != (len(stored.classes), bool(stored.depth_range)):
             raise SegdepthError(f"{file} names other classes or tasks than member-{index}.json. Restore the folder.")
     return Model(
-        *(path.resolve().name, members, stored.domain, stored.intake, stored.samples, stored.frames),
+        name=path.resolve().name,
+        members=members,
+        domain=stored.domain,
+        intake=stored.intake,
+        samples=stored.samples,
+        frames=stored.frames,
         calibration=stored.calibration,
         reference=_read_reference(path / REFERENCE_FILE, stored.calibration, members[0].encoder.channels[0]),
         recipe=stored.recipe,

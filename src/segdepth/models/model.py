@@ -32,7 +32,7 @@ class SeenFrames(Settings):
 
 
 def frame_uses(records: Sequence[SeenFrames]) -> dict[str, str]:
-    """For each digest, the weightiest use that any of some models has made of that frame."""
+    """Return how each frame was used, by its hash. Training outranks validation, which outranks calibration."""
     uses: dict[str, str] = {}
     for frames in records:
         uses |= dict.fromkeys(frames.calibration.values(), "calibration")
@@ -45,13 +45,15 @@ def frame_uses(records: Sequence[SeenFrames]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Model:
-    """
+    """Members with their classes, preprocessing and calibration.
+
     Attributes:
-        name: For people.
+        name: For messages and reports.
         members: Several make a deep ensemble.
         samples: How many a member with MC dropout draws.
         reference: For the first member's encoder. It counts only while the calibration has a `familiarity`.
         recipe: As its folder records it.
+        source: The name or path that it was opened by; empty if it was made in memory.
     """
 
     name: str
@@ -63,6 +65,7 @@ class Model:
     calibration: Calibration | None = None
     reference: MahalanobisDetector | None = None
     recipe: Mapping[str, Any] = field(default_factory=dict)
+    source: str = ""
 
     @property
     def method(self) -> str:

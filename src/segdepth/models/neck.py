@@ -13,7 +13,8 @@ _CONTEXT_WIDTH = 64
 
 
 class NeckSettings(Settings):
-    """
+    """The recipe's [neck].
+
     Attributes:
         width: Its channels. With 0 there is no neck, and each head is the paper's decoder.
         stages: Each has two blocks that mix neighbouring cells, and one that mixes the whole image.
@@ -28,16 +29,18 @@ class NeckSettings(Settings):
 
 
 def channels_last(maps: Tensor) -> Tensor:
-    """(B, C, h, w) to (B, h, w, C), as a view."""
+    """View (B, C, h, w) as (B, h, w, C)."""
     return maps.permute(0, 2, 3, 1)
 
 
 def channels_first(cells: Tensor) -> Tensor:
-    """(B, h, w, C) to (B, C, h, w), as a view."""
+    """View (B, h, w, C) as (B, C, h, w)."""
     return cells.permute(0, 3, 1, 2)
 
 
 class Neck(nn.Module):
+    """Projects the encoder's maps to one width, adds positions, and mixes them locally and globally."""
+
     def __init__(self, channels: Sequence[int], settings: NeckSettings) -> None:
         super().__init__()
         width = settings.width
@@ -48,7 +51,7 @@ class Neck(nn.Module):
         self.blocks = nn.Sequential(*(kind(width) for kind in (_Local, _Context, _Local) * settings.stages))
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
-        """Maps (B, channels[i], h, w), finest first, to cells (B, h, w, width) at the finest one's size."""
+        """Turn maps (B, channels[i], h, w), finest first, into cells (B, h, w, width) at the finest one's size."""
         cells = self.position(_positions(features[0]))
         for feature, projection in zip(features, self.projections, strict=True):
             normed = F.layer_norm(channels_last(feature), (int(feature.shape[1]),))  # a trace needs a constant
@@ -81,7 +84,7 @@ class _Local(nn.Module):
 
 
 class _Context(nn.Module):
-    """Adds what the whole image says, worked out on a grid three times coarser. Depth needs it for its scale."""
+    """Adds global context, computed on a grid three times coarser. Depth needs it for its scale."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -101,7 +104,7 @@ class _Context(nn.Module):
 
 
 def _positions(like: Tensor) -> Tensor:
-    """float32 (1, h, w, 4): each cell's row and column from −1 to 1, and their squares."""
+    """Return float32 (1, h, w, 4): each cell's row and column from −1 to 1, and their squares."""
     axes = [(2 * torch.arange(length, device=like.device) + 1) / length - 1 for length in like.shape[-2:]]
     rows, columns = torch.meshgrid(*axes, indexing="ij")
     return torch.stack([rows, columns, rows.square(), columns.square()], -1)[None]

@@ -15,27 +15,30 @@ from segdepth.core.limits import MAX_CLASSES
 from segdepth.core.sample import DepthActivation, Sample, concatenate
 from segdepth.models.decoder import Decoder
 from segdepth.models.encoder import Encoder, create_encoder
-from segdepth.models.fast.decoder import Decoding, is_pyramid
+from segdepth.models.fast.decoder import FastDecoder, is_pyramid
 from segdepth.models.hub import building_for
 from segdepth.models.member import Inputs, Member
 from segdepth.models.neck import LightHead, Neck, NeckSettings
 from segdepth.models.upsampler import Smoothing, Upsampler
 from segdepth.storage.fingerprint import fingerprint, tensors_digest
 
-_LAYERS = (nn.Dropout, nn.Dropout2d)
+MAX_HEADS = 256
+_DEPTH_HEAD_WIDTH = 64
+_FIRST_RELATIVE_VARIANCE = 0.05
+_DROPOUT_LAYERS = (nn.Dropout, nn.Dropout2d)
 
 
 def set_dropout(network: nn.Module, rate: float) -> None:
-    """One rate for every dropout outside a frozen encoder. Drop-path keeps its own."""
-    for module in _dropout_places(network):
-        setattr(module, "p" if isinstance(module, _LAYERS) else "attention_dropout", rate)
+    """Set one rate for every dropout outside a frozen encoder. Drop-path keeps its own."""
+    for module in _dropout_modules(network):
+        setattr(module, "p" if isinstance(module, _DROPOUT_LAYERS) else "attention_dropout", rate)
 
 
 @contextmanager
 def predicting(network: nn.Module, dropout: bool = False) -> Iterator[None]:
-    """Evaluation mode, with dropout active on request; each module gets its earlier mode back."""
+    """Switch to evaluation mode, with dropout active on request, and restore each module's mode afterwards."""
     modes = [(module, module.training) for module in network.modules()]
-    active = set(_dropout_places(network)) if dropout else set()
+    active = set(_dropout_modules(network)) if dropout else set()
     # Each flag is set alone: train() would also switch on the BatchNorm and drop-path below a module.
     for module, mode in modes:
         if mode != (module in active):
@@ -48,23 +51,18 @@ def predicting(network: nn.Module, dropout: bool = False) -> Iterator[None]:
                 module.training = mode
 
 
-def _dropout_places(module: nn.Module) -> Iterator[nn.Module]:
+def _dropout_modules(module: nn.Module) -> Iterator[nn.Module]:
     if isinstance(module, Encoder) and module.frozen:
         return
     # transformers drops attention weights in a function, which reads this rate and the module's own flag.
-    if isinstance(module, _LAYERS) or isinstance(getattr(module, "attention_dropout", None), int | float):
+    if isinstance(module, _DROPOUT_LAYERS) or isinstance(getattr(module, "attention_dropout", None), int | float):
         yield module
     for child in module.children():
-        yield from _dropout_places(child)
-
-
-MAX_HEADS = 256
-_DEPTH_HEAD_WIDTH = 64
-_FIRST_RELATIVE_VARIANCE = 0.05
+        yield from _dropout_modules(child)
 
 
 class Architecture(Settings):
-    """All that follows the encoder.
+    """The settings of everything after the encoder.
 
     Attributes:
         classes: 0 without segmentation.
@@ -79,7 +77,7 @@ class Architecture(Settings):
     neck: NeckSettings = NeckSettings()
 
     @model_validator(mode="after")
-    def _has_a_task(self) -> "Architecture":
+    def _check_tasks(self) -> "Architecture":
         if not self.classes and not self.depth:
             raise ValueError("with classes = 0 and depth = false there is nothing to predict; ask for at least one")
         return self
@@ -126,7 +124,7 @@ class Network(Member):
         return self.encoder.stride / (self.upsampler.factor if self.upsampler else 1)
 
     def forward(self, pixels: Tensor, head: int = 0, features: Sequence[Tensor] | None = None) -> Sample:
-        """One head of each task, at a fraction of the image's size and before its activation.
+        """Run one head of each task. Its maps are smaller than the image, and not yet activated.
 
         Args:
             pixels: float (B, 3, H, W), RGB from 0 to 1.
@@ -135,8 +133,8 @@ class Network(Member):
         return next(self.decode(pixels, self.encoder(pixels) if features is None else features, [head]))
 
     def decode(self, pixels: Tensor, features: Sequence[Tensor], heads: Iterable[int]) -> Iterator[Sample]:
-        """A sample for each of `heads`; what they share is computed once."""
-        run = self._runner(pixels, features)
+        """Yield a sample for each of `heads`. What they share is computed once."""
+        run = self._head_runner(pixels, features)
         for head in heads:
             logits = run(self.class_heads[head]) if self.class_heads else None
             depth, variance = run(self.depth_heads[head]).unbind(1) if self.depth_heads else (None, None)
@@ -171,7 +169,7 @@ class Network(Member):
         return "; ".join(parts)
 
     def start_depth_at(self, metres: float) -> None:
-        """Makes untrained depth heads answer near this depth, so that no ReLU starts dead."""
+        """Make untrained depth heads answer near this depth, so that no ReLU starts dead."""
         for head in self.depth_heads:
             bias = head.get_parameter("output.bias").data
             if self.activation == "exp":
@@ -180,17 +178,17 @@ class Network(Member):
                 bias[0] = metres
 
     def own_state(self) -> dict[str, Tensor]:
-        """The tensors of all but the encoder, whose names belong to transformers."""
+        """Return the tensors of all but the encoder, whose names belong to transformers."""
         state = self.state_dict(keep_vars=True)
         return {name: tensor for name, tensor in state.items() if not name.startswith("encoder.")}
 
     def trained_state(self) -> dict[str, Tensor]:
-        """The tensors that training changes, under names that stay the same in later releases of transformers."""
+        """Return the tensors that training changes, under names that later releases of transformers keep."""
         encoder = {} if self.encoder.frozen else self.encoder.state_on_disk()
         return self.own_state() | {f"encoder.{name}": tensor for name, tensor in encoder.items()}
 
     def load_own_state(self, tensors: Mapping[str, Tensor], source: object) -> None:
-        """The inverse of `own_state`. Any tensor that is missing, unknown or of another shape is an error."""
+        """Load what `own_state` gave. Any tensor that is missing, unknown or of another shape is an error."""
         expected = self.own_state()
         for name in sorted(expected.keys() | tensors.keys()):
             if name not in tensors:
@@ -225,17 +223,17 @@ class Network(Member):
                 samples.append(self(pixels[one], head, features and [level[one] for level in features]))
         return concatenate(samples)
 
-    def _runner(self, pixels: Tensor, features: Sequence[Tensor]) -> Callable[[nn.Module], Tensor]:
-        """From a head to its maps (B, outputs, h, w)."""
+    def _head_runner(self, pixels: Tensor, features: Sequence[Tensor]) -> Callable[[nn.Module], Tensor]:
+        """Return a function that runs a head, and gives its maps (B, outputs, h, w)."""
         if self.neck:
             cells = self.neck(features)
-            enlarge = self._enlarger(cells, pixels)
-            return lambda head: enlarge(head(cells))
+            upsample = self._upsampling(cells, pixels)
+            return lambda head: upsample(head(cells))
         if suits_fast_paths(features[0]) and is_pyramid(features):
-            return Decoding(features)
+            return FastDecoder(features)
         return lambda head: head(features)
 
-    def _enlarger(self, cells: Tensor, pixels: Tensor) -> Callable[[Tensor], Tensor]:
+    def _upsampling(self, cells: Tensor, pixels: Tensor) -> Callable[[Tensor], Tensor]:
         upsampler = self.upsampler
         if upsampler is None:
             return lambda maps: maps
@@ -267,7 +265,7 @@ def build(
     *,
     mc_dropout: float = 0,
 ) -> Network:
-    """The paper's network, with untrained heads.
+    """Build the paper's network, with untrained heads.
 
     Args:
         encoder: `mit-b0` to `mit-b5`, or any transformers backbone by hub name or folder.
@@ -289,7 +287,7 @@ def build(
 def restore_network(
     encoder: Encoder, architecture: Architecture, tensors: Mapping[str, Tensor], source: object
 ) -> Network:
-    """In evaluation mode, with `tensors` for all but the encoder."""
+    """Build a network in evaluation mode, with `tensors` for all but the encoder."""
     # Opening a model must not move the caller's random state.
     with building_for(tensors, source), torch.random.fork_rng(devices=[]):
         network = Network(encoder, architecture)

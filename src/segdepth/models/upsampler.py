@@ -12,7 +12,7 @@ _GUIDE_WIDTH = 16
 
 
 class Upsampler(nn.Module):
-    """Finds the weights once, for any number of heads to `mix` with.
+    """Convex upsampling: each fine pixel is a weighted mean of the 3×3 cells around it. All heads share the weights.
 
     A pixel favours the cells that look like it, and those to which the neck assigns it.
     """
@@ -35,34 +35,34 @@ class Upsampler(nn.Module):
         self.layout.bias.data.copy_(_blur(factor))
 
     def forward(self, cells: Tensor, pixels: Tensor) -> Tensor:
-        """A neck's cells (B, h, w, C) and the image (B, 3, H, W), from 0 to 1, to weights (B, h, w, factor², 9)."""
+        """Return weights (B, h, w, factor², 9) for a neck's cells (B, h, w, C) and the image (B, 3, H, W), 0 to 1."""
         (batch, height, width, _), factor = cells.shape, self.factor
         cells = self.norm(cells)
         image = F.interpolate(pixels, (2 * factor * height, 2 * factor * width), mode="bilinear", align_corners=False)
-        looks = channels_last(self.guide((image - 0.45) / 0.225))
-        looks = looks.reshape(batch, height, factor, width, factor, _GUIDE_WIDTH).transpose(2, 3).flatten(3, 4)
-        keys = _neighbours(channels_first(self.key_from_cell(cells) + self.key_from_guide(looks.mean(3))))
+        queries = channels_last(self.guide((image - 0.45) / 0.225))
+        queries = queries.reshape(batch, height, factor, width, factor, _GUIDE_WIDTH).transpose(2, 3).flatten(3, 4)
+        keys = _neighbours(channels_first(self.key_from_cell(cells) + self.key_from_guide(queries.mean(3))))
         # Minus half the squared distance, less the pixel's own norm, which the softmax would cancel.
-        likeness = keys @ looks.transpose(3, 4) - 0.5 * keys.square().sum(-1, keepdim=True)
+        similarity = keys @ queries.transpose(3, 4) - 0.5 * keys.square().sum(-1, keepdim=True)
         layout = self.layout(cells).reshape(batch, height, width, factor * factor, 9).transpose(3, 4)
-        return (likeness + layout).softmax(3).transpose(3, 4)
+        return (similarity + layout).softmax(3).transpose(3, 4)
 
     def mix(self, maps: Tensor, weights: Tensor) -> Tensor:
-        """A head's maps (B, C, h, w) to (B, C, factor·h, factor·w)."""
+        """Upsample a head's maps (B, C, h, w) to (B, C, factor·h, factor·w)."""
         (batch, channels, height, width), factor = maps.shape, self.factor
         fine = (weights @ _neighbours(maps)).reshape(batch, height, width, factor, factor, channels)
         return channels_first(fine.transpose(2, 3).reshape(batch, height * factor, width * factor, channels))
 
 
 def _neighbours(maps: Tensor) -> Tensor:
-    """(B, C, h, w) to (B, h, w, 9, C), repeating the border."""
+    """Gather the 3×3 neighbours of (B, C, h, w) as (B, h, w, 9, C), repeating the border."""
     padded = channels_last(F.pad(maps, (1, 1, 1, 1), mode="replicate"))
     shifts = (slice(None, -2), slice(1, -1), slice(2, None))
     return torch.stack([padded[:, rows, columns] for rows in shifts for columns in shifts], 3)
 
 
 def _blur(factor: int) -> Tensor:
-    """The logits (factor² · 9,) of a Gaussian blur, from which training starts."""
+    """Return the logits (factor² · 9,) of a Gaussian blur, from which training starts."""
     offsets = (torch.arange(factor) + 0.5) / factor - 0.5
     squared = (offsets[:, None] - torch.tensor([-1.0, 0.0, 1.0])).square()
     return -2 * (squared[:, None, :, None] + squared[None, :, None, :]).flatten()
@@ -72,7 +72,7 @@ _COLOUR_DEVIATION = 0.04  # of the range from black to white
 
 
 class Smoothing:
-    """For maps of `size`: the mean over `radius` cells each way, weighted by nearness and by likeness in `pixels`."""
+    """A joint bilateral filter of `radius` for maps of `size`, guided by `pixels`. It removes the encoder's grid."""
 
     def __init__(self, pixels: Tensor, size: tuple[int, int], radius: int) -> None:
         self.size, self.radius = size, radius
@@ -85,7 +85,7 @@ class Smoothing:
         self.weights = (-0.5 * torch.stack(distances)).softmax(0)
 
     def __call__(self, maps: Tensor) -> Tensor:
-        """float (B, C, h, w) in and out."""
+        """Filter float (B, C, h, w)."""
         total = torch.zeros_like(maps, memory_format=torch.contiguous_format)
         for other, weight in zip(self._shifted(maps.contiguous()), self.weights, strict=True):
             total.addcmul_(other, weight.to(maps.dtype))

@@ -13,12 +13,12 @@ from torch.autograd.function import Function, once_differentiable
 from segdepth.core.devices import empty_float, row_chunks
 from segdepth.core.transforms import taps
 from segdepth.models.decoder import Decoder
-from segdepth.models.fast.layers import is_stock, masks_of
+from segdepth.models.fast.layers import is_unmodified, masks_of
 from segdepth.models.neck import channels_first, channels_last
 
 
-def normalise_and_score(head: Decoder, total: Tensor) -> Tensor:
-    """The fused cells, float32 (N, width), to scores (N, outputs). It updates the BatchNorm's running statistics."""
+def _training_tail(head: Decoder, total: Tensor) -> Tensor:
+    """Run a head's last layers in training, from (N, width) to (N, outputs). BatchNorm's statistics are updated."""
     norm, count = head.norm, len(total)
     assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
     with torch.no_grad():
@@ -32,17 +32,20 @@ def normalise_and_score(head: Decoder, total: Tensor) -> Tensor:
 
 
 def _statistics(total: Tensor) -> tuple[Tensor, Tensor]:
-    """`torch.var_mean` over the rows, which is several times slower."""
+    """Return the mean and variance over the rows. `torch.var_mean` is several times slower."""
     mean = total.mean(0)
-    return mean, torch.stack([(total[run] - mean).square_().sum(0) for run in _runs(total)]).sum(0) / len(total)
+    return mean, torch.stack([(total[chunk] - mean).square_().sum(0) for chunk in _chunks(total)]).sum(0) / len(total)
 
 
-def _runs(total: Tensor) -> list[slice]:
+def _chunks(total: Tensor) -> list[slice]:
     return list(row_chunks(len(total), total.shape[1], total.device))
 
 
 class _Tail(Function):
-    """`mean` and `precision` (1 / deviation) are those of `total`; its gradient includes the way through them."""
+    """BatchNorm, ReLU, dropout and the output layer, in chunks. Only the input is kept for the backward pass.
+
+    `mean` and `precision` (1 / deviation) are those of `total`, whose gradient includes the path through them.
+    """
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
@@ -50,9 +53,9 @@ class _Tail(Function):
         ctx.save_for_backward(total, gain, shift, weight, mean, precision)
         ctx.masks = masks
         scale, scores = gain * precision, total.new_empty(len(total), len(weight))
-        for run in _runs(total):
-            hidden = torch.addcmul(shift, total[run] - mean, scale).relu_()
-            torch.addmm(bias, masks(hidden), weight.T, out=scores[run])
+        for chunk in _chunks(total):
+            hidden = torch.addcmul(shift, total[chunk] - mean, scale).relu_()
+            torch.addmm(bias, masks(hidden), weight.T, out=scores[chunk])
         return scores
 
     @staticmethod
@@ -62,34 +65,36 @@ class _Tail(Function):
         scale, masks, upstream = gain * precision, ctx.masks.again(), upstream.contiguous()
         d_total = empty_float(total.shape, total.device)
         d_gain, d_shift, d_weight = map(torch.zeros_like, (gain, shift, weight))
-        for run in _runs(total):
-            centred = total[run] - mean
+        for chunk in _chunks(total):
+            centred = total[chunk] - mean
             hidden = torch.addcmul(shift, centred, scale).relu_()
             slope = hidden.sign().mul_(masks.draw(hidden.shape)) if masks else hidden.sign()
-            d_weight.addmm_(upstream[run].T, hidden.mul_(slope))
-            d_normed = torch.mm(upstream[run], weight, out=d_total[run]).mul_(slope)
+            d_weight.addmm_(upstream[chunk].T, hidden.mul_(slope))
+            d_normed = torch.mm(upstream[chunk], weight, out=d_total[chunk]).mul_(slope)
             d_shift += d_normed.sum(0)
             d_gain += centred.mul_(d_normed).sum(0)
         d_gain *= precision
         through_mean, through_variance = -scale * d_shift / len(total), -scale * precision * d_gain / len(total)
-        for run in _runs(total):
-            d_total[run].mul_(scale).addcmul_(total[run] - mean, through_variance).add_(through_mean)
+        for chunk in _chunks(total):
+            d_total[chunk].mul_(scale).addcmul_(total[chunk] - mean, through_variance).add_(through_mean)
         return d_total, d_gain, d_shift, d_weight, upstream.sum(0), None, None, None
 
 
-# From here on folding is a few percent of a head's work, and not worth memory that grows with the members.
+# Above this, folding is a few percent of a head's work, and not worth memory that grows with the members.
 _MANY_CELLS = 2**16
 
 
 def is_pyramid(features: Sequence[Tensor]) -> bool:
-    """Whether there is anything to upsample."""
+    """Return whether the maps differ in size, so that there is something to upsample."""
     return features[0].shape[2:].numel() > features[-1].shape[2:].numel()
 
 
-class Decoding:
-    """Treats upsampling as a weighted sum of rows: four for each coarse stage, from one table of all their cells.
+class FastDecoder:
+    """Runs decoder heads on one set of features.
 
-    One `embedding_bag` then upsamples and adds all stages, for any run of pixels. Without gradients, a run goes
+    It treats upsampling as a weighted sum of rows: four for each coarse stage, from one table of all their cells.
+
+    One `embedding_bag` then upsamples and adds all stages, for any chunk of pixels. Without gradients, a chunk goes
     through the whole head while it is in the cache.
     """
 
@@ -100,10 +105,10 @@ class Decoding:
         self._table: Tensor | None = None
 
     def __call__(self, head: nn.Module) -> Tensor:
-        """What `head(features)` gives."""
+        """Return `head(features)`."""
         assert isinstance(head, Decoder)
         trains_or_predicts = head.norm.training == torch.is_grad_enabled()
-        if not (trains_or_predicts and type(head.norm) is nn.BatchNorm2d and is_stock(head)):
+        if not (trains_or_predicts and type(head.norm) is nn.BatchNorm2d and is_unmodified(head)):
             return head(self.features)
         return channels_first((self._train if head.norm.training else self._predict)(head).view(self._shape))
 
@@ -117,23 +122,23 @@ class Decoding:
             torch.mm(cells, weight.T, out=part)
         parts[-1].add_(bias)  # a stage's four weights add up to 1
         masks, scores = masks_of(head.dropout), self._fine.new_empty(len(self._fine), head.output.out_channels)
-        for run in row_chunks(len(scores), len(bias), scores.device):
-            hidden = self._upsampled(self._table, run).addmm_(self._fine[run], fine.T).relu_()
-            scores[run] = F.linear(masks(hidden), head.output.weight.flatten(1), head.output.bias)
+        for chunk in row_chunks(len(scores), len(bias), scores.device):
+            hidden = self._upsampled(self._table, chunk).addmm_(self._fine[chunk], fine.T).relu_()
+            scores[chunk] = F.linear(masks(hidden), head.output.weight.flatten(1), head.output.bias)
         return scores
 
     def _train(self, head: Decoder) -> Tensor:
         (fine, *coarse), bias = head.fold()
         parts = [F.linear(cells, weight) for cells, weight in zip(self._coarse, coarse, strict=True)]
         table = torch.cat([*parts[:-1], parts[-1] + bias])
-        return normalise_and_score(head, self._upsampled(table, slice(None)).addmm_(self._fine, fine.T))
+        return _training_tail(head, self._upsampled(table, slice(None)).addmm_(self._fine, fine.T))
 
-    def _upsampled(self, table: Tensor, run: slice) -> Tensor:
-        return F.embedding_bag(self._cells[run], table, per_sample_weights=self._weights[run], mode="sum")
+    def _upsampled(self, table: Tensor, chunk: slice) -> Tensor:
+        return F.embedding_bag(self._cells[chunk], table, per_sample_weights=self._weights[chunk], mode="sum")
 
 
 def _sources(features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """For each of the finest maps' N cells, the rows of the table that it mixes and their weights; both (N, k)."""
+    """Return the table rows that each of the finest maps' N cells mixes, and their weights. Both are (N, k)."""
     batch, _, height, width = features[0].shape
     images, cells, weights, start = torch.arange(batch, device="cpu").view(-1, 1, 1, 1, 1), [], [], 0
     for maps in features[1:]:
@@ -156,7 +161,7 @@ _FOLDS: WeakKeyDictionary[Decoder, _Fold] = WeakKeyDictionary()
 
 
 def _folded(head: Decoder, keep: bool) -> tuple[list[Tensor], Tensor]:
-    """`head.fold()` with the BatchNorm in it. What is kept serves until a weight changes."""
+    """Return `head.fold()` with the BatchNorm folded in. With `keep`, it is cached until a weight changes."""
     norm, fingerprint, fold = head.norm, _fingerprint(head), _FOLDS.get(head)
     if fold is None or not torch.equal(fold.fingerprint, fingerprint):
         assert norm.running_mean is not None and norm.running_var is not None
@@ -169,7 +174,7 @@ def _folded(head: Decoder, keep: bool) -> tuple[list[Tensor], Tensor]:
 
 
 def _fingerprint(head: Decoder) -> Tensor:
-    """Made from the values, since torch's version counters miss changes through `.data` and BatchNorm's own."""
+    """Summarise the weights' values, since torch's version counters miss changes through `.data` and BatchNorm's own."""
     tensors = [tensor for tensor in (*head.parameters(), *head.buffers()) if tensor.ndim in (1, 2)]
     sums = [t if t.ndim == 1 else t @ torch.linspace(1, 2, t.shape[1], out=t.new_empty(0)) for t in tensors]
     return torch.cat([*sums, sums[0].new_tensor([head.norm.eps])])

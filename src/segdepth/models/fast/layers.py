@@ -12,12 +12,12 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _LAYERS = (Decoder, nn.ModuleList, nn.Identity, nn.Linear, nn.Conv2d, nn.LayerNorm, nn.BatchNorm2d, nn.Dropout)
 
 
-def is_stock(model: nn.Module) -> bool:
-    """Whether it has no hooks, and no layers of other kinds, such as adapters."""
-    return all(_is_stock_layer(module) and not _has_hooks(module) for module in model.modules())
+def is_unmodified(model: nn.Module) -> bool:
+    """Return whether a module has no hooks, and no layers of other kinds, such as adapters."""
+    return all(_is_plain_layer(module) and not _has_hooks(module) for module in model.modules())
 
 
-def _is_stock_layer(module: nn.Module) -> bool:
+def _is_plain_layer(module: nn.Module) -> bool:
     if type(module) is nn.BatchNorm2d:
         return module.affine and module.running_mean is not None
     if type(module) is nn.Conv2d:
@@ -26,7 +26,7 @@ def _is_stock_layer(module: nn.Module) -> bool:
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    """Those with which transformers collects its own outputs do not count."""
+    """Return whether it has hooks other than those with which transformers collects its outputs."""
     return not all(_is_from_transformers(hook) for kind in _HOOKS for hook in getattr(module, kind).values())
 
 
@@ -38,7 +38,7 @@ _LEVELS = 2**16
 
 
 class Masks:
-    """The masks for one use of one dropout. They are the same however the tensor is cut into bands of whole rows.
+    """The masks for one use of one dropout. They are the same however the tensor is cut into chunks of whole rows.
 
     Args:
         rate: The share that is dropped; it is rounded to a multiple of 1/65536.
@@ -55,18 +55,18 @@ class Masks:
         return self._bits is not None
 
     def again(self) -> "Masks":
-        """The same masks, from the first."""
+        """Return a copy that draws the same masks from the start."""
         return Masks(self._rate, self._seed)
 
     def draw(self, shape: torch.Size) -> Tensor:
-        """float32: 0 for each of the next values that is dropped, and the factor that keeps the mean for the rest."""
+        """Return the next float32 mask: 0 where a value is dropped, and elsewhere the factor that keeps the mean."""
         assert self._bits is not None
         words = self._bits.random_raw((*shape[:-1], math.ceil(shape[-1] / 4)))
         levels = torch.from_numpy(words.view(np.int16))[..., : shape[-1]]
         return levels.float().ge_(self._dropped - _LEVELS // 2).mul_(_LEVELS / (_LEVELS - self._dropped))
 
     def __call__(self, values: Tensor) -> Tensor:
-        """The next float32 values after dropout. They are left as they were."""
+        """Return float32 values with the next mask applied."""
         return self.draw(values.shape).mul_(values) if self else values
 
 

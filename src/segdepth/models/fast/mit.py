@@ -1,4 +1,4 @@
-"""The Mix Transformer's pass over the modules of transformers' `SegformerModel`, whose own `forward` defines it.
+"""The Mix Transformer on a CPU. It uses the modules of transformers' `SegformerModel`, whose `forward` defines it.
 
 Maps stay (B, h, w, C) throughout, so nothing is transposed around the convolutions.
 """
@@ -12,35 +12,36 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from segdepth.core.devices import row_chunks, suits_fast_paths
-from segdepth.models.fast.layers import Masks, is_stock, masks_of
+from segdepth.models.fast.layers import Masks, is_unmodified, masks_of
 from segdepth.models.neck import channels_first, channels_last
 
 _BLOCK = {"layernorm_before", "attention", "hidden_dropout", "drop_path", "layernorm_after", "mlp"}
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
-# The feed-forward layer computes a row above and below each band twice, so its bands are larger than the usual ones.
-_FEED_BANDS = 4
+# The feed-forward layer computes a row above and below each chunk twice, so its chunks are larger than the usual ones.
+_FEED_CHUNK_FACTOR = 4
 
 
 def takes_fast_path(backbone: Any, pixels: Tensor) -> bool:
+    """Return whether `mit_maps` gives what the backbone itself would."""
     recomputes = any(getattr(module, "gradient_checkpointing", False) for module in backbone.modules())
-    return suits_fast_paths(pixels) and _has_known_layout(backbone) and is_stock(backbone) and not recomputes
+    return suits_fast_paths(pixels) and _has_known_layout(backbone) and is_unmodified(backbone) and not recomputes
 
 
 def _has_known_layout(backbone: Any) -> bool:
-    """False if a release of transformers has rearranged its modules."""
+    """Return False if a release of transformers has rearranged its modules."""
     blocks = [block for stage in getattr(backbone, "stages", ()) for block in getattr(stage, "blocks", ())]
     return bool(blocks) and _parts(blocks[0]) == _BLOCK and _parts(blocks[0].attention) >= _ATTENTION
 
 
 def mit_maps(backbone: Any, pixels: Tensor) -> list[Tensor]:
-    """Normalised float32 (B, 3, H, W) to each stage's maps (B, C, h, w)."""
+    """Return each stage's maps (B, C, h, w) for normalised float32 (B, 3, H, W)."""
     cells, maps = channels_last(pixels).contiguous(), []
     for stage in backbone.stages:
         cells = stage.patch_embeddings.layer_norm(_convolve(stage.patch_embeddings.proj, cells))
         for block in stage.blocks:
             attended = _attend(block.attention, block.layernorm_before(cells))
             cells = block.drop_path(masks_of(block.hidden_dropout)(attended)).add_(cells)
-            fed = _feed(block.mlp, block.layernorm_after(cells))
+            fed = _feed_forward(block.mlp, block.layernorm_after(cells))
             cells = block.drop_path(masks_of(block.mlp.dropout)(fed)).add_(cells)
         cells = stage.layer_norm(cells)
         maps.append(channels_first(cells))
@@ -65,7 +66,7 @@ def _attend(attention: Any, cells: Tensor) -> Tensor:
 
 
 def _attend_with_dropout(queries: Tensor, keys: Tensor, values: Tensor, masks: Masks) -> Tensor:
-    """torch has no fused attention with dropout for a CPU, and would hold every weight at once."""
+    """Compute attention in chunks. torch has no fused CPU kernel with dropout, and would hold every weight at once."""
     if queries.requires_grad:
         return masks((queries @ keys).softmax(-1)) @ values
     mixed = torch.empty_like(queries)
@@ -75,7 +76,7 @@ def _attend_with_dropout(queries: Tensor, keys: Tensor, values: Tensor, masks: M
     return mixed
 
 
-def _feed(mlp: Any, cells: Tensor) -> Tensor:
+def _feed_forward(mlp: Any, cells: Tensor) -> Tensor:
     # Taken now: by the time that backward calls `finish` again, the modules may have another mode or other weights.
     masks, spatial, output = masks_of(mlp.dropout), _tensors(mlp.dwconv.dwconv), _tensors(mlp.fc2)
 
@@ -89,7 +90,7 @@ def _feed(mlp: Any, cells: Tensor) -> Tensor:
 
     fed = torch.empty_like(cells)
     batch, height, width = cells.shape[:3]
-    values = width * mlp.fc1.out_features // _FEED_BANDS
+    values = width * mlp.fc1.out_features // _FEED_CHUNK_FACTOR
     for images in row_chunks(batch, height * values, cells.device):
         for rows in row_chunks(height, values, cells.device):
             first = max(rows.start - 1, 0)

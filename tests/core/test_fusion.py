@@ -10,12 +10,9 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 from segdepth import SegdepthError
-from segdepth.core import chunked_fusion as fusion
-from segdepth.core import devices as bands
-from segdepth.core import limits
 from segdepth.core.calibration import Calibration
-from segdepth.core.chunked_fusion import fuse
-from segdepth.core.fusion import Sample
+from segdepth.core.fusion import ClassAccumulator, fuse, fuse_growing
+from segdepth.core.sample import Sample
 from segdepth.core.transforms import upsample
 
 MAPS = ("labels", "probs", "entropy", "entropy_epistemic", "depth", "depth_var", "depth_var_epistemic")
@@ -80,20 +77,18 @@ def test_a_variance_scale_acts_on_both_parts():
     assert torch.equal(scaled.depth, plain.depth)
 
 
-def test_a_large_map_is_fused_in_strips_to_the_same_result(monkeypatch):
-    whole = fuse(draws(3), (37, 41), Calibration(temperature=1.5, variance_scale=2))
-    monkeypatch.setattr(fusion, "_MAX_RUNNING_TOTAL", 3000)
-    strips = fuse(draws(3), (37, 41), Calibration(temperature=1.5, variance_scale=2))
+def test_a_large_map_is_fused_in_chunks_to_the_same_result():
+    calibration = Calibration(temperature=1.5, variance_scale=2)
+    whole, chunked = (fuse(draws(3), (37, 41), calibration, limit) for limit in (10**6, 3000))
+    assert len(list(chunked.prob_chunks())) > 1
     for name in MAPS:
-        torch.testing.assert_close(getattr(strips, name), getattr(whole, name), atol=2e-5, rtol=1e-5)
+        torch.testing.assert_close(getattr(chunked, name), getattr(whole, name), atol=2e-5, rtol=1e-5)
 
 
-def test_probabilities_beyond_the_limit_are_refused_only_when_asked_for(monkeypatch):
-    monkeypatch.setattr(fusion, "_MAX_RUNNING_TOTAL", 3000)
-    monkeypatch.setattr(limits, "MAX_PROBABILITIES", 4000)
-    fused = fuse(draws(1), (37, 41))[0]
-    assert fused.labels.shape == (37, 41)
-    with pytest.raises(SegdepthError, match="4 classes × 41×37"):
+def test_probabilities_beyond_the_limit_are_refused_only_when_asked_for():
+    fused = fuse([Sample(logits=torch.empty(1, 4096, 5, 7, device="meta"))], (600, 600))[0]
+    assert fused.labels.shape == (600, 600)
+    with pytest.raises(SegdepthError, match="4096 classes × 600×600"):
         _ = fused.probs
 
 
@@ -104,27 +99,26 @@ def test_a_prediction_can_be_pickled():
 
 
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(1, 60), st.integers(1, 60), st.data())
-def test_a_band_equals_those_rows_of_the_whole(height, width, tall, wide, data):
+def test_a_chunk_equals_those_rows_of_the_whole(height, width, tall, wide, data):
     start = data.draw(st.integers(0, tall - 1))
     rows = slice(start, data.draw(st.integers(start + 1, tall)))
     maps = torch.randn(2, 3, height, width, generator=torch.Generator().manual_seed(0))
     for given_maps in (maps, maps.to(memory_format=torch.channels_last), maps.double()):  # the last as on a GPU
-        band = upsample(given_maps, (tall, wide), rows)
-        np.testing.assert_allclose(band, enlarged(maps, (tall, wide))[..., rows, :], atol=2e-5)
+        chunk = upsample(given_maps, (tall, wide), rows)
+        np.testing.assert_allclose(chunk, enlarged(maps, (tall, wide))[..., rows, :], atol=2e-5)
 
 
 def test_one_pass_gives_the_fusion_of_each_number_of_samples():
     samples = draws(5)
-    for count, grown in zip((1, 2, 5), list(fusion.fuse_growing(iter(samples), (9, 13), {1, 2, 5})), strict=True):
+    for count, grown in zip((1, 2, 5), list(fuse_growing(iter(samples), (9, 13), {1, 2, 5})), strict=True):
         expected = fuse(samples[:count], (9, 13))
         assert all(torch.equal(getattr(grown, name), getattr(expected, name)) for name in MAPS)
 
 
 @pytest.mark.parametrize("spread", [1, 10, 1000])
-@pytest.mark.parametrize("rows_a_band", [1, 7, 100])
-def test_neighbours_that_disagree_by_any_amount_are_fused_exactly(monkeypatch, spread, rows_a_band):
-    size, samples = (19, 30), [Sample(logits=spread * sample.logits) for sample in draws(2)]
-    monkeypatch.setattr(bands, "_CPU_VALUES", rows_a_band * 4 * 30)
+@pytest.mark.parametrize("size", [(19, 30), (70, 4000)], ids=["one chunk", "several chunks"])
+def test_neighbours_that_disagree_by_any_amount_are_fused_exactly(spread, size):
+    samples = [Sample(logits=spread * sample.logits) for sample in draws(2)]
     probs = np.stack([softmax(enlarged(sample.logits, size), axis=1) for sample in samples])
     fused, tolerance = fuse(samples, size), max(2e-5, 1e-6 * spread)
     np.testing.assert_allclose(fused.probs, probs.mean(0), atol=tolerance)
@@ -140,10 +134,20 @@ def test_a_class_that_is_masked_out_counts_as_absent(masked, size):
     torch.testing.assert_close((found.probs[:, :-1], found.entropy), (expected.probs, expected.entropy))
 
 
+@pytest.mark.parametrize("temperature", [1, 0.7])
+@pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("size", [(19, 30), (5, 30), (5, 7), (2, 3)])
-def test_an_accelerators_way_of_resizing_fuses_alike(monkeypatch, size):
-    expected = fuse(draws(3), size)
-    monkeypatch.setattr("segdepth.core.transforms.suits_fast_paths", lambda maps: False)
-    found = fuse(draws(3), size)
-    for name in MAPS:
-        torch.testing.assert_close(getattr(found, name), getattr(expected, name), msg=name)
+def test_the_cpu_path_agrees_with_the_definition(size, count, temperature):
+    samples, definition = draws(count), ClassAccumulator(size)
+    samples[0].logits[:, 1] = -torch.inf
+    for sample in samples:
+        definition.add(sample)
+    fused = fuse(samples, size, Calibration(temperature=temperature))
+    found = fused.probs, fused.labels, fused.entropy, fused.entropy_epistemic
+    torch.testing.assert_close(found, definition.finish(temperature), atol=2e-5, rtol=1e-4)
+
+
+def test_a_sample_without_a_variance_is_activated_too():
+    assert fuse([Sample(depth=torch.tensor([[[4.0]]]).log(), activation="exp")], (1, 1)).depth.item() == pytest.approx(
+        4
+    )

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from segdepth import Predictor, SegdepthError
-from segdepth.inference.predictor import draw_samples
+from segdepth.core.batch import Batch
 
 IMAGES = tiny.images()
 
@@ -67,7 +67,7 @@ def test_a_frozen_encoder_does_not_drop_and_runs_once(mit):
 
 def test_the_seed_and_the_number_of_samples_are_followed(mit):
     network = tiny.network(mit, mc_dropout=0.2)
-    first, other = (list(draw_samples(Predictor(network, samples=4, seed=seed), IMAGES)) for seed in (0, 1))
+    first, other = (list(Predictor(network, samples=4, seed=seed).engine.samples(Batch(IMAGES))) for seed in (0, 1))
     assert len({sample.depth.sum().item() for sample in first + other}) == 8
 
 

@@ -1,5 +1,7 @@
-"""One contract for every model and every method."""
+"""What a predictor takes and gives, for every network and every method."""
 
+import io
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +10,8 @@ import tiny
 import torch
 from PIL import Image
 
-from segdepth import Predictor, SegdepthError
-from segdepth.core import limits
-from segdepth.inference import graph as predictor_module
-from segdepth.inference.predictor import draw_samples
+from segdepth import Predictor, SegdepthError, load
+from segdepth.core.batch import Batch
 from segdepth.models.model import Model
 from segdepth.models.preprocess import Preprocess
 
@@ -19,13 +19,13 @@ CLASS_MAPS = ("labels", "probs", "entropy", "entropy_epistemic")
 DEPTH_MAPS = ("depth", "depth_var", "depth_var_epistemic")
 TASKS = {"segformer": {"depth": False}, "depthformer": {"classes": 0}, "segdepthformer": {}}
 METHODS = {"single": (1, {}), "mc-dropout": (1, {"mc_dropout": 0.2}), "sub": (1, {"heads": 3}), "deep": (3, {})}
-INTAKES = [Preprocess(), *(Preprocess(mode=mode, size=(48, 64)) for mode in ("resize", "windows", "stretch"))]
+PREPROCESSES = [Preprocess(), *(Preprocess(mode=mode, size=(48, 64)) for mode in ("resize", "windows", "stretch"))]
 
 
-def make(mit, method="single", intake=INTAKES[0], **settings):
+def make(mit, method="single", preprocess=PREPROCESSES[0], **settings):
     members, extra = METHODS[method]
     networks = [tiny.network(mit, seed, **settings, **extra) for seed in range(members)]
-    return Predictor(*(replace(Model.of(network), intake=intake) for network in networks))
+    return Predictor(*(replace(Model.of(network), intake=preprocess) for network in networks))
 
 
 def assert_same(first, second, atol=1e-4):
@@ -38,7 +38,7 @@ def assert_same(first, second, atol=1e-4):
 def test_gives_its_tasks_at_the_images_size(mit, model, method):
     predictor, image = make(mit, method, **TASKS[model]), tiny.images(1, 45, 70)
     prediction = predictor(image[0])
-    assert len(list(draw_samples(predictor, image))) == {"single": 1, "mc-dropout": 10}.get(method, 3)
+    assert len(list(predictor.engine.samples(Batch(image)))) == {"single": 1, "mc-dropout": 10}.get(method, 3)
     for names, absent in ((CLASS_MAPS, model == "depthformer"), (DEPTH_MAPS, model == "segformer")):
         maps = [getattr(prediction, name) for name in names]
         if absent:
@@ -51,17 +51,17 @@ def test_gives_its_tasks_at_the_images_size(mit, model, method):
         assert (epistemic.max() == 0) if method == "single" else (epistemic.mean() > 1e-4)
 
 
-@pytest.mark.parametrize("intake", INTAKES, ids=lambda intake: intake.mode)
+@pytest.mark.parametrize("preprocess", PREPROCESSES, ids=lambda preprocess: preprocess.mode)
 @pytest.mark.parametrize("method", METHODS)
-def test_a_batch_gives_what_its_images_give_alone(mit, method, intake):
-    predictor, images = make(mit, method, intake), tiny.images(2, 50, 75)
+def test_a_batch_gives_what_its_images_give_alone(mit, method, preprocess):
+    predictor, images = make(mit, method, preprocess), tiny.images(2, 50, 75)
     assert_same(predictor.batch(images)[1], predictor(images[1]))
 
 
-@pytest.mark.parametrize("intake", INTAKES, ids=lambda intake: intake.mode)
+@pytest.mark.parametrize("preprocess", PREPROCESSES, ids=lambda preprocess: preprocess.mode)
 @pytest.mark.parametrize("size", [(1, 1), (3, 200), (131, 17)])
-def test_takes_any_size(mit, intake, size):
-    prediction = make(mit, intake=intake)(tiny.images(1, *size)[0])
+def test_takes_any_size(mit, preprocess, size):
+    prediction = make(mit, preprocess=preprocess)(tiny.images(1, *size)[0])
     assert prediction.probs.shape == (5, *size)
     assert prediction.depth.isfinite().all()
 
@@ -118,28 +118,79 @@ def test_members_must_have_their_classes_in_one_order(mit):
         Predictor(*(replace(m, domain=replace(m.domain, classes=o)) for m, o in zip(models, orders, strict=True)))
 
 
-def test_an_image_too_large_to_take_whole_is_taken_in_windows(mit, monkeypatch, caplog):
-    image = tiny.images(1, 64, 128)[0]
-    caplog.set_level("INFO", "segdepth")
-    monkeypatch.setattr(predictor_module, "MAX_WHOLE_PIXELS", 5000)
-    monkeypatch.setattr(predictor_module, "_LARGE_IMAGE_WINDOWS", INTAKES[2])
-    assert_same(make(mit)(image), make(mit, intake=INTAKES[2])(image), atol=0)
-    assert "taken in windows" in caplog.text
+def test_an_image_too_large_to_take_whole_is_taken_in_windows(mit):
+    network, sizes = tiny.network(mit, classes=0).to("meta"), set()
+    network.encoder.register_forward_pre_hook(lambda _, inputs: sizes.add(inputs[0].shape[-2:]))
+    prediction = Predictor(network)(torch.zeros(1024, 16500, 3, dtype=torch.uint8))
+    assert prediction.depth.shape == (1024, 16500)
+    assert max(map(max, sizes)) < 1024 + 8
 
 
 def test_nothing_leaves_the_networks_device(mit):
     """The meta device has no values, so any trip to the host or any tensor made on the CPU would raise."""
-    predictor = make(mit, "sub", INTAKES[2])
+    predictor = make(mit, "sub", PREPROCESSES[2])
     predictor.engine.models[0].members[0].to("meta")
     prediction = predictor.batch(tiny.images(2, 200, 700))
     assert {getattr(prediction, name).device.type for name in CLASS_MAPS + DEPTH_MAPS} == {"meta"}
     assert {getattr(prediction, name).dtype for name in CLASS_MAPS + DEPTH_MAPS} == {torch.int64, torch.float32}
 
 
-def test_a_thousand_classes_need_no_full_probabilities(mit, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_PROBABILITIES", 10**6)
-    prediction = make(mit, intake=INTAKES[1], classes=1000)(tiny.images(1, 360, 400)[0])
+def test_a_thousand_classes_need_no_full_probabilities(mit):
+    prediction = make(mit, preprocess=PREPROCESSES[1], classes=1000)(tiny.images(1, 360, 400)[0])
     assert prediction.labels.shape == (360, 400)
     assert prediction.labels.max() > 255
-    with pytest.raises(SegdepthError, match="1000 classes × 400×360"):
-        _ = prediction.probs
+    assert max(chunk.numel() for chunk in prediction.prob_chunks()) < 1000 * 360 * 400 / 4
+
+
+def test_a_list_gives_each_images_own_prediction_in_order(mit):
+    predictor, images = make(mit), [tiny.images(1, 40 + 9 * (index % 3), 64, seed=index)[0] for index in range(11)]
+    for image, prediction in zip(images, predictor(images), strict=True):
+        assert_same(prediction, predictor(image), atol=0)
+    assert predictor([]) == []
+
+
+def test_takes_a_channels_first_tensor_a_grey_array_and_an_open_file(mit, tmp_path):
+    predictor, image = make(mit), tiny.images()[0]
+    assert_same(predictor(image.permute(2, 0, 1)), predictor(image), atol=0)
+    assert_same(predictor(image[..., 0].numpy()), predictor(image[..., [0, 0, 0]]), atol=0)
+    Image.fromarray(image.numpy()).save(tmp_path / "a.png")
+    with (tmp_path / "a.png").open("rb") as file:
+        assert_same(predictor(file), predictor(image), atol=0)
+
+
+def test_a_prediction_has_a_short_repr_and_shows_its_overview(mit):
+    buffer = tiny.images()[0].numpy()
+    prediction = make(mit)(buffer)
+    assert re.fullmatch(r"Prediction\(96×64 pixels, 5 classes, depth [\d.]+ to [\d.]+ m\)", repr(prediction))
+    picture = prediction._repr_png_()
+    assert Image.open(io.BytesIO(picture)).width > 2 * 96
+    buffer[:] = 0  # as a camera's driver would reuse it
+    assert prediction._repr_png_() == picture
+    batched = make(mit).batch(tiny.images(2))
+    assert batched._repr_png_() is None and "batch of 2" in repr(batched)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_network_from_build_is_saved_so_that_load_reads_it(mit, method, tmp_path):
+    predictor, image = make(mit, method), tiny.images()[0]
+    predictor.save(tmp_path / "model")
+    assert_same(load(tmp_path / "model", device="cpu")(image), predictor(image), atol=0)
+
+
+def test_saving_replaces_another_model_only_on_request(mit, tmp_path):
+    first, second, image = Predictor(tiny.network(mit, 0)), Predictor(tiny.network(mit, 1)), tiny.images()[0]
+    first.save(tmp_path)
+    first.save(tmp_path)
+    with pytest.raises(SegdepthError, match="overwrite=True"):
+        second.save(tmp_path)
+    assert_same(load(tmp_path, device="cpu")(image), first(image), atol=0)
+    second.save(tmp_path, overwrite=True)
+    assert_same(load(tmp_path, device="cpu")(image), second(image), atol=0)
+
+
+def test_another_working_size_changes_the_outputs_and_drops_the_calibration(trained):
+    image = tiny.images()[0]
+    usual, same, larger = (load(trained, device="cpu", size=size)(image) for size in (None, (32, 64), (64, 128)))
+    assert_same(same, usual, atol=0)
+    assert same.calibration == usual.calibration is not None
+    assert larger.calibration is None and not torch.allclose(larger.depth, usual.depth)

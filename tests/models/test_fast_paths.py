@@ -204,7 +204,7 @@ def test_function_transforms_and_checkpointing_get_the_definitions(mit):
 
 def test_a_network_in_half_precision_is_told_of_autocast(mit):
     with pytest.raises(SegdepthError, match=r"bfloat16.*torch\.autocast"):
-        Predictor(tiny.network(mit).bfloat16())
+        Predictor(tiny.network(mit).bfloat16())(tiny.images()[0])
 
 
 def test_other_devices_and_precisions_run_the_definitions(mit):

@@ -174,7 +174,7 @@ def _folded(head: Decoder, keep: bool) -> tuple[list[Tensor], Tensor]:
 
 
 def _fingerprint(head: Decoder) -> Tensor:
-    """Summarise the weights' values, since torch's version counters miss changes through `.data` and BatchNorm's own."""
+    """Summarise the weights, since torch's version counters miss changes through `.data` and BatchNorm's own."""
     tensors = [tensor for tensor in (*head.parameters(), *head.buffers()) if tensor.ndim in (1, 2)]
     sums = [t if t.ndim == 1 else t @ torch.linspace(1, 2, t.shape[1], out=t.new_empty(0)) for t in tensors]
     return torch.cat([*sums, sums[0].new_tensor([head.norm.eps])])

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segdepth.core.fusion import Sample
-from segdepth.inference.samplers import Inputs, Windows, spans
+from segdepth.core.sample import Sample
+from segdepth.inference.samplers import Windows, spans
+from segdepth.models.member import Inputs
 from segdepth.models.preprocess import Preprocess
 
 

@@ -130,6 +130,11 @@ def report_result(name: str, out: RunDir, exhibit: Callable[[Result], list[Viewe
     """For the finished result in `out`. Without `exhibit`, no frame stays in the report or the folder."""
     result = read_result(out.path)
     exhibits = keep_examples(out, partial(exhibit, result) if exhibit else None)
+    write_result_report(name, result, exhibits, out)
+
+
+def write_result_report(name: str, result: Result, exhibits: Sequence[ViewerExample], out: RunDir) -> None:
+    """Write the report of one result."""
     results, scores = {name: result}, result.scores
     sections = _sections(results, single_findings(result), [], {name: exhibits})
     about = [find(scores, "model/method") or "saved predictions", *_extent(results)]

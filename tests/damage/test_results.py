@@ -1,5 +1,6 @@
 """Saved predictions, predictions.json, and stored scores."""
 
+import json
 import shutil
 
 import numpy as np
@@ -10,12 +11,9 @@ from evaluation import scenes
 from PIL import Image
 
 import segdepth
+from segdepth.api import evaluation
 from segdepth.data.check import open_split
-from segdepth.evaluation import saved
-from segdepth.evaluation.comparison import compare_folders
 from segdepth.inference.predict import predict_files
-from segdepth.metrics.settings import Scoring
-from segdepth.report import results as report
 
 BATCH = scenes.frames()
 
@@ -26,8 +24,7 @@ def split(tmp_path_factory):
 
 
 @pytest.mark.parametrize("form", ["fused", "samples"])
-def test_a_saved_prediction(withstands, split, tmp_path, monkeypatch, form):
-    monkeypatch.setattr(saved, "report_result", lambda *_: None)  # drawing would take nearly all of the time
+def test_a_saved_prediction(withstands, split, tmp_path, form):
     probs, depth, variance = (np.asarray(BATCH[key][0]) for key in scenes.PREDICTED)
     file = tmp_path / "saved/a.npz"
     file.parent.mkdir()
@@ -39,7 +36,7 @@ def test_a_saved_prediction(withstands, split, tmp_path, monkeypatch, form):
         np.savez_compressed(file, logits=np.stack([probs, -probs])[..., ::2, ::2], depth=np.stack([depth, 2 * depth]))
 
     def score():
-        saved.score_saved(file.parent, split[:1], Scoring(), tmp_path / "out", overwrite=True)
+        evaluation.score(file.parent, split[:1], images=False)
 
     withstands(score, file, mutations.of_arrays(file.read_bytes(), 12))
 
@@ -56,16 +53,27 @@ def test_the_index_of_a_folder_of_predictions(withstands, mit, tmp_path):
     withstands(predict, file, mutations.of_json(file.read_bytes(), 40))
 
 
+def test_the_index_beside_predictions_that_are_scored(withstands, split, tmp_path):
+    file = scenes.write_predictions(tmp_path, BATCH) / "predictions.json"
+    models = {"m": {"name": "net", "classes": scenes.NAMES}}
+    file.write_text(json.dumps({"format": 1, "models": models, "images": {"a": {"model": "m"}}}))
+
+    def score():
+        evaluation.score(tmp_path, split, images=False, scores="miou")
+
+    withstands(score, file, mutations.of_json(file.read_bytes(), 20))
+
+
 @pytest.fixture(scope="module")
 def result(split, tmp_path_factory):
     root = tmp_path_factory.mktemp("result")
-    saved.score_saved(scenes.write_predictions(root / "saved", BATCH), split, Scoring(), root / "first")
+    evaluation.score(scenes.write_predictions(root / "saved", BATCH), split, out=root / "first")
     return root / "first"
 
 
 @pytest.mark.parametrize("name", ["scores.json", "images.npz", "exhibits.npz"])
 def test_a_stored_result(withstands, result, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(report, "write_report", lambda *_: None)  # as above
+    monkeypatch.setattr("segdepth.report.results.write_report", lambda *_: None)  # it would take most of the time
     file = shutil.copytree(result, tmp_path / "second") / name
     damage = (mutations.of_json if name == "scores.json" else mutations.of_arrays)(file.read_bytes(), 12)
-    withstands(lambda: compare_folders([file.parent, result], tmp_path / "out", overwrite=True), file, damage)
+    withstands(lambda: evaluation.compare([file.parent, result], tmp_path / "out", overwrite=True), file, damage)

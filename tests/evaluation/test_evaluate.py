@@ -28,9 +28,9 @@ def test_reports_the_papers_columns(evaluate, trained, streets):
     assert (scores["images"], scores["model"]["method"]) == (4, "deep ensemble of 2 members")
     assert scores["time"]["runs"] >= 3
 
-    scenes, predictor = list(open_dataset(streets).split()), segdepth.load(trained, device="cpu")
-    labels, depth = (torch.stack([getattr(scene, name) for scene in scenes]) for name in ("labels", "depth"))
-    prediction = predictor.batch(torch.stack([scene.image for scene in scenes]))
+    examples, predictor = list(open_dataset(streets).split()), segdepth.load(trained, device="cpu")
+    labels, depth = (torch.stack([getattr(example, name) for example in examples]) for name in ("labels", "depth"))
+    prediction = predictor.batch(torch.stack([example.image for example in examples]))
     labelled, measured = labels >= 0, (depth >= 0.5) & (depth <= 80)
     miou = jaccard_score(labels[labelled], prediction.labels[labelled], average="macro")
     assert scores["segmentation"]["miou"] == pytest.approx(miou, abs=1e-4)
@@ -61,14 +61,30 @@ def test_equals_predict_and_then_score(evaluate, cli, trained, streets, tmp_path
         assert scored[task] == scores[task]
 
 
-def test_warns_of_frames_that_the_model_has_seen_whatever_they_are_called(evaluate, streets, tmp_path):
+def test_seen_frames_are_known_whatever_they_are_called_and_the_others_are_scored_apart(evaluate, streets, tmp_path):
+    _, clean = evaluate("--shift", "noise:1")
+    assert (clean["seen"], "unseen" in clean) == ({}, False)
     data = shutil.copytree(streets, tmp_path / "data")
     for file in list(data.glob("*/train/*.png")):
         file.rename(file.parents[1] / "test" / f"renamed-{file.name}")
-    for _ in range(2):
-        finished, scores = evaluate("--shift", "noise:1", data=data)
+    for more in (["--overwrite"], []):
+        finished, scores = evaluate("--shift", "noise:1", *more, data=data)
         assert "has seen 12 of these 16 frames (10 in training, 2 in calibration)" in finished.err
+        assert "on 4 unseen images" in finished.out
     assert scores["seen"] == {"training": 10, "calibration": 2}
+    for task, name in (("segmentation", "miou"), ("depth", "rmse")):
+        assert scores["unseen"][task][name] == pytest.approx(clean[task][name])
+        assert scores[task][name] != pytest.approx(clean[task][name])
+
+
+def test_the_working_size_is_shown_and_can_be_changed(evaluate):
+    finished, own = evaluate("--scores", "nll")
+    assert f"Working size: {own['model']['input']}" in finished.out
+    assert "other settings" in evaluate("--scores", "nll", "--size", "64x128")[0].err
+    _, larger = evaluate("--scores", "nll", "--size", "64x128", "--overwrite")
+    assert "128" in larger["model"]["input"] and "128" not in own["model"]["input"]
+    assert larger["depth"]["nll"] != own["depth"]["nll"]
+    assert "--size big is no size" in evaluate("--size", "big")[0].err
 
 
 def test_a_model_is_never_replaced_by_its_own_results(cli, trained, streets, tmp_path):
@@ -88,15 +104,24 @@ def test_a_shift_is_labelled_as_simulated_and_is_other_work(evaluate):
     assert foggy["segmentation"]["nll"] != clear["segmentation"]["nll"]
 
 
-def test_other_classes_are_refused_or_warned_of(evaluate, streets, tmp_path):
-    def stock(names):
-        tiny.checkpoint(tmp_path / "stock", task="ForSemanticSegmentation", id2label=dict(enumerate(names)))
-        return evaluate("--overwrite", model=tmp_path / "stock")
+def test_classes_are_matched_by_name_or_refused(evaluate, cli, streets, tmp_path):
+    def stock(names, order=slice(None)):
+        model = tiny.checkpoint(tmp_path / "stock", task="ForSemanticSegmentation", id2label=dict(enumerate(names)))
+        for weights in model.decode_head.classifier.parameters():
+            weights.data = weights.data[order]
+        model.save_pretrained(tmp_path / "stock")
+        return evaluate("--overwrite", "--scores", "miou,nll", model=tmp_path / "stock")
 
     classes = open_dataset(streets).domain.classes
-    assert "predicts 3 classes, and Generated streets has 10" in stock(classes[:3])[0].err
-    assert "same classes in another order" in stock(classes[::-1])[0].err
-    finished, scores = stock(["street", *classes[1:]])
-    assert "Warning: Class 0 is 'street'" in finished.err
-    assert scores["depth"] is None
+    _, straight = stock(classes)
+    assert straight["depth"] is None
+    shutil.copytree(tmp_path / "out", tmp_path / "straight")
+    order = [*range(3, 10), *range(3)]
+    _, rotated = stock([classes[index] for index in order], order)
+    for name in ("miou", "nll"):
+        assert rotated["segmentation"][name] == pytest.approx(straight["segmentation"][name])
+    assert cli("compare", tmp_path / "straight", tmp_path / "out", "--out", tmp_path / "both").code == 0
+
+    assert "3 classes" in stock(classes[:3])[0].err
+    assert "cannot be matched by name" in stock([classes[1], classes[0], "another name", *classes[3:]])[0].err
     assert "none of the scores can be computed" in evaluate("--scores", "rmse", model=tmp_path / "stock")[0].err

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import shutil
 import zipfile
 
@@ -11,8 +12,8 @@ import torch
 from evaluation.scenes import IDS, NAMES, PREDICTED, frames, read, write_dataset, write_predictions
 from metrics.made_up import assert_same, only, scores
 
-from segdepth.core.chunked_fusion import fuse
-from segdepth.core.fusion import Sample
+from segdepth.core.fusion import fuse
+from segdepth.core.sample import Sample
 from segdepth.storage.arrays import prediction_arrays, write_arrays
 from segdepth.storage.run_dir import open_run_dir
 
@@ -223,11 +224,53 @@ def test_a_result_stays_until_it_is_overwritten(score, saved, tmp_path):
     assert (again.code, again.out != first.out) == (0, True)
 
 
-def test_changed_truth_of_the_same_size_is_noticed_in_any_frame(score, saved, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("segdepth.evaluation.identity._DIGESTED_SCENES", 1)
-    copy = shutil.copytree(data, tmp_path / "copy")
-    assert score(saved, "--scores", "rmse", data=copy).code == 0
-    [file] = copy.rglob("c.1.npy")
-    np.save(file, 2 * np.load(file))
-    finished = score(saved, "--scores", "rmse", data=copy)
-    assert (finished.code, "data.content was" in finished.err) == (1, True)
+def write_index(folder, models, model_of):
+    images = {name: {"model": model, "files": {}} for name, model in model_of.items()}
+    models = {digest: {"name": "net", "classes": classes} for digest, classes in models.items()}
+    (folder / "predictions.json").write_text(json.dumps({"format": 1, "models": models, "images": images}))
+
+
+@pytest.mark.parametrize(("inside", "listed"), [("", IDS), ("test/", [f"test/{name}" for name in IDS]), ("", ["old"])])
+def test_the_class_order_in_the_index_is_honoured(score, tmp_path, inside, listed):
+    order = [2, 0, 1, 4, 3]
+    folder = write_predictions(tmp_path / "saved" / inside, BATCH | {"probs": BATCH["probs"][:, order]})
+    write_index(tmp_path / "saved", {"m": [NAMES[index] for index in order]}, dict.fromkeys(listed, "m"))
+    assert score(folder, "--scores", "miou,ece").code == 0
+    found, expected = read(tmp_path / "out")["segmentation"], scores(BATCH, classes=NAMES)["segmentation"]
+    assert (found["miou"], found["ece"]) == pytest.approx((expected["miou"], expected["ece"]))
+    assert found["per_class"]["name"] == [NAMES[index] for index in order]
+    assert found["per_class"]["iou"] == pytest.approx([expected["per_class"]["iou"][index] for index in order])
+
+
+def test_a_mix_of_two_models_is_refused_until_the_index_is_deleted(score, saved):
+    write_index(saved, {"m": NAMES, "n": NAMES}, dict.fromkeys(IDS, "m") | {"a": "n"})
+    finished = score(saved, "--scores", "rmse")
+    assert finished.code == 1
+    assert "mixes two models" in finished.err
+    (saved / "predictions.json").unlink()
+    assert score(saved, "--scores", "rmse").code == 0
+
+
+def test_another_model_s_predictions_for_other_frames_do_no_harm(score, saved):
+    write_index(saved, {"m": NAMES, "n": NAMES[::-1]}, dict.fromkeys(IDS, "m") | {"other": "n"})
+    assert score(saved, "--scores", "miou").code == 0
+
+
+def test_a_damaged_index_is_refused_and_another_program_s_is_passed_over(score, saved):
+    (saved / "predictions.json").write_text('{"format": 1, "models": {"m": {"classes": 5}}}')
+    assert "predictions.json is damaged" in score(saved, "--scores", "miou").err
+    (saved / "predictions.json").write_text('[{"image_id": 1}]')
+    assert score(saved, "--scores", "miou").code == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(lambda depth: 1000 * depth, "millimetres"), (np.reciprocal, "inverse")],
+    ids=["mm", "inverse"],
+)
+def test_depth_that_is_not_in_metres_is_refused_unless_the_check_is_off(score, tmp_path, change, cause):
+    saved = write_predictions(tmp_path / "saved", {"depth": change(BATCH["depth"])}, keys=["depth"])
+    finished = score(saved, "--scores", "rmse")
+    assert finished.code == 1
+    assert cause in finished.err and "--no-check" in finished.err
+    assert score(saved, "--scores", "rmse", "--no-check").code == 0

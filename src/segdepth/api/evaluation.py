@@ -12,6 +12,7 @@ from segdepth.api.result import EvaluationResult
 from segdepth.core.config import parse
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.data.check import open_split
+from segdepth.data.layouts import Data
 from segdepth.data.shifts import make_shift
 from segdepth.evaluation import comparison
 from segdepth.evaluation.examples import ViewerExample, make_examples, stored_examples
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 
 def evaluate(
     predictor: "Predictor",
-    data: Any,
+    data: Data,
     split: str | None = None,
     out: str | os.PathLike[str] | None = None,
     *,
@@ -68,7 +69,7 @@ def evaluate(
     if not isinstance(predictor, Predictor):
         raise SegdepthError(f"evaluate takes a Predictor from segdepth.load, and got a {type(predictor).__name__}.")
     settings = _parse_scoring(scoring)
-    examples = open_split(Path(data), split)
+    examples = open_split(data, split, domain=predictor.domain)
     simulated = None if shift is None else make_shift(shift, examples, seed)
     evaluation = ModelEvaluation(predictor.engine, examples, settings, simulated, cache)
     result = _run(evaluation, "evaluate", out, images=images, overwrite=overwrite)
@@ -78,7 +79,7 @@ def evaluate(
 
 def score(
     predictions: Path,
-    data: Any,
+    data: Data,
     split: str | None = None,
     out: Path | None = None,
     *,

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, overload
 
-from segdepth.core.domain import check_classes
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
-from segdepth.data.dataset import Split
+from segdepth.data.dataset import Split, match_classes
 from segdepth.data.shifts import Shift
 from segdepth.evaluation.loop import annotate, score_split
 from segdepth.evaluation.timing import time_inference
@@ -37,10 +36,12 @@ class ModelEvaluation:
         self._with_classes = bool(domain.classes and split.domain.classes and scoring.needs("segmentation"))
         with_depth = domain.has_depth and split.domain.has_depth
         if self._with_classes:
-            remedy = "Evaluate a model that was trained on these classes"
-            if with_depth:
-                remedy += f", or score depth alone with {argument('scores', 'rmse,delta1')}"
-            check_classes(domain, self.name, split.domain, remedy)
+            try:
+                split = match_classes(split, domain, self.name)
+            except SegdepthError as error:
+                if with_depth:
+                    raise SegdepthError(f"{error} Or score depth alone: {argument('scores', 'rmse,delta1')}.") from None
+                raise
         elif not (with_depth and scoring.needs("depth")):
             raise SegdepthError(
                 f"{self.name} predicts {domain.tasks}, and {split.domain.name} has {split.domain.tasks or 'no truth'}, "
@@ -53,7 +54,7 @@ class ModelEvaluation:
     def predict(self, examples: Sequence[Example]) -> Iterator[tuple[Example, Prediction]]:
         """Yield each example, under the shift if there is one, with its prediction."""
         for example, prediction in self._engine.predict_each(shifted(examples, self.shift), self._cache):
-            yield example, prediction if self._with_classes else replace(prediction, labels=None)
+            yield example if self._with_classes else replace(example, labels=None), prediction
 
     def score(self, state: Path | None = None) -> Result:
         """Time the model and score it. The counts are saved in the file `state`, and resumed from it."""

@@ -17,7 +17,7 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import Stopped, stop_requested, task
-from segdepth.data.dataset import Split
+from segdepth.data.dataset import ExampleFiles, ExampleSource, Split
 from segdepth.evaluation.timing import describe_environment
 from segdepth.metrics.bootstrap import plain_scores
 from segdepth.metrics.collection import MetricCollection
@@ -82,14 +82,14 @@ def score_many(
     if done:
         log.info("Resuming after %d of %d frames.", len(done), len(split))
     remaining = split.subset(
-        index for index, files in enumerate(split.frames()) if files.id not in done and (files.labels or files.depth)
+        index for index, frame in enumerate(split.frames()) if frame.id not in done and _may_have_truth(frame)
     )
     last_save = time.monotonic()
     with task("Scoring", len(done) + len(remaining), len(done)) as advance:
         for example, predictions in predict(remaining):
             for collection, prediction in zip(collections, predictions, strict=True):
                 _add(collection, example, prediction)
-            if uses and (use := uses.get(example.digest())):
+            if uses and example.truth() and (use := uses.get(example.digest())):
                 seen[example.id] = use
             advance()
             # An example that added nothing is no progress: it would come first again after every stop.
@@ -124,6 +124,11 @@ def score_ensembles(
         out.file(STATE_FILE).unlink(missing_ok=True)
 
 
+def _may_have_truth(frame: ExampleSource) -> bool:
+    """Return False if it is known without reading the frame that it has neither labels nor depth."""
+    return not isinstance(frame, ExampleFiles) or bool(frame.labels or frame.depth)
+
+
 def _add(collection: MetricCollection, example: Example, estimate: Prediction | Estimate) -> None:
     device = torch.device("cpu")
     if isinstance(estimate, Prediction):
@@ -143,7 +148,7 @@ def _summarise(collection: MetricCollection, split: Split, seen: Mapping[str, st
             f"No frame of the split {split.name!r} has the truth for a task that was predicted and has a score asked "
             f"for; {split.domain.name} has {split.domain.tasks or 'no truth'}. Choose other data, or other scores."
         )
-    originals = {files.id: files.original or files.id for files in split.frames()}
+    originals = {frame.id: frame.original or frame.id for frame in split.frames()}
     result = summarise(collection, collection.scoring, originals)
     for name in TASKS:
         if name in result.rows and (count := len(result.rows[name].ids)) < len(split):

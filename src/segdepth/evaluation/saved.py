@@ -1,17 +1,19 @@
 """Scoring a folder of saved predictions."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
-from segdepth.data.dataset import Split
+from segdepth.data.dataset import Split, match_classes
 from segdepth.evaluation.loop import annotate, score_split
 from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.results import Result
@@ -37,8 +39,12 @@ class SavedEvaluation:
     shift = None
 
     def __init__(self, folder: Path, split: Split, scoring: Scoring) -> None:
-        self.name, self.scoring, self.split = folder.resolve().name, scoring, split
+        self.name, self.scoring = folder.resolve().name, scoring
         self._files = _find_files(folder, split)
+        classes = _recorded_classes(folder, self._files.values())
+        if scoring.needs("segmentation"):
+            split = match_classes(split, Domain(self.name, classes), f"the model of {folder}")
+        self.split = split
         self.identity = {"predictions": _check_arrays(self._files.values(), split)}
 
     def predict(self, examples: Sequence[Example]) -> Iterator[tuple[Example, Prediction]]:
@@ -126,10 +132,13 @@ class _Index(BaseModel):
 
 def _recorded_classes(folder: Path, files: Collection[Path]) -> tuple[str, ...]:
     """Return the class names that `segdepth predict` recorded for the files, if any. Refuse a mix of models."""
-    indexes = {parent: _read_index(parent) for parent in {parent for file in files for parent in file.parents}}
+    root = folder.resolve()
+    files = [root / file.relative_to(folder) for file in files]
+    parents = {parent for file in files for parent in file.parents}
+    indexes = {parent: _read_index(parent) for parent in parents}
     models: dict[str, tuple[Path, _Model]] = {}
     for file in files:
-        digest, model = _model_of(file, folder, indexes)
+        digest, model = _model_of(file, root, indexes)
         models.setdefault(digest, (file, model))
     (first_file, first), *others = models.values()
     if others:
@@ -154,11 +163,11 @@ def _model_of(file: Path, folder: Path, indexes: Mapping[Path, _Index]) -> tuple
 
 def _read_index(folder: Path) -> _Index:
     file = folder / _INDEX_FILE
-    if not file.is_file():
+    if not os.access(file, os.R_OK) or not file.is_file():
         return _Index()
     with file.open("rb") as stream:
-        if b'"format"' not in (start := stream.read(2**16)) and b'"models"' not in start:
-            return _Index()  # other programs write files of this name too
+        if b'"models"' not in stream.read(2**16):  # other programs write files of this name too
+            return _Index()
     try:
         return _Index.model_validate(read_versioned_json(file, _INDEX_FORMAT))
     except ValidationError as error:

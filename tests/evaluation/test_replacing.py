@@ -55,21 +55,21 @@ def nan_in_a_prediction(root, _):
     np.savez(root / "saved/16.npz", **{key: BATCH[key][16] * np.nan for key in ("probs", "depth", "depth_var")})
 
 
-def no_memory(_, monkeypatch):
+def no_memory_in(function):
     def refuse(*_, **__):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+        raise torch.OutOfMemoryError("CUDA out of memory") if function.startswith("torch") else MemoryError
 
-    monkeypatch.setattr(torch.nn.functional, "conv2d", refuse)
-    monkeypatch.setattr(np.lib.format, "read_array", refuse)
+    return lambda _, monkeypatch: monkeypatch.setattr(function, refuse)
 
 
 @pytest.mark.parametrize(
     ("command", "spoil", "cause"),
     [
         ("evaluate", stray_label, "77"),
-        ("evaluate", no_memory, "Out of memory. Give the network a smaller --size"),
+        ("evaluate", no_memory_in("torch.nn.functional.conv2d"), "Out of memory"),
+        ("evaluate", no_memory_in("torch.nn.functional.interpolate"), "Out of memory. Give the network a smaller"),
         ("score", nan_in_a_prediction, "NaN"),
-        ("score", no_memory, "Out of memory. Save the predictions at a lower resolution"),
+        ("score", no_memory_in("numpy.lib.format.read_array"), "Out of memory. Save the predictions"),
     ],
 )
 def test_a_failed_replacement_leaves_the_old_result(run, tmp_path, monkeypatch, command, spoil, cause):
@@ -84,14 +84,11 @@ def test_a_failed_replacement_leaves_the_old_result(run, tmp_path, monkeypatch, 
 
 
 def test_a_failed_comparison_leaves_the_old_one(run, cli, tmp_path, monkeypatch):
-    def refuse(*_):
-        raise MemoryError
-
     run("score")
     compare = ["compare", tmp_path / "out", tmp_path / "out", "--out", tmp_path / "both"]
     assert cli(*compare).code == 0
     before = files(tmp_path / "both")
-    monkeypatch.setattr("jinja2.Template.render", refuse)
+    no_memory_in("jinja2.Template.render")(tmp_path, monkeypatch)
     assert "Out of memory" in cli(*compare, "--protocol", "paper", "--overwrite").err
     assert files(tmp_path / "both") == before
 

@@ -82,15 +82,13 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="segdepth")
     except KeyboardInterrupt:  # typer handles it only once it has built the commands
         sys.exit(130)
-    except SegdepthError as error:
-        _fail(str(error))
-    except OSError as error:
-        _fail(explain(error))
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+    except (SegdepthError, OSError, MemoryError, RuntimeError) as error:
+        if _is_out_of_memory(error):
+            command = (arguments or sys.argv[1:])[0]
+            _fail(f"Out of memory. {_MEMORY_ADVICE.get(command, 'Free some, and run the same command again.')}")
+        if isinstance(error, RuntimeError):
             raise
-        advice = _MEMORY_ADVICE.get((arguments or sys.argv[1:])[0], "Free some, and run the same command again.")
-        _fail(f"Out of memory. {advice}")
+        _fail(explain(error) if isinstance(error, OSError) else str(error))
     finally:
         logger.removeHandler(handler)
 
@@ -100,6 +98,15 @@ def reuse_freed_memory() -> None:
     if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_MMAP_THRESHOLD, 2**27)
         libc.mallopt(_TRIM_THRESHOLD, 2**29)
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Return whether an error or one of its causes is a lack of memory. A reader may have blamed its file for it."""
+    if error is None:
+        return False
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))):
+        return True
+    return _is_out_of_memory(error.__cause__)
 
 
 def _fail(message: str) -> NoReturn:

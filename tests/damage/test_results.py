@@ -46,7 +46,7 @@ def test_the_index_of_a_folder_of_predictions(withstands, mit, tmp_path):
     Image.new("RGB", (32, 32)).save(images["a"])
 
     def predict():
-        assert predict_files(predictor, images, tmp_path / "out", overview=False).failed == 0
+        assert predict_files(predictor.engine, images, tmp_path / "out", overview=False).failed == 0
 
     predict()
     file = tmp_path / "out/predictions.json"

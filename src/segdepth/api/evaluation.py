@@ -15,20 +15,22 @@ from segdepth.data.check import open_split
 from segdepth.data.layouts import Data
 from segdepth.data.shifts import make_shift
 from segdepth.evaluation import comparison
-from segdepth.evaluation.examples import ViewerExample, make_examples, stored_examples
+from segdepth.evaluation.examples import EXAMPLES_FILE, ViewerExample, make_examples, stored_examples, write_examples
 from segdepth.evaluation.identity import migrate_settings, result_fingerprint
 from segdepth.evaluation.loop import STATE_FILE
 from segdepth.evaluation.saved import SavedEvaluation
 from segdepth.metrics.results import SCORES_FILE, Result, read_result
 from segdepth.metrics.settings import Scoring
-from segdepth.report.results import report_comparison, report_result
+from segdepth.report.results import report_comparison, write_result_report
 from segdepth.storage.files import write_csv, write_json
 from segdepth.storage.fingerprint import json_digest
-from segdepth.storage.run_dir import open_run_dir, require_apart
+from segdepth.storage.run_dir import RunDir, open_run_dir, require_apart
 
 if TYPE_CHECKING:  # these import transformers, which `score` and `compare` do not need
     from segdepth.evaluation.evaluate import ModelEvaluation
     from segdepth.inference.predictor import Predictor
+
+    Evaluation = ModelEvaluation | SavedEvaluation
 
 log = logging.getLogger(__name__)
 
@@ -115,13 +117,14 @@ def compare(
 
 
 def _run(
-    evaluation: "ModelEvaluation | SavedEvaluation",
+    evaluation: "Evaluation",
     command: str,
     out: str | os.PathLike[str] | None,
     *,
     images: bool,
     overwrite: bool,
 ) -> EvaluationResult:
+    """Score, in memory or else resumably in the folder `out`, with the report."""
     if out is None:
         result = evaluation.score()
         return EvaluationResult(result, evaluation.name, _examples(evaluation, result) if images else [])
@@ -136,11 +139,23 @@ def _run(
             result.write(folder)
         if folder.has(STATE_FILE):
             folder.file(STATE_FILE).unlink()
-        report_result(evaluation.name, folder, partial(_examples, evaluation) if images else None)
-        return EvaluationResult(result, evaluation.name, stored_examples(folder.path))
+        examples = _kept_examples(evaluation, result, folder) if images else []
+        write_result_report(evaluation.name, result, examples, folder)
+        if not images and folder.has(EXAMPLES_FILE):
+            folder.file(EXAMPLES_FILE).unlink()
+    return EvaluationResult(result, evaluation.name, examples)
 
 
-def _examples(evaluation: "ModelEvaluation | SavedEvaluation", result: Result) -> list[ViewerExample]:
+def _kept_examples(evaluation: "Evaluation", result: Result, folder: RunDir) -> list[ViewerExample]:
+    """Return the example frames that the folder holds, and make them first if it holds none."""
+    if folder.has(EXAMPLES_FILE):
+        return stored_examples(folder.path)
+    examples = _examples(evaluation, result)
+    write_examples(folder.file(EXAMPLES_FILE), examples)
+    return examples
+
+
+def _examples(evaluation: "Evaluation", result: Result) -> list[ViewerExample]:
     """Return the typical and the worst frames of a result, for its report."""
     return make_examples(evaluation.split, lambda each: next(evaluation.predict([each]))[1], result, evaluation.shift)
 

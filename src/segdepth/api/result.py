@@ -39,8 +39,8 @@ class EvaluationResult:
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write scores.json, the scores of each image and report.html. `segdepth compare` reads the folder."""
         # These import matplotlib, which is slow, and which scoring alone does not need.
-        from segdepth.evaluation.examples import REPORT_FILE
-        from segdepth.report.results import report_result
+        from segdepth.evaluation.examples import EXAMPLES_FILE, REPORT_FILE, write_examples
+        from segdepth.report.results import write_result_report
 
         out = Path(folder)
         if (out / SCORES_FILE).is_file() and not overwrite:
@@ -53,7 +53,9 @@ class EvaluationResult:
         command = "evaluate" if "model" in self.scores else "score"
         with open_run_dir(out, command, {"scores": json_digest(self.scores)}, overwrite=overwrite) as run_dir:
             self._result.write(run_dir)
-            report_result(self.name, run_dir, (lambda _: self._examples) if self._examples else None)
+            if self._examples:
+                write_examples(run_dir.file(EXAMPLES_FILE), self._examples)
+            write_result_report(self.name, self._result, self._examples, run_dir)
 
     def __repr__(self) -> str:
         flat = self.flat()

@@ -40,11 +40,10 @@ _DOWNLOAD = random.Random(0).randbytes(10_000_019) * 4
 _ROOMS = (0, 100, 5000)  # bytes: with the last, the small files still fit, and a large one is cut
 # They hold times, or the order of the work, so only their presence is compared.
 _UNREPEATABLE = (".segdepth", "report.html", "tables/*", "figures/*", "time.json")
-# Work this small would end before its first save, and a kill in taking a lease would be waited out for a minute.
+# Work this small would otherwise end before its first save.
 _HASTE = {
     "segdepth.training.checkpoint.State.is_due": lambda state: state.step % 2 == 0,
     "segdepth.evaluation.loop._SECONDS_BETWEEN_SAVES": 0,
-    "segdepth.study.locks.SILENCE_SECONDS": 10,
 }
 
 
@@ -77,9 +76,9 @@ class Trial:
         self.clear()
         return run(self.arguments, mishap)
 
-    def rerun(self) -> list[str]:
-        """What is wrong after the command has run once more."""
-        if (ending := run(self.arguments)).code:
+    def rerun(self, *options: str) -> list[str]:
+        """Run the command once more, and return how its files differ from an unbroken run's."""
+        if (ending := run([*self.arguments, *options])).code:
             return [f"the rerun failed: {ending.output[-500:]}"]
         found, expected = self._files(), self.files
         faults = {"stays behind": found.keys() - expected.keys(), "is missing": expected.keys() - found.keys()}
@@ -87,7 +86,7 @@ class Trial:
         return [f"{name} {fault}" for fault, names in faults.items() for name in sorted(names)]
 
     def _files(self) -> dict[str, object]:
-        files = (file for file in self.place.rglob("*") if file.is_file() and not file.match("*.lease/[0-9]*"))
+        files = (file for file in self.place.rglob("*") if file.is_file())
         return {str(file.relative_to(self.place)): _content(file) for file in files}
 
 
@@ -103,7 +102,7 @@ def _content(file: Path) -> object:
 
 
 def message_faults(ending: Ending, mishap: Mishap) -> list[str]:
-    """A full disk must end in one message with a remedy, and Ctrl-C without any."""
+    """Return what is wrong with the output: a full disk must end in one message with a remedy, Ctrl-C in none."""
     errors = [line for line in ending.output.splitlines() if line.startswith("Error: ")]
     is_clear = len(errors) == 1 and "File too large. " in errors[0]
     if "Traceback" in ending.output or not (is_clear if mishap.kind == "full" else not errors):
@@ -123,20 +122,20 @@ class Bench:
             SegformerModel(SegformerConfig(**sizes)).save_pretrained(self.encoder)
         self.recipe = [f"encoder={self.encoder}", "pretrained=true", "epochs=2", "input.size=[32,64]"]
         self.recipe += ["augment.crop=[32,64]", "holdout.validation=1", "validate_every=1", "keep=best"]
-        self.model = self._made("model", *self._train("holdout.calibration=2"))
+        self.model = self.made("model", *self._train("holdout.calibration=2"))
 
     def trial(self, name: str) -> Trial:
         out = self.out / "model.onnx" if name == "export" else self.out
         return Trial([*self.command(name), "--out", out], self.place)
 
     def command(self, name: str) -> list[object]:
-        """Without its --out."""
+        """Return a command's arguments, without its --out."""
         data, images = ["--data", self.data], self.data / "image" / "test"
         if name == "score":
-            return ["score", self._made("arrays", "predict", images, "--model", self.model, "--arrays"), *data]
+            return ["score", self.made("arrays", "predict", images, "--model", self.model, "--arrays"), *data]
         if name == "compare":
             evaluate = self.command("evaluate")
-            return ["compare", self._made("clear", *evaluate), self._made("blind", *evaluate, "--no-images")]
+            return ["compare", self.made("clear", *evaluate), self.made("blind", *evaluate, "--no-images")]
         plan = ["models=[joint]", "data.generate=[5,2]", "data.height=32", "rain.simulated=[]", "methods.heads=0"]
         plan += ["methods.mc_dropout=[]", "methods.members=2", "methods.curve=[]"]
         return {
@@ -144,6 +143,7 @@ class Bench:
             "cache": self._train("frozen=true", "augment.views=6", "epochs=1"),
             "study": ["study", "demo", *_sets(*plan, *(f"training.{change}" for change in self.recipe))],
             "fetch": ["data", "fetch", "nyuv2"],
+            "check": ["data", "check", self.data],
             "predict": ["predict", images, "--model", self.model, "--arrays"],
             "evaluate": ["evaluate", self.model, *data],
             "calibrate": ["calibrate", self.model, *data],
@@ -154,7 +154,8 @@ class Bench:
     def _train(self, *changes: str) -> list[object]:
         return ["train", "tiny", "--data", self.data, *_sets(*self.recipe, *changes)]
 
-    def _made(self, name: str, *arguments: object) -> Path:
+    def made(self, name: str, *arguments: object) -> Path:
+        """Return the output folder `name` of a command, which runs only the first time."""
         if not (self.folder / name).exists():
             _run_here([*arguments, "--out", self.folder / name])
         return self.folder / name
@@ -203,7 +204,7 @@ def open_bench() -> Iterator[Bench]:
 
 
 def faults_after(trial: Trial, kind: Kind, count: int, seed: int = 0) -> list[str]:
-    """Of `count` mishaps that ended the command. One that came too late for that is drawn again."""
+    """Return the faults found after `count` mishaps. One that came too late to end the command is drawn again."""
     faults, mishaps = [], trial.mishaps(kind, seed)
     while count:
         ending = trial.suffer(mishap := next(mishaps))

@@ -7,11 +7,10 @@ from typing import Any
 
 from PIL import Image
 
-from segdepth.core.example import Example
-from segdepth.data.dataset import Split
+from segdepth.data.dataset import DownscaledSplit, ExampleFiles, Split, hash_file
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.summary import to_json
-from segdepth.storage.fingerprint import file_digest, fingerprint, json_digest, tensors_digest
+from segdepth.storage.fingerprint import fingerprint, json_digest, tensors_digest
 
 _DECODED_EXAMPLES = 8
 
@@ -28,20 +27,28 @@ def split_fingerprint(split: Split) -> dict[str, Any]:
 
 def images_digest(split: Split) -> str:
     """Return a hash of what `format_1_fingerprint` lacks: every image's content, and the settings for reading."""
-    return json_digest(_file_digests([files.image.path for files in split.frames()]))
+    content: dict[str, Any] = {"images": split.content_hashes(), "reading": dict(split.reading)}
+    if split.relabel:
+        content["relabel"] = split.relabel
+    if split.in_memory:
+        content["truth"] = split.truth_hashes()
+    if isinstance(split, DownscaledSplit):
+        content["height"] = split.height
+    return json_digest(content)
 
 
 def format_1_fingerprint(split: Split) -> dict[str, Any]:
     """Return the fingerprint of the first release: every truth file, the images' file sizes, and a few examples."""
-    decoded = [_example_digest(example) for example in _decoded_part(split)]
-    sizes = [files.image.path.stat().st_size for files in split.frames()]
-    truth = [path for path in dict.fromkeys(_truth_files(split)) if path.is_file()]
+    decoded = [tensors_digest({"image": example.image, **example.truth()}) for example in _decoded_part(split)]
+    sizes = [files.image.path.stat().st_size for files in _on_disk(split)]
+    with ThreadPoolExecutor() as pool:
+        truth = list(pool.map(hash_file, filter(Path.is_file, dict.fromkeys(_truth_files(split)))))
     return to_json(
         {
             "name": split.domain.name,
             "split": split.name,
             "frames": json_digest(split.ids),
-            "content": json_digest([decoded, sizes, _file_digests(truth)]),
+            "content": json_digest([decoded, sizes, truth]),
             "classes": json_digest(split.domain.classes),
             "depth_range": split.domain.depth_range,
         }
@@ -53,8 +60,8 @@ def edited_since(split: Split, written: float) -> bool:
 
     An edit changes the size of a compressed file, so those do not count, and a copy of them stays valid.
     """
-    covered = set(_truth_files(split)) | {files.image.path for files in _decoded_part(split).frames()}
-    others = {files.image.path for files in split.frames()} - covered
+    covered = set(_truth_files(split)) | {files.image.path for files in _on_disk(_decoded_part(split))}
+    others = {files.image.path for files in _on_disk(split)} - covered
     return any(path.stat().st_mtime > written and not _is_compressed(path) for path in others)
 
 
@@ -71,21 +78,15 @@ def _decoded_part(split: Split) -> Split:
     return split[:: 1 + (len(split) - 1) // _DECODED_EXAMPLES]
 
 
-def _example_digest(example: Example) -> str:
-    maps = {"image": example.image, "labels": example.labels, "depth": example.depth}
-    return tensors_digest({role: values for role, values in maps.items() if values is not None})
+def _on_disk(split: Split) -> Iterator[ExampleFiles]:
+    return (frame for frame in split.frames() if isinstance(frame, ExampleFiles))
 
 
 def _truth_files(split: Split) -> Iterator[Path]:
-    for files in split.frames():
+    for files in _on_disk(split):
         for part in (files.labels, files.depth):
             if part:
                 yield from (part.path, *part.needs)
-
-
-def _file_digests(paths: list[Path]) -> list[str]:
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(file_digest, paths))
 
 
 def _is_compressed(path: Path) -> bool:

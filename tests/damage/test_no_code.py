@@ -15,9 +15,7 @@ from lightning_fabric.plugins import Precision
 
 import segdepth
 from segdepth import SegdepthError
-from segdepth.data.check import open_split
-from segdepth.evaluation.saved import score_saved
-from segdepth.metrics.settings import Scoring
+from segdepth.api.evaluation import score
 from segdepth.storage.arrays import read_arrays
 from segdepth.training.checkpoint import State
 
@@ -102,7 +100,7 @@ def test_the_code_that_a_configuration_names(payload, tmp_path, monkeypatch, kin
 
 @pytest.mark.parametrize("form", ["array of objects", "field of objects", "entry", "whole file"])
 def test_a_saved_prediction(payload, tmp_path, form):
-    split = open_split(scenes.write_dataset(tmp_path / "data", scenes.frames(), ["a"]))
+    data = scenes.write_dataset(tmp_path / "data", scenes.frames(), ["a"])
     file = scenes.write_predictions(tmp_path / "saved", scenes.frames(), ["a"]) / "a.npz"
     if form == "whole file":
         file.write_bytes(pickle.dumps(payload))
@@ -112,6 +110,6 @@ def test_a_saved_prediction(payload, tmp_path, form):
     else:
         np.savez(file, depth=np.array([(payload,)], object if form == "array of objects" else [("a", object)]))
     with pytest.raises(SegdepthError, match=r"a\.npz"):
-        score_saved(file.parent, split, Scoring(), tmp_path / "out")
+        score(file.parent, data)
     with pytest.raises(SegdepthError, match=r"a\.npz"):
         read_arrays(file)  # which also reads stored scores, their pictures and unfinished counts

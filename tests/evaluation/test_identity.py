@@ -95,9 +95,9 @@ def touch_later(project, pattern):
 
 @pytest.mark.parametrize("edit", [edit_image, edit_mask, edit_mapping])
 def test_an_edit_to_any_frame_is_seen_and_a_copy_is_not(score, tmp_path, edit):
-    assert score(project := write_project(tmp_path / "first", ".bmp")) == "scored"
+    project = write_project(tmp_path / "first", ".bmp")
+    assert score(project) == "scored"
     touch_later(copy := shutil.copytree(project, tmp_path / "copy"), "data/*/*")
-    (copy / "data/dataset.toml").write_text('name = "data"\n' + (copy / "data/dataset.toml").read_text())
     assert score(copy) == "done"
     edit(copy)
     assert score(copy) == "refused"

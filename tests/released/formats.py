@@ -10,7 +10,7 @@ import onnx
 import torch
 from PIL import Image
 
-# The constant with each format's number, and a file of an edition that has the format.
+# By the name that edition.json uses: the constant with each format's number, and an example file.
 FORMATS = {
     "ledger": ("storage.manifest:FORMAT", "results/evaluated/.segdepth"),
     "dataset.toml": ("data.description:FORMAT", "streets/dataset.toml"),
@@ -34,9 +34,6 @@ FORMATS = {
     "ONNX file": ("export.metadata:FORMAT", "model.onnx"),
     "plan": ("study.plan:FORMAT", "plan.toml"),
     "job": ("study.state:FORMAT", "study/jobs/models/seed-0/joint-member-01.json"),
-    "lease": ("study.locks:LEASE_FORMAT", "study/jobs/models/seed-0/joint-member-01.lease/1"),
-    "running command": ("study.active_runs:RUN_FORMAT", None),  # it exists only while the command runs
-    "ticket": ("study.executors.submissions:FORMAT", "study/jobs/models/seed-0/joint-member-01.ticket"),
     "time": ("study.jobs:TIME_FORMAT", "study/times/seed-0/joint-single/time.json"),
 }
 _IN_TEXT = r'("format": |^format = |table, format |"segdepth-format" content=")(\d+)'
@@ -47,7 +44,7 @@ def current_numbers():
 
 
 def number_in(file):
-    """Read without segdepth."""
+    """Return a file's format number, read without segdepth."""
     if file.suffix == ".npz":
         return int(np.load(file)["format"])
     if file.suffix == ".pt":
@@ -63,7 +60,7 @@ def number_in(file):
 
 
 def renumber(file, number):
-    """Makes a file of a format that segdepth reads look like a later release's."""
+    """Make a file of a format that segdepth reads look like a later release's."""
     if file.suffix == ".npz":
         np.savez(file, **dict(np.load(file)) | {"format": number})
     elif file.suffix == ".pt":

@@ -1,9 +1,9 @@
-"""Stores an edition: a small project with an example of every format, made by this version of segdepth.
+"""Store an edition: a small project with an example of every format, made by this version of segdepth.
 
     python -m tests.released.store              adds one if a format has a number that no edition has
     python -m tests.released.store --rewrite    replaces the newest, which is right only until it has been released
 
-The networks are tiny and the scenes are generated. edition.json has the commands, which the tests run again.
+The networks are tiny and the images are generated. edition.json has the commands, which the tests run again.
 """
 
 import argparse
@@ -25,7 +25,6 @@ from segdepth.cli.app import main
 from segdepth.core.devices import seeded
 from segdepth.data.streets import write_streets
 from segdepth.models.hub import quiet
-from segdepth.study.executors.submissions import Submission, Submissions, queue_name
 
 from .formats import FORMATS, current_numbers
 
@@ -80,7 +79,7 @@ def about(edition):
 
 @contextlib.contextmanager
 def inside(project):
-    """Makes it the working folder, with its own caches and without the network."""
+    """Make `project` the working folder, with its own caches and without the network."""
     with (
         contextlib.chdir(project),
         mock.patch.dict(os.environ, SEGDEPTH_CACHE=str(project / "cache")),
@@ -90,7 +89,7 @@ def inside(project):
 
 
 def answers(model):
-    """Each map of its prediction for `IMAGE`, at nine pixels."""
+    """Return each map of the model's prediction for `IMAGE`, at nine pixels."""
     prediction = segdepth.load(model, device="cpu")(IMAGE)
     return {name: picked(each) for name in _MAPS.split() if (each := getattr(prediction, name)) is not None}
 
@@ -133,8 +132,6 @@ def _write_project():
         with mock.patch("segdepth.core.progress._flag", mock.Mock(value=True)):
             for _ in range(steps):
                 _run(f"{COMMANDS[out]} --out unfinished/{out}", code=1)
-    ticket = Submission(id="4711", cluster="slurm", name=queue_name(Path("study")))
-    Submissions(Path("study/jobs")).write("models/seed-0/joint-member-01", ticket)
     numbers = current_numbers()
     content = {
         "formats": {name: {"number": numbers[name], "file": file} for name, (_, file) in FORMATS.items()},
@@ -145,14 +142,12 @@ def _write_project():
 
 
 def _trim(project):
-    """Reports are written anew by every run and read by none, so one is enough."""
+    """Remove all reports but one: every run writes them anew, and none reads them."""
     for folder in ("results/evaluated", "comparison", "study"):
         (project / folder / "report.html").unlink()
         shutil.rmtree(project / folder / "tables")
     for folder in list(project.rglob("figures")):
         shutil.rmtree(folder)
-    for lock in list(project.rglob(".segdepth.lock")):
-        lock.unlink()
 
 
 def store(rewrite):
@@ -163,7 +158,7 @@ def store(rewrite):
     target = stored[-1] if rewrite and stored else EDITIONS / str(len(stored) + 1)
     with tempfile.TemporaryDirectory() as scratch:
         project = Path(scratch).resolve()
-        with inside(project), mock.patch("segdepth.study.locks._host", lambda: "example"):
+        with inside(project):
             _write_project()
         _trim(project)
         shutil.rmtree(target, ignore_errors=True)

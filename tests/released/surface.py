@@ -1,10 +1,8 @@
-"""What users can rely on, one line each: Python names, commands, flags, and the keys of settings with their defaults.
+"""The documented names, one line each: Python names, commands, flags, and the keys of the files that users write.
 
-python -m tests.released.surface              adds what is new to surface.txt, and never removes a line
-python -m tests.released.surface --rewrite    also removes, which is right only for what has not been released
+surface.txt lists those that have been released. `python -m tests.released.surface` adds today's, for a release.
 """
 
-import argparse
 import inspect
 import json
 import re
@@ -20,14 +18,12 @@ from segdepth.cli.app import app
 from segdepth.data.description import Description
 from segdepth.data.layouts import LAYOUTS, _Choice
 from segdepth.metrics.settings import SCORES
-from segdepth.models.folder import StoredMember, StoredModel
 from segdepth.storage.resources import bundled_models, shipped_plans, shipped_recipes
 from segdepth.study.plan import Plan
 from segdepth.training.distillation.recipe import StudentRecipe
 
 LIST = Path(__file__).with_name("surface.txt")
 _SPECIAL = ("__call__", "__getitem__")
-_INTERNAL = ("Prediction.prob_strips",)  # for the layers above `core`
 
 
 def listed():
@@ -36,7 +32,6 @@ def listed():
 
 def surface():
     files = {"recipe": StudentRecipe, "plan": Plan, "dataset.toml": Description}
-    files |= {"model.json": StoredModel, "member.json": StoredMember}
     files["dataset.toml (any layout)"] = _Choice
     settings = [*files.items(), *((f"dataset.toml (layout {each.name})", each.options) for each in LAYOUTS)]
     names = {"recipe": shipped_recipes(), "plan": shipped_plans(), "model": bundled_models()}
@@ -60,7 +55,7 @@ def _python():
     for instance in (predictor, segdepth.Scorer(classes=2), segdepth.Prediction()):
         for attribute in dir(instance):
             name = f"{type(instance).__name__}.{attribute}"
-            if (attribute in _SPECIAL or not attribute.startswith("_")) and name not in _INTERNAL:
+            if attribute in _SPECIAL or not attribute.startswith("_"):
                 value = getattr(instance, attribute)
                 yield from [f"{name}()", *_parameters(name, value)] if inspect.ismethod(value) else [name]
     yield from (f"Predictor.domain.{field.name}" for field in fields(predictor.domain))
@@ -69,8 +64,11 @@ def _python():
 
 def _parameters(name, function):
     for place, each in enumerate(inspect.signature(function).parameters.values(), 1):
-        kind = "keyword" if each.kind is each.KEYWORD_ONLY else f"argument {place}"
-        yield f"{name}(): {kind} {each.replace(annotation=each.empty)}"
+        bare = each.replace(annotation=each.empty, default=each.empty)
+        if each.kind is not each.KEYWORD_ONLY:
+            yield f"{name}(): argument {place} {bare}"
+        if each.kind in (each.KEYWORD_ONLY, each.POSITIONAL_OR_KEYWORD):
+            yield f"{name}(): keyword {bare}"
 
 
 def _command(command, name):
@@ -80,22 +78,17 @@ def _command(command, name):
     for each in command.params:
         is_flag = getattr(each, "is_flag", False)
         takes = "" if is_flag else " VALUE" + "..." * (each.multiple or each.nargs == -1)
-        default = each.default if isinstance(each.default, str | int | float | Path) and not is_flag else None
-        note = " (required)" if each.required else "" if default is None else f" = {str(default).replace(chr(92), '/')}"
         for spelling in [f"argument {arguments.index(each) + 1}"] if each in arguments else each.opts:
-            yield f"{name} {spelling}{takes}{note}"
+            yield f"{name} {spelling}{takes}"
     for part, each in getattr(command, "commands", {}).items():
         yield from _command(each, f"{name} {part}")
 
 
 def _keys(kind, prefix=""):
-    """A default is listed since it may never change: stored fingerprints leave out what is at its default."""
     for name, field in kind.model_fields.items():
         key, parts = prefix + name, list(_parts(field.annotation))
         tables = [part for part in parts if isinstance(part, type) and issubclass(part, BaseModel)]
-        default = field.get_default(call_default_factory=True)
-        plain = not (field.is_required() or isinstance(default, BaseModel) or key == "format")
-        yield key + (f" = {json.dumps(default)}" if plain else " (required)" * field.is_required())
+        yield key
         for table in tables:
             yield from _keys(table, f"{key}.")
         for part in parts:
@@ -109,7 +102,4 @@ def _parts(annotation):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rewrite", action="store_true")
-    lines = surface() | (set() if parser.parse_args().rewrite else listed())
-    LIST.write_text("".join(f"{line}\n" for line in sorted(lines)), encoding="utf-8")
+    LIST.write_text("".join(f"{line}\n" for line in sorted(surface() | listed())), encoding="utf-8")

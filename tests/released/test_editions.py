@@ -5,9 +5,11 @@ Each test works on a copy in another folder. A failure here means that a user's 
 
 import csv
 import json
+import os
 import re
 import shlex
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +23,6 @@ from released.store import IMAGE, about, answers, editions, inside, picked
 import segdepth
 from segdepth.data.streets import write_streets
 from segdepth.inference.cache import list_cache
-from segdepth.study.executors.submissions import Submissions
 
 # Another CPU rounds otherwise, and may turn a pixel that lies on a threshold.
 ROUNDING, TURNED = 1e-3, 5e-3
@@ -141,6 +142,27 @@ def test_finished_work_is_left_as_it_is_under_any_transformers(edition, run, mon
     assert not Path("study/superseded").exists()
 
 
+@pytest.mark.parametrize("made", ["results/evaluated", "results/scored", "study"])
+def test_finished_work_stays_done_on_a_fresh_copy_of_its_data_until_an_image_changes(run, made):
+    def scores():
+        return {file: stamp for file, stamp in stamps(made).items() if file.name in ("scores.json", "model.json")}
+
+    before = scores()
+    for file in Path("streets").rglob("*.png"):
+        os.utime(file, (time.time() + 60,) * 2)
+    for _ in range(2):  # the first run records the images' hash, and the second compares with it
+        run(made)
+        assert scores() == before
+
+    # The last byte is no part of the pixels, and the size stays, so only a hash of the file sees this change.
+    content = Path(IMAGE).read_bytes()
+    Path(IMAGE).write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    if made == "study":
+        assert "changed" in run(made, None, "--dry-run").out
+    else:
+        assert "data.images was" in run(made, code=1).err
+
+
 @pytest.mark.parametrize("model", ["models/heads", "models/student"])
 def test_a_stopped_training_resumes_to_the_same_model(edition, run, model):
     def losses(folder):
@@ -187,7 +209,9 @@ def test_an_onnx_file_is_written_and_answers_as_before(edition, run):
 
     run("model.onnx", "again.onnx")
     stored, again = (onnxruntime.InferenceSession(file) for file in ("model.onnx", "again.onnx"))
-    assert_holds(about_file(again), about_file(stored))
+    found, expected = about_file(again), about_file(stored)
+    assert found["promises"].keys() == expected.pop("promises").keys()  # sentences, whose wording may change
+    assert_holds(found, expected)
     names = [each.name for each in stored.get_outputs()]
     assert [each.name for each in again.get_outputs()][: len(names)] == names
     maps = dict(zip(names, stored.run(names, {"image": np.asarray(Image.open(IMAGE))[None]}), strict=True))
@@ -195,11 +219,12 @@ def test_an_onnx_file_is_written_and_answers_as_before(edition, run):
     assert_same_answers({name: picked(maps[name][0]) for name in expected}, expected)
 
 
-def test_cached_features_are_found_again(run):
-    before = list_cache()
-    assert len(before) > 1 and all(stock.about and stock.images for stock in before)
+def test_cached_features_keep_their_names(run):
+    before = set(Path("cache").rglob("*"))
+    listed = list_cache()
+    assert len(listed) > 1 and all(each.about and each.images for each in listed)
     run("results/evaluated", "again", "--no-images", "--scores", "rmse")
-    assert list_cache() == before
+    assert set(Path("cache").rglob("*")) == before
 
 
 def test_generated_streets_are_kept_unless_they_are_newer(edition):
@@ -209,12 +234,6 @@ def test_generated_streets_are_kept_unless_they_are_newer(edition):
     renumber(Path("streets/generated.json"), 99)
     with pytest.raises(segdepth.SegdepthError, match=r"generated\.json has format 99"):
         write_streets(Path("streets"), **settings)
-
-
-def test_a_ticket_is_read_only_in_the_folder_that_it_is_for(edition):
-    name = "models/seed-0/joint-member-01"
-    assert Submissions(Path("study/jobs")).read(name).id == "4711"
-    assert Submissions(Path("study/jobs").resolve()).read(name) is None
 
 
 @pytest.mark.parametrize(
@@ -234,7 +253,6 @@ def test_a_ticket_is_read_only_in_the_folder_that_it_is_for(edition):
         ("model.onnx", "model.onnx", None),
         ("plan.toml", "study", None),
         ("study/jobs/models/seed-0/joint-member-01.json", "study", None),
-        ("study/jobs/models/seed-0/joint-member-01.ticket", "study", None),
         ("study/models/seed-0/joint-member-01/model.json", "study", None),
         ("study/times/seed-0/joint-single/time.json", "study", None),
     ],

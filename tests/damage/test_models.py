@@ -14,7 +14,6 @@ from safetensors.torch import load, save
 import segdepth
 from segdepth.core.calibration import Calibration, ConformalThreshold, OodThreshold, TrustThreshold
 from segdepth.core.ood import MahalanobisDetector
-from segdepth.inference.predictor import describe
 from segdepth.models import hub
 from segdepth.models.encoder import create_encoder
 from segdepth.models.folder import finish_model, open_model, write_member
@@ -83,7 +82,7 @@ def predict(folder):
     assert prediction.labels.shape == prediction.entropy.shape == (32, 32)
     assert prediction.labels_trusted is None or prediction.labels_trusted.shape == (32, 32)
     assert prediction.set_size is None or prediction.set_size.shape == (32, 32)
-    json.dumps([describe(predictor), predictor.domain.classes], ensure_ascii=False).encode()
+    json.dumps([predictor.engine.describe(), predictor.domain.classes], ensure_ascii=False).encode()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.filesize import decimal
 from torch import Tensor
@@ -72,6 +72,14 @@ def predict_files(
     return PredictCounts(len(todo) - failed, len(done), failed, unfamiliar)
 
 
+class _Pending(NamedTuple):
+    """An image whose files are being written, with its entry for predictions.json."""
+
+    id: str
+    entry: dict[str, Any]
+    files: StagedFiles
+
+
 class _Run:
     """One pass over the images. Threads decode and write, while the network and all messages stay in the caller's."""
 
@@ -88,7 +96,7 @@ class _Run:
         self._engine, self._images, self._kinds, self._bits = engine, images, kinds, bits
         self._folder, self._index, self._pool = folder, index, pool
         self._digests: dict[str, str] = {}
-        self._writing: deque[tuple[str, dict[str, Any], StagedFiles]] = deque()
+        self._writing: deque[_Pending] = deque()
         self._failed = 0
 
     def predict_all(self) -> int:
@@ -99,7 +107,7 @@ class _Run:
                     self._start_writing(example.id, prediction)
                 except SegdepthError as error:
                     self._report(error)
-                while self._writing and (self._is_too_far_behind() or self._writing[0][2].is_done()):
+                while self._writing and (self._is_too_far_behind() or self._writing[0].files.is_done()):
                     self._finish_oldest()
         finally:  # also after Ctrl-C, so that what has been predicted is kept
             self._finish_all()
@@ -146,24 +154,25 @@ class _Run:
         if entry.get("unfamiliar"):
             log.warning("The image %s is unlike the model's training data, so its uncertainties may be too low.", id)
         files = StagedFiles({paths[kind]: output for kind, output in outputs.items()}, self._pool)
-        self._writing.append((id, entry, files))
+        self._writing.append(_Pending(id, entry, files))
 
     def _is_too_far_behind(self) -> bool:
-        held = sum(files.size for _, _, files in self._writing)
+        held = sum(pending.files.size for pending in self._writing)
         return len(self._writing) > _MAX_IMAGES_BEHIND or held > _MAX_BYTES_BEHIND
 
     def _finish_oldest(self) -> None:
         """Hand the oldest image to the index once it is written. An error, such as a full disk, ends the run."""
-        self._writing[0][2].wait()
-        self._index.add(*self._writing.popleft())
+        self._writing[0].files.wait()
+        oldest = self._writing.popleft()
+        self._index.add(oldest.id, oldest.entry, oldest.files)
 
     def _finish_all(self) -> None:
         try:
             while self._writing:
                 self._finish_oldest()
         finally:
-            for _, _, files in self._writing:
-                files.discard()
+            for pending in self._writing:
+                pending.files.discard()
 
     def _report(self, error: SegdepthError) -> None:
         log.error("%s", error)

@@ -62,7 +62,7 @@ class StagedFiles:
 
     def __init__(self, outputs: Mapping[Path, Output], pool: Executor) -> None:
         self.size = sum(output.size for output in outputs.values())
-        self.temporary = {path: path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{path.suffix}") for path in outputs}
+        self._temporary = {path: path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{path.suffix}") for path in outputs}
         self._writes = [pool.submit(self._write, path, output) for path, output in outputs.items()]
 
     def is_done(self) -> bool:
@@ -74,22 +74,27 @@ class StagedFiles:
         for write in self._writes:
             write.result()
 
+    def equals(self, paths: Collection[Path]) -> bool:
+        """Return whether some of these existing files would be replaced, and all of those by the same bytes."""
+        common = self._temporary.keys() & paths
+        return bool(common) and all(filecmp.cmp(path, self._temporary[path], shallow=False) for path in common)
+
     def swap_in(self) -> None:
         """Give the files their real names. After an interruption, it can be called again."""
-        for path, temporary in self.temporary.items():
+        for path, temporary in self._temporary.items():
             if temporary.exists():
                 temporary.replace(path)
 
     def discard(self) -> None:
         """Delete the files that were not swapped in."""
         wait(self._writes)
-        for temporary in self.temporary.values():
+        for temporary in self._temporary.values():
             with suppress(OSError):
                 temporary.unlink()
 
     def _write(self, path: Path, output: Output) -> None:
-        with writing(path, self.temporary[path]):
-            output.write(self.temporary[path])
+        with writing(path, self._temporary[path]):
+            output.write(self._temporary[path])
 
 
 def save_prediction(
@@ -121,8 +126,7 @@ def save_prediction(
         staged = StagedFiles({paths[kind]: output for kind, output in outputs.items()}, pool)
     try:
         staged.wait()
-        common = [path for path in earlier if path in staged.temporary]
-        if earlier and not (common and all(filecmp.cmp(path, staged.temporary[path], False) for path in common)):
+        if earlier and not staged.equals(earlier):
             if not overwrite:
                 raise SegdepthError(
                     f"{folder} holds another prediction named {name!r}. Choose another name, or pass overwrite=True."

@@ -1,5 +1,6 @@
 """Small stand-ins for the data, models and recipes that the docs name."""
 
+import json
 import shutil
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +10,13 @@ import tiny
 import transformers
 from docs.commands import parameters
 from PIL import Image
-from segdepth.study.plan_files import read_plan
-from segdepth.training.recipe_files import read_recipe
 
+from segdepth.api import training
 from segdepth.cli.app import main
 from segdepth.data.streets import street_example
 from segdepth.report.figures import Drawing, DrawnPanel
+from segdepth.study.plan import read_plan
+from segdepth.training.recipe import read_recipe
 
 DESCRIPTION = """
 images = "rgb/{split}/{id}.jpg"
@@ -62,6 +64,10 @@ def run(*words):
         assert not stopped.code, f"segdepth {' '.join(map(str, words))} failed"
 
 
+def as_flags(settings):
+    return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+
+
 def blank_drawing(chart, *_):
     """Drawing the charts would take half of the time, and it has tests of its own."""
     return Drawing(pdf=b"", svg="", panels=[DrawnPanel("blank", "0 0 1 1")] * len(chart.panels), legend={})
@@ -87,21 +93,31 @@ class StandIns:
         given = parameters(words)
         if words[0] == "train":
             recipe = read_recipe(given["recipe"], given["changes"] or ())
-            changes = [*self._small(recipe), f"members={min(recipe.members, 2)}"]
+            changes = as_flags(self._small(recipe) | {"members": min(recipe.members, 2)})
         elif words[0] == "study":
             recipe = read_plan(given["plan"], given["changes"] or ())[1]
-            changes = [*SMALL_PLAN, *(f"training.{change}" for change in self._small(recipe))]
+            changes = [*SMALL_PLAN, *(f"training.{change}" for change in as_flags(self._small(recipe)))]
         elif words[0] == "distill" and given["recipe"]:
-            changes = self._small(read_recipe(given["recipe"]))
+            changes = as_flags(self._small(read_recipe(given["recipe"])))
         else:
             changes = []
         return [*words, *(f"--set={change}" for change in changes)]
 
+    def train(self, recipe, data, settings=None, *arguments, **keywords):
+        """`segdepth.train`, with settings that make it take a moment."""
+        read = read_recipe(recipe, as_flags(settings or {}))
+        settings = {**(settings or {}), **self._small(read), "members": min(read.members, 2)}
+        return training.train(recipe, data, settings, *arguments, **keywords)
+
     def _small(self, recipe):
-        changes = ["epochs=1", "batch_size=4", "workers=0", "layers=[]", "input.size=[56,42]"]
-        changes += ["augment.crop=[56,42]"] * bool(recipe.augment.crop)
-        changes += ["holdout.calibration=10"] * bool(recipe.holdout.calibration)
-        return changes + ([f"encoder={self.dinov2}", "neck.width=16"] if recipe.frozen else [f"encoder={self.mit}"])
+        settings = {"epochs": 1, "batch_size": 4, "workers": 0, "layers": [], "input.size": [56, 42]}
+        if recipe.augment.crop:
+            settings["augment.crop"] = [56, 42]
+        if recipe.holdout.calibration:
+            settings["holdout.calibration"] = 10
+        if recipe.frozen:
+            return settings | {"encoder": str(self.dinov2), "neck.width": 16}
+        return settings | {"encoder": str(self.mit)}
 
     @cached_property
     def dinov2(self):
@@ -112,12 +128,12 @@ class StandIns:
     def dataset(self):
         """Three classes, portrait images of two sizes, and sparse depth."""
         root, random = self.folder / "dataset", np.random.default_rng(0)
-        for index, split in enumerate(["train"] * 18 + ["test"] * 3 + ["val"] * 3):
-            scene = street_example(index, (64, 48) if index % 2 else (72, 48))
-            millimetres = (100 * scene.depth.numpy()).clip(0, 9999) * (random.random(scene.depth.shape) < 0.2)
+        for index, split in enumerate(["train"] * 26 + ["test"] * 3 + ["val"] * 3):
+            example = street_example(index, (64, 48) if index % 2 else (72, 48))
+            millimetres = (100 * example.depth.numpy()).clip(0, 9999) * (random.random(example.depth.shape) < 0.2)
             for name, values in {
-                f"rgb/{split}/{index}.jpg": scene.image.numpy(),
-                f"masks/{split}/{index}.png": (scene.labels.numpy() % 3).astype(np.uint8),
+                f"rgb/{split}/{index}.jpg": example.image.numpy(),
+                f"masks/{split}/{index}.png": (example.labels.numpy() % 3).astype(np.uint8),
                 f"depth/{split}/{index}.png": millimetres.astype(np.uint16),
             }.items():
                 (root / name).parent.mkdir(parents=True, exist_ok=True)

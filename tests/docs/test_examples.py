@@ -16,6 +16,7 @@ from docs.pages import PAGES, ROOT, blocks
 from docs.stand_ins import BROUGHT, MADE_EARLIER, StandIns, blank_drawing, run
 from typer import TyperException
 
+import segdepth
 from segdepth.core.config import parse
 from segdepth.data.description import Description
 from segdepth.data.layouts import LAYOUTS
@@ -47,6 +48,7 @@ def reader(stand_ins, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("SEGDEPTH_CACHE", str(tmp_path / ".cache"))
     monkeypatch.setattr(bundle, "MODELS", stand_ins.bundled)
     monkeypatch.setattr(report_page, "draw_chart", blank_drawing)
+    monkeypatch.setattr(segdepth, "train", stand_ins.train)
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "segdepth")  # and restores the level, whatever an example sets
 
@@ -58,6 +60,7 @@ def test_every_block_says_what_it_is():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if set(blocks(page)) & set(RUN)])
 def test_a_page_runs_from_top_to_bottom(page, stand_ins, reader, monkeypatch):
+    namespace = {"__name__": "__main__"}  # a page's Python blocks continue each other, as in a notebook
     # A guide has to make for itself all that its reader does not bring.
     offered = BROUGHT if "guides/" in page else BROUGHT | MADE_EARLIER
     for block in blocks(page):
@@ -71,7 +74,7 @@ def test_a_page_runs_from_top_to_bottom(page, stand_ins, reader, monkeypatch):
             for name, value in TORCHRUN.items() if block.code.startswith("# torchrun") else ():
                 monkeypatch.setenv(name, value)
             stand_ins.provide(re.findall(r'"([^"\n]+)"', block.code), offered)
-            exec(compile(block.code, block.place, "exec"), {"__name__": "__main__"})
+            exec(compile(block.code, block.place, "exec"), namespace)
 
 
 def run_command(words, block, stand_ins, offered):

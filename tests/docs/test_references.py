@@ -52,6 +52,12 @@ def test_commands_and_files_in_the_text_exist(page):
             assert (ROOT / path).exists() or "NAME" in path, span
 
 
+def test_every_page_has_a_name_and_a_title_of_its_own():
+    titles = [text(page).partition("\n")[0] for page in PAGES]
+    assert all(title.startswith("# ") for title in titles)
+    assert len(set(titles)) == len({page.rpartition("/")[2] for page in PAGES}) == len(PAGES)
+
+
 def test_the_readme_leads_to_every_page():
     assert set(PAGES) - {"README.md"} <= {link.partition("#")[0] for link in links("README.md")}
 

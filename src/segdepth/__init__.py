@@ -6,10 +6,21 @@ from typing import TYPE_CHECKING
 from segdepth.core.errors import SegdepthError
 
 __version__ = "0.1.0"
-__all__ = ["EvaluationResult", "Prediction", "Predictor", "Scorer", "SegdepthError", "build", "evaluate", "load"]
+__all__ = [
+    "EvaluationResult",
+    "Prediction",
+    "Predictor",
+    "Scorer",
+    "SegdepthError",
+    "build",
+    "evaluate",
+    "export_onnx",
+    "load",
+]
 
 if TYPE_CHECKING:  # a type checker must not see __getattr__, or it would accept any name
     from segdepth.api.evaluation import evaluate
+    from segdepth.api.export import export_onnx
     from segdepth.api.result import EvaluationResult
     from segdepth.core.prediction import Prediction
     from segdepth.inference.predictor import Predictor, load
@@ -24,6 +35,7 @@ else:
         "Predictor": "segdepth.inference.predictor",
         "Scorer": "segdepth.metrics.scorer",
         "build": "segdepth.models.network",
+        "export_onnx": "segdepth.api.export",
         "load": "segdepth.inference.predictor",
     }
 

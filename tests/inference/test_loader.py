@@ -14,7 +14,7 @@ def test_items_come_in_order_and_an_error_comes_in_its_turn():
         next(items)
 
 
-@pytest.mark.parametrize(("size", "most"), [(10, 9), (2**27, 2)])
+@pytest.mark.parametrize(("size", "most"), [(10, 5), (2**27, 2)])
 def test_the_next_item_is_read_meanwhile_and_fewer_are_if_they_are_large(size, most):
     read, second = [], threading.Event()
 

@@ -74,10 +74,10 @@ def test_takes_a_path_a_pil_image_and_an_array(mit, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "images", [np.zeros((2, 8, 8, 3)), np.zeros((2, 3, 8, 8), np.uint8), np.zeros((8, 8, 3), np.uint8), [1, 2]]
+    "images", [np.zeros((2, 8, 8, 5), np.uint8), np.zeros((0, 8, 8, 3), np.uint8), np.zeros((8, 8, 3), np.uint8), [1]]
 )
 def test_a_batch_of_another_form_is_refused(mit, images):
-    with pytest.raises(SegdepthError, match="uint8"):
+    with pytest.raises(SegdepthError, match="shape"):
         make(mit).batch(images)
 
 

@@ -15,7 +15,7 @@ from segdepth.core.example import Example
 K = TypeVar("K")
 T = TypeVar("T")
 
-_THREADS, _MAX_AHEAD = 4, 8
+_THREADS = 4
 _MAX_BYTES_AHEAD = 2**27
 _MAX_BATCH_SIZE, _MAX_BATCH_PIXELS = 8, 2**22
 
@@ -32,7 +32,7 @@ def read_ahead(read: Callable[[K], T], keys: Iterable[K]) -> Iterator[T]:
         while pending:
             item = pending.popleft().result()
             largest = max(largest, _tensor_bytes(item))
-            wanted = min(_MAX_AHEAD, max(1, _MAX_BYTES_AHEAD // largest))
+            wanted = min(_THREADS, max(1, _MAX_BYTES_AHEAD // largest))
             pending.extend(pool.submit(read, key) for key in islice(remaining, max(0, wanted - len(pending))))
             yield item
     finally:

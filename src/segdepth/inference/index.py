@@ -39,7 +39,7 @@ class Index:
         self._folder, self._file = folder, folder.file(INDEX_FILE)
         stored = _read_index(self._file) if self._file.exists() else _StoredIndex()
         # As text, an entry takes a fifth of the memory, and saving the file is mere copying.
-        self._entries = {id: (entry["model"], json.dumps(entry)) for id, entry in stored.images.items()}
+        self._entries = {id: (str(entry["model"]), json.dumps(entry)) for id, entry in stored.images.items()}
         self._staged: dict[str, tuple[dict[str, Any], StagedFiles]] = {}
         about: dict[str, Any] = {**engine.describe(), "classes": engine.domain.classes}
         if engine.calibration:

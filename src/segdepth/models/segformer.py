@@ -82,7 +82,7 @@ def _published_size(config: PreTrainedConfig, folder: Path, name: str) -> tuple[
     """Return the size in a name such as segformer-b0-finetuned-cityscapes-1024-1024, for a copy of it too."""
     names = [Path(name).name]
     if config.num_labels == _CITYSCAPES_CLASSES:  # a model fine-tuned on other data inherits these, but not the size
-        names += [config.name_or_path, str(folder.absolute())]
+        names += [str(config.name_or_path), str(folder.absolute())]
     match = re.search(r"cityscapes[-_](\d{3,4})[-_x](\d{3,4})", " ".join(names), re.IGNORECASE)
     return (int(match[1]), int(match[2])) if match else None
 

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
 
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import SegdepthError, on_command_line
 
 
 class Settings(BaseModel):
-    """Immutable, and an unknown key is an error."""
+    """Base class of validated settings. They are immutable, and an unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
 
@@ -22,16 +22,16 @@ Record = dict[str, JsonValue]  # any content that can be written as JSON again: 
 
 
 def parse(kind: type[S], content: Mapping[str, Any], source: object) -> S:
-    """Validates `content`; the error names `source` and every wrong key with its value."""
+    """Validate `content`. The error names `source` and every wrong key with its value."""
     try:
         return kind.model_validate(content)
     except ValidationError as error:
-        problems = dict.fromkeys(_describe(kind, problem) for problem in error.errors())
+        problems = dict.fromkeys(_describe_problem(kind, problem) for problem in error.errors())
         raise SegdepthError(f"{source}: " + "; ".join(problems) + ".") from None
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """One line for each dotted key whose value differs between two nested mappings."""
+    """Return one line for each dotted key whose value differs between two nested mappings."""
     before, after = dict(_flatten(old)), dict(_flatten(new))
     changed = [key for key in before | after if before.get(key) != after.get(key)]
     return [f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in changed]
@@ -45,12 +45,12 @@ def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}", value
 
 
-def _describe(kind: type[Settings], problem: Mapping[str, Any]) -> str:
+def _describe_problem(kind: type[Settings], problem: Mapping[str, Any]) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "missing":
         return f"{key} is missing"
     if problem["type"] == "extra_forbidden":
-        known = list(_keys(kind))
+        known = list(_dotted_keys(kind))
         elsewhere = [name for name in known if name.rpartition(".")[2] == problem["loc"][-1]]
         close = elsewhere or difflib.get_close_matches(key, known, n=1)
         return f"{key} is no setting" + (f" (did you mean {close[0]}?)" if close else "")
@@ -60,16 +60,19 @@ def _describe(kind: type[Settings], problem: Mapping[str, Any]) -> str:
     return f"{key} = {problem['input']!r:.80}: {message[0].lower()}{message[1:]}"
 
 
-def _keys(kind: type[Settings], prefix: str = "") -> Iterator[str]:
+def _dotted_keys(kind: type[Settings], prefix: str = "") -> Iterator[str]:
     for name, field in kind.model_fields.items():
         yield prefix + name
         for option in getattr(field.annotation, "__args__", (field.annotation,)):
             if isinstance(option, type) and issubclass(option, Settings):
-                yield from _keys(option, f"{prefix}{name}.")
+                yield from _dotted_keys(option, f"{prefix}{name}.")
 
 
 def apply_change(content: dict[str, Any], change: str, texts: Container[str] = ()) -> None:
-    """The key has dots for tables, and the value is TOML. Keys in `texts` take a value such as 2024 as a name."""
+    """Apply one `key=value` to `content`, in place. The key has dots for tables, and the value is TOML.
+
+    The keys in `texts` keep a value such as 2024 as a string.
+    """
     key, equals, text = (part.strip() for part in change.partition("="))
     if not equals or not key:
         raise SegdepthError(f"--set {change} must have the form key=value, with a dot between a table and its key.")
@@ -77,18 +80,19 @@ def apply_change(content: dict[str, Any], change: str, texts: Container[str] = (
     for table in tables:
         content = content.setdefault(table, {})
         if not isinstance(content, dict):
-            raise SegdepthError(f"--set {change}: {table} is a single value, not a table with keys.")
+            source = f"--set {change}" if on_command_line() else f"The setting {key}"
+            raise SegdepthError(f"{source}: {table} is a single value, not a table with keys.")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
-        # A shell eats quotes, so words may come bare, also in a list.
+        # A shell removes quotes, so strings may come without them, also in a list.
         words = [word.strip() for word in text[1:-1].split(",")]
         value = words if text.startswith("[") and text.endswith("]") else text
     content[last] = text if key in texts and not isinstance(value, str) else value
 
 
 def as_changes(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """The changes that set every key of a nested table."""
+    """Yield a `key=value` for every key of a nested table."""
     for key, value in table.items():
         if isinstance(value, dict):
             yield from as_changes(value, f"{prefix}{key}.")

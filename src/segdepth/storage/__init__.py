@@ -1,1 +1,1 @@
-"""Atomic files, run folders, fingerprints and stored formats."""
+"""Atomic files, output folders, locks, fingerprints and stored formats."""

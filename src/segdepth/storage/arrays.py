@@ -27,64 +27,67 @@ _MAX_BYTES = 8 * MAX_PROBABILITIES
 
 
 def prediction_arrays(prediction: Prediction) -> dict[str, NDArray[Any]]:
-    """For `write_arrays`: the fused float32 maps of one image, which has no batch axis."""
+    """Return the fused float32 maps of one image, without a batch axis, for `write_arrays`."""
     maps = {key: getattr(prediction, key) for key in _WRITTEN}
     arrays = {key: value.detach().float().cpu().numpy() for key, value in maps.items() if value is not None}
     return {"format": np.array(FORMAT), **arrays}
 
 
 def read_prediction(path: Path, keys: Collection[str]) -> dict[str, Tensor]:
-    """Those of `keys` that the file has, with the shapes and values that it has."""
+    """Read those of `keys` that a saved prediction has. Their shapes and values are not checked."""
     arrays = read_arrays(path, ["format", *keys])
-    check_format(_format(arrays.pop("format", np.array(FORMAT))), FORMAT, path)
+    check_format(_format_number(arrays.pop("format", np.array(FORMAT))), FORMAT, path)
     return {key: to_tensor(array, f"{path}: {key}") for key, array in arrays.items()}
 
 
 def to_tensor(array: NDArray[Any], source: str) -> Tensor:
-    """Shares the array's memory where torch can, and is not to be written to."""
+    """Convert a numeric array to a tensor. They may share memory, so do not write to it."""
     if array.dtype.kind not in "fiub" or array.dtype.itemsize > 8:
         raise SegdepthError(f"{source} has the type {array.dtype}. Give real numbers of at most 64 bits.")
-    odd_steps = any(step < 0 or step % array.itemsize for step in array.strides)
-    if odd_steps or not array.dtype.isnative or not array.flags.writeable:
+    odd_strides = any(step < 0 or step % array.itemsize for step in array.strides)
+    if odd_strides or not array.dtype.isnative or not array.flags.writeable:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Write an .npz file atomically."""
     with atomic(path) as temporary, temporary.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)
 
 
 def list_arrays(path: Path) -> dict[str, tuple[int, int]]:
-    """The bytes and the checksum of each array in an .npz file. This reads little, yet finds a file cut short."""
-    with _opened(path) as archive:
+    """Return the size in bytes and the CRC of each array in an .npz file, from its index alone."""
+    with _open_archive(path) as archive:
         return {entry.filename.removesuffix(".npy"): (entry.file_size, entry.CRC) for entry in archive.infolist()}
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, NDArray[Any]]:
-    """The arrays of one of our own .npz files, which must have a format number."""
+    """Read one of our own .npz files, and refuse it if its `format` is missing or above `newest`."""
     arrays = read_arrays(path)
-    check_format(_format(arrays.get("format")), newest, path)
+    check_format(_format_number(arrays.get("format")), newest, path)
     return arrays
 
 
 def read_arrays(path: Path, keys: Collection[str] | None = None) -> dict[str, NDArray[Any]]:
-    """Every array of an .npz file, or those of `keys` that it has."""
-    with _opened(path) as archive:
+    """Read every array of an .npz file, or those of `keys` that it has."""
+    with _open_archive(path) as archive:
         entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
         return {
-            key: _read(archive, entry, f"{path}: {key}")
+            key: _read_entry(archive, entry, f"{path}: {key}")
             for key, entry in entries.items()
             if keys is None or key in keys
         }
 
 
-def _format(stored: NDArray[Any] | None) -> object:
-    return stored if stored is None else stored.item() if stored.size == 1 else f"{stored.size} values"
+def _format_number(stored: NDArray[Any] | None) -> object:
+    if stored is None:
+        return None
+    return stored.item() if stored.size == 1 else f"{stored.size} values"
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+def _open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive
@@ -98,11 +101,13 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
         raise SegdepthError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def _read(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, source: str) -> NDArray[Any]:
+def _read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, source: str) -> NDArray[Any]:
     with archive.open(entry) as file:
         # NumPy allocates what the header claims before it reads any of it.
-        is_old = np.lib.format.read_magic(file) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0)(file)
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(file)
         size = math.prod(shape) * dtype.itemsize
         if dtype.hasobject:
             raise SegdepthError(f"{source} holds Python objects, which are never unpickled. Save a numeric array.")

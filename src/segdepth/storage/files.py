@@ -17,6 +17,7 @@ from typing import Any
 
 from segdepth.core.errors import NewerFormatError, SegdepthError
 
+CSV_FORMAT = 1
 PARTIAL_PREFIX = ".partial-"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REMEDIES = {
@@ -27,7 +28,7 @@ _REMEDIES = {
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a temporary path with the same ending, and moves it to `path` if the block succeeds."""
+    """Yield a temporary path with the same ending, and move it to `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{_partial_stem(path)}{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
@@ -43,7 +44,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path, temporary: Path | None = None) -> Iterator[None]:
-    """Puts `path` into an OSError that names no file, as that of a full disk, or only its temporary one."""
+    """Name `path` in an OSError that names only its temporary file, or no file, as with a full disk."""
     try:
         yield
     except OSError as error:
@@ -53,7 +54,7 @@ def writing(path: Path, temporary: Path | None = None) -> Iterator[None]:
 
 
 def explain(error: OSError) -> str:
-    """For a person: the file, what went wrong, and the remedy where there is one."""
+    """Return a message with the file, what went wrong, and the remedy if there is one."""
     if error.errno is None:
         return str(error)
     place = f"{error.filename}: " if error.filename else ""
@@ -61,17 +62,18 @@ def explain(error: OSError) -> str:
 
 
 def remove_partial(path: Path) -> None:
-    """Removes what killed writers left of the file `path`. It reads the whole folder, so it is not for every write."""
+    """Remove the temporary files that killed writers of `path` left. This lists the whole folder, which is slow."""
     for leftover in path.parent.glob(f"{_partial_stem(path)}*"):
         leftover.unlink(missing_ok=True)
 
 
 def _partial_stem(path: Path) -> str:
-    # The name itself may be as long as a name can be.
+    # A hash, since the name itself may already be as long as the file system allows.
     return f"{PARTIAL_PREFIX}{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:8]}-"
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically."""
     remove_partial(path)
     with atomic(path) as temporary:
         # The text may quote a file name that is not UTF-8.
@@ -79,23 +81,25 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Write strict JSON, which has no NaN, atomically."""
     write_text(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 with or without a byte order mark, and with any line endings."""
+    """Read UTF-8 text, with or without a byte order mark and with any line endings."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        text = "\0"
+        text = None
     except OSError as error:
         raise SegdepthError(f"Cannot read {path}: {error.strerror}.") from error
-    if "\0" in text:
+    if text is None or "\0" in text:  # NUL characters come from UTF-16
         raise SegdepthError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.")
     return text
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file. The error for an invalid one quotes the line."""
     text = read_text(path)
     try:
         return tomllib.loads(text)
@@ -105,13 +109,14 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _quoted_line(text: str, error: Exception) -> str:
-    """As repr has it, which shows what an editor does not, such as a no-break space."""
+    """Quote the line that `error` names, with invisible characters such as a no-break space made visible."""
     number = re.search(r"at line (\d+)", str(error))
     lines = text.split("\n")
     return f" That line is {lines[int(number[1]) - 1]!r:.120}." if number else ""
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds a JSON object."""
     text = read_text(path)
     try:
         content = json.loads(text)
@@ -123,23 +128,20 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
-    """A file of our own, whose key `format` this release must be able to read."""
+    """Read one of our own JSON files, and refuse it if its `format` is above `newest`."""
     content = read_json(path)
     check_format(content.get("format"), newest, path)
     return content
 
 
 def check_format(found: object, newest: int, source: object) -> None:
-    """Refuses a format number that this release cannot read."""
+    """Refuse a format number that this release cannot read."""
     if not isinstance(found, int) or isinstance(found, bool) or found < 1:
         raise SegdepthError(f"{source} has the format {found!r}, which is no format number. Expected {newest}.")
     if found > newest:
         raise NewerFormatError(
             f"{source} has format {found}, and this segdepth reads up to {newest}. Upgrade segdepth."
         )
-
-
-CSV_FORMAT = 1
 
 
 def write_csv(path: Path, header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from segdepth.core.config import differences
-from segdepth.core.errors import SegdepthError, argument
+from segdepth.core.errors import SegdepthError, argument, on_command_line
 from segdepth.storage.files import PARTIAL_PREFIX
 from segdepth.storage.locks import Lock, hold, holds_lock_in
 from segdepth.storage.manifest import FETCH as FETCH
@@ -147,7 +147,10 @@ def _new_manifest(command: str, settings: Mapping[str, Any]) -> Manifest:
 
 
 def _out(path: Path | None = None) -> str:
-    return argument("out", path)
+    """Name the output folder in a message. Python's functions have different names for that argument."""
+    if on_command_line():
+        return argument("out", path)
+    return str(path or "folder")
 
 
 def _check(path: Path, wanted: Manifest, overwrite: bool, migrate: Migration | None) -> Manifest | None:

@@ -7,7 +7,7 @@ from study.stand_ins import HOSTILE, Cluster
 from segdepth.report.study import page
 from segdepth.report.table import Table
 from segdepth.study.folder import open_study
-from segdepth.study.run import Choice, run_study
+from segdepth.study.run import Selection, run_study
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +27,7 @@ def changes(quick):
 @pytest.fixture(scope="session")
 def finished(data, changes, tmp_path_factory):
     study = open_study("demo", data, tmp_path_factory.mktemp("study"), changes, "cpu")
-    statuses, _ = run_study(study, Choice())
+    statuses, _ = run_study(study, Selection(), page.report_study)
     assert {status.state for status in statuses.values()} == {"done"}
     return study
 
@@ -54,8 +54,7 @@ def tables(monkeypatch):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr(page, "_page", lambda *_: (None, []))
-    monkeypatch.setattr(page, "write_report", lambda *_: None)
+    monkeypatch.setattr(page, "report_study", lambda *_: [])
 
 
 @pytest.fixture

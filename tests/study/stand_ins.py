@@ -1,10 +1,11 @@
-"""Small studies, jobs that do little and scripts in place of Slurm, in a module that other processes can import."""
+"""Small studies, fake jobs and scripts in place of Slurm, in a module that other processes can import."""
 
 import errno
 import json
 import os
 import shlex
 import signal
+import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.progress import Stopped, stop_requested
 from segdepth.study.folder import open_study
 from segdepth.study.jobs import list_jobs
+from segdepth.study.run import run_study
 from segdepth.study.state import Records
 
 HOSTILE = "<b>&_=1+1"
@@ -22,11 +24,13 @@ SMALL = ['models=["joint"]', "methods.mc_dropout=[]", "methods.heads=0", "method
 SMALL += ["methods.student=false", "fog.simulated=[]", "rain.simulated=[]", "slurm.gpus=0"]
 PROGRAMS = {
     "sbatch": """[ -e refuse ] && { echo "sbatch: error: invalid partition specified: x" >&2; exit 1; }
-        id=$(($(ls scripts | wc -l) + 1)); cp "$1" scripts/$id; echo "$id|PENDING|Priority" > queue/$id
+        id=$(($(ls scripts | wc -l) + 1)); cp "$1" scripts/$id; env | grep ^SBATCH_ > environment
+        echo "$id|PENDING|Priority" > queue/$id
         echo Submitted batch job $id""",
     "squeue": "[ -e down ] && exit 1; cat queue/* 2>/dev/null; true",
     "scancel": "shift; for id; do rm queue/$id; done",
     "sacct": "cat accounts",
+    "scontrol": 'echo "$@" >> requests',
     "srun": "exit 1",
 }
 
@@ -35,12 +39,16 @@ def small_study(streets, quick, out, *changes):
     return open_study("demo", streets, out, [*SMALL, *(f"training.{change}" for change in quick), *changes], "cpu")
 
 
+def run_without_report(study, selection, **options):
+    return run_study(study, selection, lambda *_: None, **options)[0]
+
+
 def scores(folder):
     content = json.loads((folder / "scores.json").read_text())
     return {key: content[key] for key in ("segmentation", "depth", "joint")}
 
 
-def left(study):
+def unfinished(study):
     records = Records(study)
     return {job.name: state for job in list_jobs(study) if (state := records.status(job).state) != "done"}
 
@@ -76,6 +84,13 @@ class Cluster:
         file = self.folder / "queue" / str(id)
         file.write_text(f"{id}|{state}|None\n") if state else file.unlink()
 
+    def run(self, id):
+        """Runs the job's batch script as a node would, and returns its exit status."""
+        environment = os.environ | {"SLURM_JOB_ID": str(id)}
+        with Path(self.options(id)["output"].replace("%j", str(id))).open("a") as log:
+            script = self.folder / "scripts" / str(id)
+            return subprocess.run(["bash", script], env=environment, stdout=log, stderr=log).returncode
+
     def lines(self, id):
         return (self.folder / "scripts" / str(id)).read_text().splitlines()
 
@@ -85,20 +100,22 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Act:
-    """Writes its pid to `began`, does what `how` says, and writes its result."""
+class FakeJob:
+    """Touches `began`, does what `how` says, and writes its result."""
 
     name: str
     how: str = ""
     needs: tuple = ()
     result: ClassVar[str] = "result"
 
-    def fingerprint(self, study):
+    def settings(self, study):
         return {"how": self.how}
 
-    def run(self, study, out):
+    def source(self, study):
+        return None
+
+    def run(self, study, out, overwrite):
         out.mkdir(parents=True, exist_ok=True)
-        (out / "pid").write_text(str(os.getpid()))
         (out / "began").touch()
         verb, _, other = self.how.partition(" ")
         if verb == "meet":

@@ -10,19 +10,19 @@ from dataclasses import replace
 
 import pytest
 import torch
-from study.stand_ins import SMALL, Act, command, importable, small_study, until
+from study.stand_ins import SMALL, FakeJob, command, importable, small_study, until
 
 from segdepth.core.errors import SegdepthError
-from segdepth.study.executors import gpus as runner
-from segdepth.study.executors.gpus import GpuSlot, choose_slots, run_on_slots
-from segdepth.study.scheduler import run_here
+from segdepth.study import gpus as runner
+from segdepth.study.gpus import GpuSlot, choose_slots, run_on_slots
+from segdepth.study.scheduler import run_in_process
 from segdepth.study.state import Records
 
-SEATS = [GpuSlot("GPU 0", "cpu", "5"), GpuSlot("GPU 1", "cpu", "7")]
+SLOTS = [GpuSlot("GPU 0", "cpu", "5"), GpuSlot("GPU 1", "cpu", "7")]
 PARENT = """
 import pickle, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # tests that run in the background pass on that it is ignored
-from segdepth.study.executors.gpus import run_on_slots
+from segdepth.study.gpus import run_on_slots
 run_on_slots(*pickle.load(sys.stdin.buffer))
 """
 
@@ -55,8 +55,8 @@ def with_devices(study, devices):
         ("3", 2, "0,1"),
     ],
 )
-def test_seats(four_gpus, gpus, devices, visible, caplog):
-    assert [seat.visible for seat in choose_slots(with_devices(four_gpus, devices), gpus)] == visible.split()
+def test_slots(four_gpus, gpus, devices, visible, caplog):
+    assert [slot.visible for slot in choose_slots(with_devices(four_gpus, devices), gpus)] == visible.split()
     assert ("idle" in caplog.text) == (gpus == "3")
 
 
@@ -80,10 +80,10 @@ def test_mistakes(four_gpus, monkeypatch):
 
 def test_jobs_run_side_by_side_and_a_death_or_a_failure_stops_no_other(study, caplog):
     caplog.set_level(logging.INFO, "segdepth")
-    dies = Act("dies", "die")
-    pair = [Act("left", "meet right"), Act("right", "meet left")]
-    jobs = [*pair, dies, Act("orphan", needs=(dies,)), Act("fails", "fail", needs=(pair[1],))]
-    run_on_slots(study, jobs, SEATS)
+    dies = FakeJob("dies", "die")
+    pair = [FakeJob("left", "meet right"), FakeJob("right", "meet left")]
+    jobs = [*pair, dies, FakeJob("orphan", needs=(dies,)), FakeJob("fails", "fail", needs=(pair[1],))]
+    run_on_slots(study, jobs, SLOTS)
 
     statuses = [Records(study).status(job) for job in jobs]
     assert [status.state for status in statuses] == ["done", "done", "failed", "blocked", "failed"]
@@ -93,9 +93,9 @@ def test_jobs_run_side_by_side_and_a_death_or_a_failure_stops_no_other(study, ca
     assert os.environ.get("CUDA_VISIBLE_DEVICES") not in ("5", "7")
 
 
-@pytest.mark.parametrize("run", [run_here, lambda study, jobs: run_on_slots(study, jobs, SEATS[:1])])
+@pytest.mark.parametrize("run", [run_in_process, lambda study, jobs: run_on_slots(study, jobs, SLOTS[:1])])
 def test_a_full_disk_ends_the_study_and_fails_no_job(study, run):
-    jobs = [Act("first", "fill"), Act("second")]
+    jobs = [FakeJob("first", "fill"), FakeJob("second")]
     with pytest.raises((OSError, SegdepthError), match="No space left on device"):
         run(study, jobs)
     assert [Records(study).status(job).state for job in jobs] == ["stopped", "to do"]
@@ -111,14 +111,14 @@ def test_the_command_runs_its_jobs_on_the_gpus_that_it_names(four_gpus, quick, c
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_workers_end_with_their_parent(study, ending):
-    job = Act("long", "linger")
+    job = FakeJob("long", "linger")
     with subprocess.Popen([sys.executable, "-c", PARENT], stdin=-1, stderr=-1, start_new_session=True) as parent:
-        parent.stdin.write(pickle.dumps((study, [job], SEATS)))
+        parent.stdin.write(pickle.dumps((study, [job], SLOTS)))
         parent.stdin.close()
         until(lambda: (study.out / "long" / "began").exists() or parent.poll() is not None)
         assert Records(study).status(job).state == "running"
         (os.killpg if ending == signal.SIGINT else os.kill)(parent.pid, ending)  # a terminal signals the whole group
         errors = parent.stderr.read()  # ends when no process is left that could write there
-    assert Records(study).status(job).state == "stopped"
+    until(lambda: Records(study).status(job).state == "stopped")  # an orphan counts as alive until it is reaped
     assert (study.out / "long" / "saved").exists() == (ending == signal.SIGINT)
     assert b"SpawnProcess" not in errors

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from segdepth import SegdepthError
 from segdepth.storage.resources import shipped_plans
-from segdepth.study.folder import open_study, select, with_needs
+from segdepth.study.folder import open_study
 from segdepth.study.jobs import Score, Train, list_jobs
 from segdepth.study.plan import Plan, read_plan
+from segdepth.study.run import Selection
 
 
 def jobs_of(plan, data, *changes):
@@ -51,19 +52,25 @@ def test_jobs_follow_what_they_need_and_seeds_share_no_model(streets):
     jobs = jobs_of("demo", streets, "seeds=[0, 1]", "methods.student=true")
     places = {job.name: place for place, job in enumerate(jobs)}
     assert all(places[need.name] < places[job.name] for job in jobs for need in job.needs)
-    recipes = [job.recipe.model_dump_json() for job in jobs if isinstance(job, Train)]
+    recipes = [job.recipe.model_dump_json() for job in jobs if type(job) is Train]
     assert len(set(recipes)) == len(recipes)
 
 
 def test_only_takes_the_named_jobs_and_what_they_need(streets):
-    jobs = jobs_of("demo", streets, "methods.members=2", "methods.curve=[]", "methods.student=true")
-    chosen = with_needs(jobs, select(jobs, ["scores/*student"]))
+    changes = ["methods.members=2", "methods.curve=[]", "methods.student=true"]
+    study = open_study("demo", streets, Path("unused"), changes, "cpu")
+    jobs = list_jobs(study)
+
+    def select(pattern):
+        return Selection([pattern]).jobs(study)[0]
+
+    _, chosen = Selection(["scores/*student"]).jobs(study)
     names = ["joint-member-01", "joint-member-02", "joint-student", "joint-student"]
     assert [job.name.rpartition("/")[2] for job in chosen] == names
-    assert select(jobs, ["models"]) == select(jobs, ["models/*"]) == [job for job in jobs if "models/" in job.name]
-    assert select(jobs, ["seed-0"]) == jobs
+    assert select("models") == select("models/*") == [job for job in jobs if "models/" in job.name]
+    assert select("seed-0") == jobs
     with pytest.raises(SegdepthError, match="--only nothing matches no job"):
-        select(jobs, ["nothing"])
+        select("nothing")
 
 
 def test_no_two_splits_share_a_job(streets):
@@ -100,6 +107,24 @@ def test_paths_are_beside_the_plan_and_those_of_set_beside_the_user(tmp_path, mo
 def test_a_mistake_in_a_plan_is_named(change, message):
     with pytest.raises(SegdepthError, match=message):
         read_plan("demo", [change])
+
+
+@pytest.mark.parametrize(
+    ("changes", "limit"),
+    [
+        (["methods.members=1000000"], "999"),
+        (["methods.curve=[1000000]"], "999"),
+        (["methods.samples=100000000"], "equal to 10000"),
+        (["data.generate=[100000000, 1]"], "equal to 100000"),
+        ([f"seeds=[{2**64}]"], "1000000"),
+        ([f"seeds={list(range(10_000))}"], "at most 100"),
+        ([f"fog.simulated={[n / 1000 for n in range(1000)]}"], "at most 100"),
+        ([f"seeds={list(range(100))}", "methods.members=999"], "the limit is 5,000"),
+    ],
+)
+def test_an_oversized_plan_is_refused_before_any_data_is_generated(changes, limit, cli, tmp_path):
+    ended = cli("study", "demo", "--out", tmp_path / "out", *(f"--set={change}" for change in changes))
+    assert ended.code == 1 and limit in ended.err and not (tmp_path / "out").exists()
 
 
 def test_a_recipe_is_not_taken_for_a_plan(cli, tmp_path):

@@ -1,18 +1,22 @@
 """A finished study after all that can happen to its folder and its data."""
 
+import errno
 import json
+import re
 import shutil
+from dataclasses import replace
 
 import pytest
-from study.stand_ins import ENSEMBLE, command, left, scores
+import torch
+from PIL import Image, ImageOps
+from study.stand_ins import ENSEMBLE, command, run_without_report, scores, small_study, unfinished
 
+from segdepth.data.streets import write_streets
+from segdepth.storage.locks import hold
 from segdepth.storage.run_dir import open_run_dir
-from segdepth.study import run as conduct
-from segdepth.study.estimate import Cost, Forecast
 from segdepth.study.folder import open_study, open_study_dir
 from segdepth.study.jobs import list_jobs
-from segdepth.study.locks import hold
-from segdepth.study.run import Choice
+from segdepth.study.run import Selection, preview, run_study
 from segdepth.study.state import Records
 
 MEMBER = "models/seed-0/joint-member-0{}"
@@ -23,21 +27,16 @@ def rerun(again, data, changes, cli):
     return lambda *more: cli(*command(data, changes, again().out, *more))
 
 
-@pytest.fixture
-def unmeasured(monkeypatch):
-    monkeypatch.setattr(conduct, "forecast", lambda _, jobs: Forecast({job.name: Cost() for job in jobs}, Cost()))
-
-
 def ran(ended):
     assert ended.code == 0, ended.err
     return {line.split()[1] for line in ended.err.splitlines() if line.startswith("Running ")}
 
 
 def files(folder):
-    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and ".lease" not in str(file)}
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and not file.name.startswith(".")}
 
 
-def test_what_is_damaged_is_done_again_and_nothing_else(again, finished, rerun, tables, unmeasured):
+def test_what_is_damaged_is_done_again_and_nothing_else(again, finished, rerun, tables):
     out = again().out
     cut = {
         MEMBER.format(1): "member-0.safetensors",
@@ -89,13 +88,85 @@ def test_an_overwrite_that_is_refused_removes_no_result(again, rerun, monkeypatc
     assert "Hold out fewer" in rerun("--overwrite", "--set=training.holdout.validation=12").err
     with hold(Records(study).file(list_jobs(study)[-1], "lock")):
         assert "running elsewhere" in rerun("--overwrite").err
-    assert {kind: files(study.out / kind) for kind in before} == before and left(study) == {}
+    assert {kind: files(study.out / kind) for kind in before} == before and unfinished(study) == {}
 
 
 def test_overwrite_starts_the_chosen_jobs_anew_and_keeps_a_users_files(again, rerun, no_report):
     (mine := again().out / "scores/seed-0/joint-single/notes.txt").write_text("mine")
     assert ran(rerun("--overwrite", "--only=scores/*joint-single")) == {"scores/seed-0/joint-single"}
-    assert mine.read_text() == "mine" and left(again()) == {}
+    assert mine.read_text() == "mine" and unfinished(again()) == {}
+
+
+def test_a_failed_overwrite_keeps_the_old_work_and_its_report(again, rerun, monkeypatch):
+    def out_of_memory(*_, **__):
+        raise MemoryError
+
+    out = again().out
+    before = {kind: files(out / kind) for kind in ("models", "scores", "pictures", "tables")}
+    report = (out / "report.html").read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "backward", out_of_memory)
+        ended = rerun("--overwrite", "--set=training.epochs=1")
+    assert ended.code == 1 and "MemoryError" in ended.err and (out / "report.html").read_bytes() == report
+    assert all(kept.items() <= files(out / kind).items() for kind, kept in before.items())
+
+    run_without_report(again(), Selection(["models", "scores"]))  # with the old settings
+    assert all(name.startswith(("times", "pictures")) for name in unfinished(again()))
+    assert not (out / "superseded").exists()
+    assert all(kept.items() <= files(out / kind).items() for kind, kept in before.items())
+
+
+def test_an_interrupted_overwrite_is_finished_by_the_next_run(again, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    study, selection = again("training.epochs=1"), Selection([MEMBER.format(1)])
+    weights = study.out / MEMBER.format(1) / "member-0.safetensors"
+    before = weights.read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.Tensor, "backward", interrupt)
+        run_without_report(study, replace(selection, overwrite=True))
+    assert weights.read_bytes() == before and unfinished(study)[MEMBER.format(1)] == "stopped"
+    assert run_without_report(study, selection)[MEMBER.format(1)].state == "done"
+    assert weights.read_bytes() != before and not (study.out / "superseded").exists()
+
+
+@pytest.mark.parametrize("part", [MEMBER.format(1), ENSEMBLE])
+@pytest.mark.parametrize("more", [(), ("--dry-run",)])
+def test_a_study_replaces_no_model_and_no_result(finished, data, changes, cli, tmp_path, part, more):
+    out = shutil.copytree(finished.out / part, tmp_path / "out")
+    before = files(out)
+    ended = cli(*command(data, changes, out, "--overwrite", *more))
+    assert ended.code == 1 and "Choose another --out" in ended.err and files(out) == before
+
+
+def test_no_images_keeps_the_frames_until_the_report_without_them_is_written(again):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = files(again().out / "pictures")
+    with pytest.raises(OSError, match="No space"):
+        run_study(again(), Selection(images=False), full_disk)
+    assert files(again().out / "pictures") == before
+
+
+def test_an_edit_of_any_image_is_seen(quick, tmp_path):
+    write_streets(data := tmp_path / "data", train=4, test=20, size=(32, 32))
+    for file in list(data.glob("image/*/*.png")):  # an edit changes the size of a PNG file, but not of a BMP file
+        Image.open(file).save(file.with_suffix(".bmp"))
+        file.unlink()
+    description = data / "dataset.toml"
+    description.write_text(re.sub(r"(image/.*)\.png", r"\1.bmp", description.read_text()))
+    selection, name = Selection(["scores/*single"]), "scores/seed-0/joint-single"
+    run_without_report(small_study(data, quick, tmp_path / "out"), selection)
+    before = scores(tmp_path / "out" / name)
+
+    edited = data / "image/test/test-00001.bmp"
+    ImageOps.invert(Image.open(edited)).save(edited)
+    study = small_study(data, quick, tmp_path / "out")
+    assert unfinished(study)[name] == "changed"
+    run_without_report(study, selection)
+    assert scores(study.out / name) != before
 
 
 def test_a_dataset_in_out_is_refused(data, changes, cli, tmp_path):
@@ -127,14 +198,14 @@ def test_no_images_also_removes_the_frames_of_earlier_plans(again, rerun, no_rep
     assert ran(rerun("--no-images", "--set=fog.simulated=[]")) == set() and not list(out.rglob("exhibits.npz"))
 
 
-def test_generated_streets_follow_the_plan(changes, no_report, unmeasured, tmp_path):
+def test_generated_streets_follow_the_plan(changes, tmp_path):
     def study(counts):
         return open_study("demo", None, tmp_path, [*changes, f"data.generate={counts}"], "cpu")
 
-    choice = Choice([MEMBER.format(1)])
-    conduct.run_study(study([4, 1]), choice)
-    assert conduct.preview(study([5, 1]), choice)[0][MEMBER.format(1)].state == "changed"
-    conduct.run_study(changed := study([5, 1]), choice)
+    selection = Selection([MEMBER.format(1)])
+    run_without_report(study([4, 1]), selection)
+    assert preview(study([5, 1]), selection)[0][MEMBER.format(1)].state == "changed"
+    run_without_report(changed := study([5, 1]), selection)
     assert len(changed.sources.train.split) == 5
     (tmp_path / "streets/dataset.toml").unlink()  # as after a kill
-    assert conduct.preview(study([5, 1]), choice)[0][MEMBER.format(1)].state == "done"
+    assert preview(study([5, 1]), selection)[0][MEMBER.format(1)].state == "done"

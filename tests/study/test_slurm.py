@@ -1,22 +1,23 @@
 """submitit's real Slurm executor, with scripts in place of Slurm's programs. No job starts here."""
 
+import os
 import shlex
 import shutil
 import sys
 from dataclasses import replace
 
 import pytest
-from study.stand_ins import SMALL, Act, command, small_study
+from study.stand_ins import SMALL, FakeJob, command, small_study
 
 from segdepth.core.errors import SegdepthError
-from segdepth.study.executors.slurm import submit
+from segdepth.storage.locks import hold
 from segdepth.study.jobs import list_jobs
-from segdepth.study.locks import hold
-from segdepth.study.scheduler import run_here
+from segdepth.study.scheduler import run_in_process
+from segdepth.study.slurm import submit
 from segdepth.study.state import Records
 
-FIRST, OTHER = Act("first"), Act("other")
-SECOND = Act("second", needs=(FIRST,))
+FIRST, OTHER = FakeJob("first"), FakeJob("other")
+SECOND = FakeJob("second", needs=(FIRST,))
 JOBS = [FIRST, SECOND, OTHER]
 
 
@@ -47,6 +48,21 @@ def test_all_are_queued_at_once_and_only_once(cluster, plan):
     status = Records(study).status(jobs[1])
     assert (status.state, status.slurm_id, status.slurm_state, status.reason) == ("queued", "2", "PENDING", "Priority")
     assert states(study, jobs[:1]) == ["running"]
+
+
+def test_sbatch_variables_fill_only_what_the_plan_leaves_open(cluster, plan, monkeypatch):
+    def passed_on(study):
+        submit(study, [FIRST])
+        lines = (cluster.folder / "environment").read_text().splitlines()
+        return {line.partition("=")[0].removeprefix("SBATCH_") for line in lines}
+
+    site = {"ACCOUNT", "PARTITION", "QOS", "MEM_PER_CPU"}
+    for name in (*site, "TIMELIMIT", "GRES", "GPUS", "JOB_NAME", "OUTPUT", "NO_REQUEUE", "SIGNAL", "ARRAY_INX", "WAIT"):
+        monkeypatch.setenv(f"SBATCH_{name}", "1")
+    assert passed_on(plan()) == site
+    explicit = plan("slurm.partition=gpu", "slurm.memory_gb=8", "slurm.options.qos=long", out="explicit")
+    assert passed_on(explicit) == {"ACCOUNT"}
+    assert os.environ["SBATCH_TIMELIMIT"] == "1"
 
 
 def test_a_users_text_stays_text(cluster, plan):
@@ -81,7 +97,7 @@ def test_an_end_by_force_shows_as_a_failure_with_its_reason(cluster, plan, queue
     if accounts:
         (cluster.folder / "accounts").write_text(accounts)
     if log is not None:
-        Records(study).tickets.log("1").write_text(log)
+        Records(study).submissions.log("1").write_text(log)
     status = Records(study).status(FIRST)
     assert status.state == "failed" and reason in status.reason and status.slurm_id == "1"
 
@@ -96,17 +112,17 @@ def test_a_failed_job_is_submitted_again_with_those_that_wait_for_it(cluster, pl
 
 
 def test_a_run_without_slurm_overrules_an_old_failure_there(cluster, plan):
-    jobs = [Act("first", "fail"), OTHER]
+    jobs = [FakeJob("first", "fail"), OTHER]
     submit(study := plan(), jobs)
     cluster.set(1, "TIMEOUT"), cluster.set(2, "CANCELLED")
-    run_here(study, jobs)
+    run_in_process(study, jobs)
     assert Records(study).status(jobs[0]).reason == "It was told to fail." and submit(study, [OTHER]) == []
 
 
 def test_a_changed_plan_replaces_what_it_changes(cluster, plan):
-    submit(study := plan(), [*JOBS, Act("dropped")])
+    submit(study := plan(), [*JOBS, FakeJob("dropped")])
     cluster.set(1, "RUNNING")
-    jobs = [changed := Act("first", "otherwise"), replace(SECOND, needs=(changed,)), OTHER]
+    jobs = [changed := FakeJob("first", "otherwise"), replace(SECOND, needs=(changed,)), OTHER]
     assert states(study, jobs) == ["to do", "waiting", "queued"]
     assert submit(study, jobs) == jobs[:2] and cluster.queue() == [3, 5, 6]
     cluster.set(5, "RUNNING")
@@ -131,12 +147,12 @@ def test_a_copy_of_a_study_leaves_the_jobs_of_the_original_alone(cluster, plan):
     submit(study := plan(), [FIRST])
     shutil.copytree(study.out, (copy := plan(out="copy")).out)
     assert states(copy, [FIRST]) == ["to do"]
-    submit(copy, [Act("first", "otherwise")])
+    submit(copy, [FakeJob("first", "otherwise")])
     assert cluster.queue() == [1, 2] and states(study, [FIRST]) == ["queued"]
 
 
 @pytest.fixture
-def slurm(cli, streets, quick, tmp_path, tables):
+def slurm(cli, streets, quick, tmp_path, no_report):
     changes = [*SMALL, *(f"training.{change}" for change in quick)]
     return lambda *more: cli(*command(streets, changes, tmp_path / "study", "--slurm", *more))
 

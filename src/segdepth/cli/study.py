@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from segdepth.cli import completion, console, options
-from segdepth.cli import options as reports
 from segdepth.core.errors import SegdepthError
 
 if TYPE_CHECKING:
@@ -19,7 +18,7 @@ _PLAN_HELP = "A TOML file, or a name from `segdepth show`."
 _SET_HELP = "Change a key of the plan, as in training.epochs=20. Repeatable."
 _ONLY_HELP = "Run only these jobs and what they need, as in 'scores/*joint*'. --dry-run lists them. Repeatable."
 _GPUS_HELP = "Run one job on each of this machine's GPUs: how many, all, or a list such as 0,2."
-_ANEW_HELP = "Start the chosen jobs anew, also in a folder with other files."
+_OVERWRITE_HELP = "Do the chosen jobs again. Each keeps its old result until the new one is complete."
 
 
 def study(
@@ -31,32 +30,35 @@ def study(
     dry_run: Annotated[bool, Option("--dry-run", help="List the jobs, and estimate their time and disk.")] = False,
     gpus: Annotated[str | None, Option(metavar="N|all|LIST", help=_GPUS_HELP)] = None,
     slurm: Annotated[bool, Option("--slurm", help="Submit the jobs to Slurm, or show their state.")] = False,
-    no_images: reports.NoImages = False,
+    no_images: options.NoImages = False,
     device: options.Device = "auto",
-    overwrite: Annotated[bool, Option("--overwrite", help=_ANEW_HELP)] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help=_OVERWRITE_HELP)] = False,
 ) -> None:
     """Run the paper's study, or a plan of your own.
 
     Trains and scores every method in the plan, and writes report.html to --out. The same command does what is missing
     or changed.
     """
+    from segdepth.report.study.page import report_study
     from segdepth.study.folder import open_study
-    from segdepth.study.run import Choice, preview, run_study
+    from segdepth.study.run import Selection, preview, run_study
 
-    opened, choice = open_study(plan, data, out, changes or (), device), Choice(only or (), not no_images, overwrite)
+    opened = open_study(plan, data, out, changes or (), device)
+    selection = Selection(only or (), images=not no_images, overwrite=overwrite)
     if dry_run:
-        _print_forecast(*preview(opened, choice))
+        _print_forecast(*preview(opened, selection))
         return
-    statuses, verdicts = run_study(opened, choice, gpus=gpus, slurm=slurm)
-    if open_jobs := {name: status for name, status in statuses.items() if status.state != "done"}:
-        console.print_table(["job", "state"], [[name, _state(status)] for name, status in open_jobs.items()])
-    for verdict in () if open_jobs or only else verdicts:
-        console.say(f"{verdict.tag.capitalize()}: {verdict.claim}")
+    statuses, verdicts = run_study(opened, selection, report_study, gpus=gpus, slurm=slurm)
+    if unfinished := {name: status for name, status in statuses.items() if status.state != "done"}:
+        console.print_table(["job", "state"], [[name, _state(status)] for name, status in unfinished.items()])
+    elif verdicts and not only:
+        for verdict in verdicts:
+            console.say(f"{verdict.tag.capitalize()}: {verdict.claim}")
     states = Counter(status.state for status in statuses.values())
     console.say("Jobs: " + ", ".join(f"{count} {state}" for state, count in states.items()))
-    reports.announce(out)
+    options.announce(out)
     if failed := [name for name, status in statuses.items() if status.state == "failed"]:
-        others = f" So did {len(failed) - 1} more." * (len(failed) > 1)
+        others = f" So did {len(failed) - 1} more." if len(failed) > 1 else ""
         raise SegdepthError(f"{failed[0]} failed: {statuses[failed[0]].reason}{others} The same command tries again.")
 
 

@@ -1,1 +1,1 @@
-"""Several models, trained and compared."""
+"""Studies: train, score and time several models and uncertainty methods from one plan."""

@@ -1,29 +1,38 @@
-"""The jobs of a study: each makes one folder, with a model, a result, pictures or a time."""
+"""The jobs of a study. Each writes one folder, with a model, a result, pictures or an inference time."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
-import torch
+from safetensors import SafetensorError, safe_open
 
+from segdepth.core.batch import Batch
 from segdepth.core.chunked_fusion import fuse_growing
 from segdepth.core.config import as_changes, parse
+from segdepth.core.errors import SegdepthError
 from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
-from segdepth.evaluation.examples import EXAMPLES_FILE, make_examples, write_examples
-from segdepth.evaluation.loop import score_ensembles
+from segdepth.data.dataset import Split
+from segdepth.data.loader import read_ahead
+from segdepth.evaluation.evaluate import shifted
+from segdepth.evaluation.examples import EXAMPLES_FILE, make_examples, read_examples, write_examples
+from segdepth.evaluation.identity import migrate_settings
+from segdepth.evaluation.loop import STATE_FILE, annotate, score_many
 from segdepth.evaluation.timing import describe_environment, time_in_turns
 from segdepth.inference.cache import FeatureCache
-from segdepth.inference.predictor import Predictor, describe, draw_samples, load, models_of, predict_batch
+from segdepth.inference.engine import Engine, open_engine
 from segdepth.metrics.results import SCORES_FILE, read_result
-from segdepth.models.folder import MODEL_FILE
+from segdepth.models import folder as model_folder
+from segdepth.models.hub import CONFIG
 from segdepth.models.model import frame_uses
-from segdepth.storage.files import write_json
+from segdepth.storage.files import read_json, read_versioned_json, write_json
 from segdepth.storage.fingerprint import fingerprint
-from segdepth.storage.run_dir import open_run_dir
+from segdepth.storage.run_dir import RunDir, open_run_dir
 from segdepth.study.matrix import CLEAR, SINGLE, STUDENT, Condition, Entry, Method
-from segdepth.study.study import Study
+from segdepth.study.study import Source, Study
 from segdepth.training.distillation.distill import distill
 from segdepth.training.recipe import Recipe, apply_changes
 from segdepth.training.train import train
@@ -32,209 +41,238 @@ TIME_FORMAT = 1
 TIME_FILE = "time.json"
 
 
-class Job(Protocol):
-    """
+@dataclass(frozen=True)
+class Job(ABC):
+    """A resumable unit of work.
+
     Attributes:
-        name: Also its folder, below the study's.
-        entry: What it serves; for a model that serves several, one of them.
+        name: Also the path of its folder within the study's.
+        entry: The entry that it is for. A model that several entries share has one of them.
         needs: The jobs whose results it reads.
         result: The file that it writes last.
     """
 
-    result: ClassVar[str]
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def entry(self) -> Entry: ...
-
-    @property
-    def needs(self) -> tuple["Job", ...]: ...
-
-    def fingerprint(self, study: Study) -> dict[str, Any]:
-        """As JSON, all that shapes the result besides `needs`. It follows the rule in `storage.fingerprint`."""
-
-    def run(self, study: Study, out: Path) -> None:
-        """Resumes what `out` holds."""
-
-
-@dataclass(frozen=True)
-class Train:
     name: str
     entry: Entry = field(compare=False)
-    recipe: Recipe
-    needs: tuple[Job, ...] = ()
-    result: ClassVar[str] = MODEL_FILE
+    needs: tuple["Job", ...]
+    result: ClassVar[str]
 
-    def fingerprint(self, study: Study) -> dict[str, Any]:
-        return {"recipe": self.recipe.fingerprint(), **study.sources.train.identity}
-
-    def run(self, study: Study, out: Path) -> None:
-        train(self.recipe, study.sources.train.split, out, device=study.device)
-
-
-@dataclass(frozen=True)
-class Distill:
-    """The student of the deep ensemble whose members it `needs`."""
-
-    name: str
-    entry: Entry
-    recipe: Recipe
-    needs: tuple[Job, ...]
-    result: ClassVar[str] = MODEL_FILE
-
-    def fingerprint(self, study: Study) -> dict[str, Any]:
-        return Train(self.name, self.entry, self.recipe).fingerprint(study) | {"changes": study.plan.student}
-
-    def run(self, study: Study, out: Path) -> None:
-        teachers, changes = [study.out / job.name for job in self.needs], list(as_changes(study.plan.student))
-        distill(teachers, study.sources.train.split, out, recipe=self.recipe, changes=changes, device=study.device)
-
-
-@dataclass(frozen=True)
-class Score:
-    """With several `sizes`, the entry's own is scored into the job's folder, and each other into members-N in it."""
-
-    entry: Entry
-    condition: Condition
-    sizes: tuple[int, ...]
-    needs: tuple[Job, ...]
-    result: ClassVar[str] = SCORES_FILE
-
-    @property
-    def name(self) -> str:
-        return "-".join(filter(None, (f"scores/{self.entry.name}", self.condition.name)))
-
-    def part(self, size: int) -> str:
-        """Where the result for that many members lies in the job's folder."""
-        return "" if size == self.entry.method.members else f"members-{size:02}"
-
-    def fingerprint(self, study: Study) -> dict[str, Any]:
-        # A result holds the counts of both protocols.
-        scoring = fingerprint(study.plan.scoring, without=["protocol"])
-        sizes = {self.part(size): size for size in self.sizes}
-        own = {"scoring": scoring, "sizes": sizes, "samples": self.entry.method.samples}
-        return own | study.sources.test(self.condition).identity
-
-    def run(self, study: Study, out: Path) -> None:
-        source = study.sources.test(self.condition)
-        predictor = _predictor(study, self.needs, self.entry.method)
-        cache = FeatureCache(len(source.split))
-
-        @torch.no_grad()
-        def predict(scene: Example) -> Iterator[Prediction]:
-            images = source.image(scene)[None]
-            if len(self.sizes) == 1:
-                yield predict_batch(predictor, images, cache)[0]
-            else:
-                samples = draw_samples(predictor, images, cache)
-                yield from (each[0] for each in fuse_growing(samples, (images.shape[1], images.shape[2]), self.sizes))
-
-        described = {size: describe(Predictor(*models_of(predictor)[:size])) for size in self.sizes}
-        settings = self.fingerprint(study) | {"model": described[self.sizes[-1]]["digest"]}
-        with open_run_dir(out, "study", settings) as folder:
-            about = {"shift": source.identity["shift"], "height": study.plan.data.height or None}
-            extras = {
-                folder.inside(self.part(size)) if self.part(size) else folder: about | {"model": model}
-                for size, model in described.items()
-            }
-            uses = frame_uses([model.frames for model in models_of(predictor)])
-            score_ensembles(source.split, predict, study.plan.scoring, extras, uses)
-
-
-@dataclass(frozen=True)
-class Pictures:
-    """The typical and the worst frames of a result, for the report's viewer."""
-
-    score: Score
-    result: ClassVar[str] = EXAMPLES_FILE
-
-    @property
-    def name(self) -> str:
-        return self.score.name.replace("scores/", "pictures/", 1)
-
-    @property
-    def entry(self) -> Entry:
-        return self.score.entry
-
-    @property
-    def needs(self) -> tuple[Job, ...]:
-        return *self.score.needs, self.score
-
-    def fingerprint(self, study: Study) -> dict[str, Any]:
+    def settings(self, study: Study) -> dict[str, Any]:
+        """Return, as JSON, all that shapes the result besides `source` and `needs`."""
         return {}
 
-    def run(self, study: Study, out: Path) -> None:
-        source, method = study.sources.test(self.score.condition), self.entry.method
-        predictor = _predictor(study, self.score.needs[: method.members], method)
-        result = read_result(study.out / self.score.name)
-        with open_run_dir(out, "study", {}) as folder:
-            exhibits = make_examples(source.split, lambda scene: predictor(source.image(scene)), result, source.shift)
-            write_examples(folder.file(EXAMPLES_FILE), exhibits)
+    def source(self, study: Study) -> Source | None:
+        """Return the data that the result depends on."""
+        return None
+
+    @abstractmethod
+    def run(self, study: Study, out: Path, overwrite: bool) -> None:
+        """Do the work in `out`, or resume it. With `overwrite`, earlier work is replaced once the new is complete."""
+
+    @abstractmethod
+    def verify(self, out: Path) -> None:
+        """Raise a `SegdepthError` if the finished work in `out` cannot be read."""
 
 
 @dataclass(frozen=True)
-class Time:
-    """Times an entry in turns with the main model's single pass, so that the ratio holds whichever host ran it."""
+class Train(Job):
+    """Trains one model."""
 
-    entry: Entry
-    models: tuple[Job, ...]
-    baseline: Job
-    result: ClassVar[str] = TIME_FILE
+    recipe: Recipe
+    result = model_folder.MODEL_FILE
 
-    @property
-    def name(self) -> str:
-        return f"times/{self.entry.name}"
+    def settings(self, study: Study) -> dict[str, Any]:
+        return {"recipe": self.recipe.fingerprint()}
 
-    @property
-    def needs(self) -> tuple[Job, ...]:
-        return *self.models, self.baseline
+    def source(self, study: Study) -> Source:
+        return study.sources.train
 
-    def fingerprint(self, study: Study) -> dict[str, Any]:
-        return {"samples": self.entry.method.samples} | study.sources.test(CLEAR).identity
+    def run(self, study: Study, out: Path, overwrite: bool) -> None:
+        train(self.recipe, self.source(study).split, out, device=study.device, overwrite=overwrite)
 
-    def run(self, study: Study, out: Path) -> None:
-        predictors = [load(study.out / self.baseline.name, device=study.device)]
-        if self.models != (self.baseline,) or self.entry.method.sampler:
-            predictors.append(_predictor(study, self.models, self.entry.method))
-        with open_run_dir(out, "study", {}) as folder:
-            time = time_in_turns(predictors, study.sources.test(CLEAR).split)[-1]
+    def verify(self, out: Path) -> None:
+        # Loading the model would be slow, and would blame the folder for a frozen encoder that cannot be fetched.
+        file = out / self.result
+        stored = parse(model_folder.StoredModel, read_versioned_json(file, model_folder.FORMAT), file)
+        for index in range(stored.members):
+            file = out / f"member-{index}.json"
+            encoder = parse(model_folder.StoredMember, read_json(file), file).encoder.weights
+            _verify_weights(file.with_suffix(".safetensors"))
+            if isinstance(encoder, str):
+                read_json(out / encoder / CONFIG)
+                for weights in (out / encoder).glob("*.safetensors"):
+                    _verify_weights(weights)
+
+
+@dataclass(frozen=True)
+class Distill(Train):
+    """Trains the student of the deep ensemble whose members it `needs`."""
+
+    def settings(self, study: Study) -> dict[str, Any]:
+        return super().settings(study) | {"changes": study.plan.student}
+
+    def run(self, study: Study, out: Path, overwrite: bool) -> None:
+        teachers, split = [study.out / job.name for job in self.needs], self.source(study).split
+        changes = list(as_changes(study.plan.student))
+        distill(teachers, split, out, recipe=self.recipe, changes=changes, device=study.device, overwrite=overwrite)
+
+
+@dataclass(frozen=True)
+class Score(Job):
+    """Scores the models that it `needs` as an ensemble of each of the `sizes`, in one pass over the data."""
+
+    condition: Condition
+    sizes: tuple[int, ...]
+    result = SCORES_FILE
+
+    def part(self, size: int) -> str:
+        """Return the subfolder of the result for that many members. It is empty for the entry's own size."""
+        return "" if size == self.entry.method.members else f"members-{size:02}"
+
+    def settings(self, study: Study) -> dict[str, Any]:
+        return {
+            "scoring": fingerprint(study.plan.scoring, without=["protocol"]),  # a result has the counts of both
+            "sizes": {self.part(size): size for size in self.sizes},
+            "samples": self.entry.method.samples,
+        }
+
+    def source(self, study: Study) -> Source:
+        return study.sources.test(self.condition)
+
+    def run(self, study: Study, out: Path, overwrite: bool) -> None:
+        source, engine = self.source(study), _open_engine(study, self.needs, self.entry.method)
+        models = [Engine(engine.models[:size]).describe() for size in self.sizes]
+        settings = self.settings(study) | source.fingerprint | {"model": models[-1]["digest"]}
+        migrate = partial(migrate_settings, source.split)
+        with open_run_dir(out, "study", settings, overwrite=overwrite, migrate=migrate) as root:
+            folders = [root.inside(part) if part else root for part in map(self.part, self.sizes)]
+            if not all(folder.has(SCORES_FILE) for folder in folders):
+                self._score(study, engine, folders, models)
+            for folder in folders:
+                folder.file(STATE_FILE).unlink(missing_ok=True)
+
+    def verify(self, out: Path) -> None:
+        for size in self.sizes:
+            read_result(out / self.part(size))
+
+    def _score(self, study: Study, engine: Engine, folders: Sequence[RunDir], models: Sequence[dict[str, str]]) -> None:
+        source = self.source(study)
+        cache = FeatureCache(len(source.split))
+
+        def predict(split: Split) -> Iterator[tuple[Example, Iterable[Prediction]]]:
+            examples = shifted(split, source.shift)
+            if len(self.sizes) == 1:
+                yield from ((example, [each]) for example, each in engine.predict_each(examples, cache))
+                return
+            for example in read_ahead(examples.__getitem__, range(len(examples))):
+                samples = engine.samples(Batch(example.image[None]), cache)
+                size = example.image.shape[0], example.image.shape[1]
+                yield example, (each[0] for each in fuse_growing(samples, size, self.sizes))
+
+        states = [folder.file(STATE_FILE) for folder in folders]
+        uses = frame_uses([model.frames for model in engine.models])
+        results = score_many(source.split, predict, study.plan.scoring, states, uses=uses)
+        details = {"shift": source.fingerprint["shift"], "height": study.plan.data.height or None}
+        for folder, result, model in zip(folders, results, models, strict=True):
+            annotate(result, details | {"model": model}).write(folder)
+
+
+@dataclass(frozen=True)
+class Pictures(Job):
+    """Draws the typical and the worst frames of a result, for the report's viewer."""
+
+    score: Score
+    result = EXAMPLES_FILE
+
+    def run(self, study: Study, out: Path, overwrite: bool) -> None:
+        source, method = self.score.source(study), self.entry.method
+        engine = _open_engine(study, self.score.needs[: method.members], method)
+
+        def predict(example: Example) -> Prediction:
+            shown = source.shift(example) if source.shift else example
+            return engine.predict(Batch(shown.image[None]))[0]
+
+        with open_run_dir(out, "study", {}, overwrite=overwrite) as folder:
+            examples = make_examples(source.split, predict, read_result(study.out / self.score.name), source.shift)
+            write_examples(folder.file(EXAMPLES_FILE), examples)
+
+    def verify(self, out: Path) -> None:
+        read_examples(out / self.result)
+
+
+@dataclass(frozen=True)
+class Time(Job):
+    """Times an entry in turns with the main model's single pass, so that their ratio holds on any host.
+
+    It `needs` the entry's models, and last that single model.
+    """
+
+    result = TIME_FILE
+
+    def settings(self, study: Study) -> dict[str, Any]:
+        return {"samples": self.entry.method.samples}
+
+    def source(self, study: Study) -> Source:
+        return study.sources.test(CLEAR)
+
+    def run(self, study: Study, out: Path, overwrite: bool) -> None:
+        *models, baseline = self.needs
+        engines = [open_engine([study.out / baseline.name], device=study.device)]
+        if models != [baseline] or self.entry.method.sampler:
+            engines.append(_open_engine(study, models, self.entry.method))
+        with open_run_dir(out, "study", {}, overwrite=overwrite) as folder:
+            time = time_in_turns(engines, self.source(study).split)[-1]
             write_json(folder.file(TIME_FILE), {"format": TIME_FORMAT, **time, "environment": describe_environment()})
 
-
-def _predictor(study: Study, models: Sequence[Job], method: Method) -> Predictor:
-    return method.applied_to(
-        load(*(study.out / job.name for job in models), device=study.device, samples=method.samples)
-    )
+    def verify(self, out: Path) -> None:
+        read_versioned_json(out / self.result, TIME_FORMAT)
 
 
 def list_jobs(study: Study, pictures: bool = True) -> list[Job]:
-    """Each job once, after those that it needs. Timing comes last, when a machine has nothing else to do."""
+    """Return each job once, after those that it needs. Timing comes last, when the machine has nothing else to do."""
     matrix, jobs = study.matrix, list[Job]()
     for seed in study.plan.seeds:
         for entry in matrix.entries(seed):
             for condition in matrix.conditions(entry):
+                name = f"scores/{entry.name}-{condition.name}" if condition.name else f"scores/{entry.name}"
                 sizes = matrix.sizes(entry, condition)
-                models = _models(study, entry, sizes[-1])
-                jobs += [*models, Score(entry, condition, sizes, models)]
+                models = _model_jobs(study, entry, sizes[-1])
+                jobs += [*models, Score(name, entry, models, condition, sizes)]
+    for score in [job for job in jobs if isinstance(job, Score)]:
+        if pictures and matrix.is_pictured(score.entry, score.condition):
+            name = score.name.replace("scores/", "pictures/", 1)
+            jobs.append(Pictures(name, score.entry, (*score.needs, score), score))
     entries = matrix.entries(study.plan.seeds[0])
-    scores = [job for job in jobs if isinstance(job, Score) and pictures]
-    jobs += [Pictures(job) for job in scores if matrix.is_pictured(job.entry, job.condition)]
-    (baseline,) = _models(study, entries[0], 1)
-    jobs += [Time(entry, _models(study, entry, entry.method.members), baseline) for entry in entries]
+    baseline = _model_jobs(study, entries[0], 1)
+    for entry in entries:
+        jobs.append(Time(f"times/{entry.name}", entry, _model_jobs(study, entry, entry.method.members) + baseline))
     return list({job.name: job for job in jobs}.values())
 
 
 def recipe_of(study: Study, entry: Entry, member: int = 0) -> Recipe:
+    """Return the recipe of one of an entry's models."""
     content = study.recipe.model_dump() | entry.recipe_keys(member)
-    content["optimizer"]["catch_up"] &= entry.method.heads > 1  # it does nothing to the others, so they stay done
+    if entry.method.heads == 1:
+        content["optimizer"]["catch_up"] = False  # it has no effect here, so changing it must not retrain the model
     apply_changes(content, entry.method.changes, entry.method.name)
     return parse(Recipe, content, f"The recipe of {entry.model(member)}")
 
 
-def _models(study: Study, entry: Entry, members: int) -> tuple[Job, ...]:
+def _model_jobs(study: Study, entry: Entry, members: int) -> tuple[Job, ...]:
     if entry.method.name == STUDENT:
-        teachers = _models(study, replace(entry, method=Method(SINGLE, "")), study.plan.methods.members)
-        return (Distill(entry.model(), entry, recipe_of(study, entry), teachers),)
-    return tuple(Train(entry.model(member), entry, recipe_of(study, entry, member)) for member in range(members))
+        teachers = _model_jobs(study, replace(entry, method=Method(SINGLE, "")), study.plan.methods.members)
+        return (Distill(entry.model(), entry, teachers, recipe_of(study, entry)),)
+    return tuple(Train(entry.model(member), entry, (), recipe_of(study, entry, member)) for member in range(members))
+
+
+def _open_engine(study: Study, models: Sequence[Job], method: Method) -> Engine:
+    engine = open_engine([study.out / job.name for job in models], device=study.device, samples=method.samples)
+    return Engine(engine.models, resample=method.sampler) if method.sampler else engine
+
+
+def _verify_weights(file: Path) -> None:
+    try:
+        with safe_open(file, "pt"):
+            pass
+    except (SafetensorError, FileNotFoundError) as error:
+        raise SegdepthError(f"{file} is missing or cut short.") from error

@@ -21,15 +21,21 @@ from segdepth.training.recipe import Recipe, read_recipe
 
 FORMAT = 1
 MAX_MEMBERS = 999
+MAX_SEED = 10**6
+MAX_GENERATED = 100_000  # street scenes in one split
+MAX_LIST = 100  # values in a list, each of which adds jobs or results
 Kind = Literal["segmentation", "depth", "joint"]
 Members = Annotated[int, Field(ge=2, le=MAX_MEMBERS)]
+FrameCount = Annotated[int, Field(ge=1, le=MAX_GENERATED)]
+Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
 # A study decides these keys, whatever the recipe says: some alike for all models, and the others for each.
 PLAIN_RECIPE = {"members": 1, "folds": 0, "samples": DEFAULT_SAMPLES, "calibrate": False}
 PLANNED_KEYS = ("tasks", "heads", "mc_dropout", "seed", *PLAIN_RECIPE)
 
 
 class Data(Settings):
-    """
+    """The table [data] of a plan.
+
     Attributes:
         folder: The dataset, unless --data names one.
         generate: Without a dataset, how many street scenes to generate for training and for the test.
@@ -38,30 +44,30 @@ class Data(Settings):
     """
 
     folder: str = ""
-    generate: tuple[Annotated[int, Field(ge=1)], Annotated[int, Field(ge=1)]] | None = None
+    generate: tuple[FrameCount, FrameCount] | None = None
     train: str = "train"
     test: str = ""
     height: NonNegativeInt = 0
 
 
 class Methods(Settings):
-    """The single pass is always run. An empty list or a 0 leaves a method out.
+    """The table [methods]. The single pass is always run, and an empty list or a 0 leaves another method out.
 
     Attributes:
-        mc_dropout: The rates.
-        heads: Of the sub-ensemble.
-        members: Of the deep ensemble.
-        single_task_members: Of the deep ensembles for one task, if they are to have fewer.
+        mc_dropout: The dropout rates.
+        heads: The size of the sub-ensemble.
+        members: The size of the deep ensemble.
+        single_task_members: The size of the deep ensembles for one task, if it differs.
         curve: Further sizes at which the main model's deep ensemble is scored.
         student: Whether that deep ensemble is distilled into a single pass.
     """
 
-    mc_dropout: tuple[Annotated[float, Field(ge=0.001, lt=1)], ...] = (0.2, 0.5)
+    mc_dropout: tuple[Annotated[float, Field(ge=0.001, lt=1)], ...] = Field((0.2, 0.5), max_length=MAX_LIST)
     samples: int = Field(10, ge=2, le=MAX_SAMPLES)
     heads: int = Field(10, ge=0, le=MAX_HEADS)
     members: int = Field(10, ge=0, le=MAX_MEMBERS)
     single_task_members: Members | None = None
-    curve: tuple[Members, ...] = ()
+    curve: tuple[Members, ...] = Field((), max_length=MAX_LIST)
     student: bool = False
 
     @field_validator("mc_dropout", "curve")
@@ -70,7 +76,7 @@ class Methods(Settings):
         return tuple(sorted(set(values)))
 
     @model_validator(mode="after")
-    def _are_ensembles(self) -> "Methods":
+    def _check_sizes(self) -> "Methods":
         for name in ("heads", "members"):
             if getattr(self, name) == 1:
                 raise ValueError(f"{name} = 1 is the single pass; choose 0 to leave the method out, or 2 and more")
@@ -80,25 +86,25 @@ class Methods(Settings):
 
 
 class Weather(Settings):
-    """Fog or rain. Each list runs from the lightest to the heaviest.
+    """The table [fog] or [rain]. Each list runs from the lightest to the heaviest.
 
     Attributes:
         folder: The dataset that has `splits`, if it is not the study's own.
-        splits: Of frames that are stored with fog or rain.
+        splits: The splits whose frames are stored with fog or rain.
         clear: A split with the same scenes in clear weather, where the test split has others.
         simulated: Strengths as after `--shift fog:` or `rain:`, applied to the test split.
-        every: Only every so many scenes are scored, each with all its frames.
+        every: Only every n-th scene is scored, with all its frames.
     """
 
     folder: str = ""
-    splits: tuple[str, ...] = ()
+    splits: tuple[str, ...] = Field((), max_length=MAX_LIST)
     clear: str = ""
-    simulated: tuple[float | str, ...] = ()
+    simulated: tuple[float | str, ...] = Field((), max_length=MAX_LIST)
     every: int = Field(1, ge=1)
 
 
 class Slurm(Settings):
-    """What each job asks for. An empty text, or no memory, leaves the choice to the cluster.
+    """The table [slurm]: what each job asks for. An empty string, or a memory of 0, leaves the choice to the cluster.
 
     Attributes:
         minutes: The time limit. Work that is not done by then is saved and queued again.
@@ -125,14 +131,14 @@ class Slurm(Settings):
 
 
 class Plan(Settings):
-    """docs/studies.md describes every key."""
+    """The settings of a study. docs/studies.md describes every key."""
 
     format: int = FORMAT
     recipe: str
     training: dict[str, Any] = Field(default_factory=dict)
     student: dict[str, Any] = Field(default_factory=dict)
     models: tuple[Kind, ...] = ()
-    seeds: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)
+    seeds: tuple[Seed, ...] = Field((0,), min_length=1, max_length=MAX_LIST)
     shifted: Literal["ensemble", "all"] = "ensemble"
 
     data: Data = Data()
@@ -144,12 +150,12 @@ class Plan(Settings):
 
     @field_validator("models", "seeds")
     @classmethod
-    def _once_each(cls, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _without_duplicates(cls, values: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(dict.fromkeys(values))
 
     @field_validator("training")
     @classmethod
-    def _not_planned(cls, training: dict[str, Any]) -> dict[str, Any]:
+    def _without_planned_keys(cls, training: dict[str, Any]) -> dict[str, Any]:
         if found := [key for key in PLANNED_KEYS if key in training]:
             raise ValueError(f"the plan decides {found[0]} for each model; use models, seeds and [methods] instead")
         return training
@@ -161,15 +167,15 @@ _TEXTS = (*_PATHS, "data.train", "data.test", "fog.clear", "rain.clear", "slurm.
 
 
 def read_plan(name: str | Path, changes: Sequence[str] = ()) -> tuple[Plan, Recipe]:
-    """The plan, and its recipe with the changes under [training]. All paths in them are absolute."""
+    """Return the plan, and its recipe with the changes under [training]. All paths in them are absolute."""
     file = Path(name) if os.path.isfile(name) else shipped_plans().get(str(name))  # noqa: PTH113 (any length)
     if file is None:
         raise SegdepthError(f"The plan {name} is no file. Name a TOML file, or one of: {', '.join(shipped_plans())}.")
     content = read_toml(file)
-    _resolve(content, file.parent, always=() if file in shipped_plans().values() else _FOLDERS)
+    _resolve_paths(content, file.parent, always=() if file in shipped_plans().values() else _FOLDERS)
     for change in changes:
         apply_change(content, change, _TEXTS)
-    _resolve(content, Path(), always=_FOLDERS)
+    _resolve_paths(content, Path(), always=_FOLDERS)
     check_format(content.get("format", FORMAT), FORMAT, file)
     if "recipe" not in content and {"encoder", "epochs"} & content.keys():
         raise SegdepthError(f'{name} is a recipe, not a plan. Write a plan with recipe = "{Path(name).name}" in it.')
@@ -177,27 +183,28 @@ def read_plan(name: str | Path, changes: Sequence[str] = ()) -> tuple[Plan, Reci
     if keys := sorted(content.keys() & Recipe.model_fields.keys() - {*Plan.model_fields, *PLANNED_KEYS}):
         raise SegdepthError(f"{source}: {keys[0]} is a key of the recipe. Write training.{keys[0]} instead.")
     plan = parse(Plan, content, source)
-    with _blamed_on(source, "training"):
+    with _errors_in_table(source, "training"):
         recipe = read_recipe(plan.recipe, list(as_changes(plan.training | PLAIN_RECIPE)))
-    with _blamed_on(source, "student"):  # or a mistake there would show only after the teacher is trained
+    with _errors_in_table(source, "student"):  # or a mistake there would show only after the teacher is trained
         student_recipe(recipe.model_dump(mode="json"), None, list(as_changes(plan.student)))
     return plan, recipe
 
 
 @contextmanager
-def _blamed_on(source: str, table: str) -> Iterator[None]:
+def _errors_in_table(source: str, table: str) -> Iterator[None]:
+    """Reword an error in the recipe so that it names the table of the plan that caused it."""
     try:
         yield
     except SegdepthError as error:
         raise SegdepthError(f"{source}: " + str(error).replace(" with --set:", f" with [{table}]:", 1)) from None
 
 
-def _resolve(content: dict[str, Any], base: Path, always: Sequence[str]) -> None:
-    """Makes paths absolute. Outside `always`, one that names nothing below `base` is left as a name."""
+def _resolve_paths(content: dict[str, Any], base: Path, always: Sequence[str]) -> None:
+    """Make paths absolute. A value that names nothing below `base` stays a name, unless its key is in `always`."""
     for key in _PATHS:
         table, _, last = key.rpartition(".")
-        holder = content.get(table) if table else content
-        if isinstance(holder, dict) and isinstance(text := holder.get(last), str) and text and "\0" not in text:
+        parent = content.get(table) if table else content
+        if isinstance(parent, dict) and isinstance(text := parent.get(last), str) and text and "\0" not in text:
             path = base / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (Path's raises on ~unknown)
             if key in always or (os.path.isfile if key == "recipe" else os.path.isdir)(path):
-                holder[last] = str(path.resolve())
+                parent[last] = str(path.resolve())

@@ -1,44 +1,47 @@
-"""`segdepth study` from end to end: look at what is to be done, or do it."""
+"""Running a study from end to end, or previewing what a run would do."""
 
+import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from segdepth.core.devices import choose_device
 from segdepth.core.errors import SegdepthError
-from segdepth.report.blocks import Finding
-from segdepth.report.study.page import report_study
-from segdepth.study.active_runs import present
+from segdepth.evaluation.examples import REPORT_FILE
 from segdepth.study.estimate import Forecast, forecast
-from segdepth.study.executors.gpus import choose_slots, run_on_gpus
-from segdepth.study.executors.slurm import check_submitting, submit
 from segdepth.study.folder import (
-    check_folder,
-    discard,
+    active_run,
+    check_study_dir,
     generate_data,
     has_generated_data,
     open_study_dir,
     remove_pictures,
-    select,
-    with_needs,
 )
+from segdepth.study.gpus import choose_slots, run_on_slots
 from segdepth.study.jobs import Job, list_jobs
-from segdepth.study.scheduler import clear_damaged, find_damaged, run_here
+from segdepth.study.scheduler import find_damaged, mark_to_overwrite, migrate_records, run_in_process, set_aside_damaged
+from segdepth.study.slurm import check_slurm, submit
 from segdepth.study.state import Records, Status
 from segdepth.study.study import Study, check_data, check_weights
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
-class Choice:
-    """Which of a study's jobs a command is about.
+class Selection:
+    """The jobs of a study that a command works on.
 
     Attributes:
-        only: Patterns for their names; none for all.
-        images: Whether the report and the folder may hold frames.
-        overwrite: Whether they start anew.
+        only: Glob patterns for their names; none selects all.
+        images: Whether the report and the folder may hold frames of the dataset.
+        overwrite: Whether they are done again.
     """
 
     only: Sequence[str] = ()
@@ -46,79 +49,120 @@ class Choice:
     overwrite: bool = False
 
     def jobs(self, study: Study) -> tuple[list[Job], list[Job]]:
-        """Those that are named, and those together with all that they need."""
+        """Return the jobs that match `only`, and those together with all that they need."""
         jobs = list_jobs(study, self.images)
-        named = select(jobs, self.only)
-        return named, with_needs(jobs, named)
+        if not self.only:
+            return jobs, jobs
+        matching = {name for pattern in self.only for name in _matching_names(jobs, pattern)}
+        needed = set(matching)
+        for job in reversed(jobs):
+            if job.name in needed:
+                needed.update(need.name for need in job.needs)
+        return [job for job in jobs if job.name in matching], [job for job in jobs if job.name in needed]
 
 
-def preview(study: Study, choice: Choice) -> tuple[dict[str, Status], Forecast]:
-    """Each job's state, and the cost of those that are not done. It writes nothing to the study's folder."""
-    check_folder(study, choice.overwrite)
+def _matching_names(jobs: Sequence[Job], pattern: str) -> list[str]:
+    """Return the names that match the pattern as a whole, or in a part between slashes."""
+    names = [job.name for job in jobs if fnmatchcase(f"/{job.name}/", f"*/{pattern.rstrip('/')}/*")]
+    if not names:
+        raise SegdepthError(
+            f"--only {pattern} matches no job. They have names such as {jobs[0].name} and {jobs[1].name}; "
+            "--dry-run lists them."
+        )
+    return names
+
+
+def preview(study: Study, selection: Selection) -> tuple[dict[str, Status], Forecast]:
+    """Return each job's status and the cost of those that are not done, without writing to the study's folder."""
+    check_study_dir(study, selection.overwrite)
     with tempfile.TemporaryDirectory() as scratch:
         if study.generates_data and not has_generated_data(study):
             study = replace(study, data=Path(scratch).resolve() / study.data.name)
             generate_data(study)
         check_data(study)
-        named, jobs = choice.jobs(study)
+        matching, jobs = selection.jobs(study)
         statuses = _statuses(study, jobs) | {job.name: Status("damaged") for job in find_damaged(study, jobs)}
-        statuses |= {job.name: Status("to do") for job in named if choice.overwrite}
+        if selection.overwrite:
+            statuses |= {job.name: Status("to do") for job in matching}
         return statuses, forecast(study, [job for job in jobs if statuses[job.name].state != "done"])
 
 
 def run_study(
-    study: Study, choice: Choice, *, gpus: str | None = None, slurm: bool = False
-) -> tuple[dict[str, Status], list[Finding]]:
-    """Runs or submits what is missing, and writes the report. Returns each job's state and the report's verdicts."""
-    _check_means(study, gpus, slurm)
+    study: Study,
+    selection: Selection,
+    report: Callable[[Study, bool], T],
+    *,
+    gpus: str | None = None,
+    slurm: bool = False,
+) -> tuple[dict[str, Status], T | None]:
+    """Run or submit the jobs that are not done, and write the report.
+
+    Args:
+        report: Writes the report of a study, with or without images. It must be picklable.
+        gpus: The GPUs of this machine to spread the jobs over, as after --gpus.
+
+    Returns:
+        Each job's status, and what `report` returned, or None if the earlier report was kept.
+    """
+    execute = _executor(study, selection, report, gpus, slurm)
     if study.generates_data:
-        with open_study_dir(study, choice.overwrite):
+        with open_study_dir(study, selection.overwrite):
             generate_data(study)
     check_data(study)
-    named, jobs = choice.jobs(study)
-    if choice.overwrite or not all(map(Records(study).is_done, jobs)):
-        check_weights(study)
-    with ExitStack() as stack:
-        with open_study_dir(study, choice.overwrite):
-            stack.enter_context(present(study.out, _wishes(study, jobs, slurm)))
-            discard(study, named if choice.overwrite else ())
-            if not choice.images:
-                remove_pictures(study)
-        clear_damaged(study, list_jobs(study))  # also where they are not chosen, since the report reads them all
-        if slurm:
-            submit(study, jobs, partial(report_study, study, choice.images), pictures=choice.images)
-        elif gpus is not None:
-            run_on_gpus(study, jobs, gpus)
-        else:
-            run_here(study, jobs)
-        return _statuses(study, jobs), report_study(study, choice.images)
-
-
-def _wishes(study: Study, jobs: Sequence[Job], slurm: bool) -> dict[str, str]:
-    """Submitting cancels the jobs that Slurm has for another plan. Any other run would work beside them."""
     records = Records(study)
-    wishes = {job.name: records.wish(job) for job in jobs}
-    for name, wish in () if slurm else wishes.items():
-        ticket = records.tickets.read(name)
-        if ticket and ticket.wish != wish and records.tickets.fate(ticket).is_active:
-            raise SegdepthError(
-                f"Slurm job {ticket.id} makes {name} with other settings. Pass --slurm to replace it, "
-                f"or cancel the study there with: scancel --name {ticket.name}"
-            )
-    return wishes
+    matching, jobs = selection.jobs(study)
+    if selection.overwrite or not all(map(records.is_done, jobs)):
+        check_weights(study)
+    config_hashes = {job.name: records.config_hash(job) for job in jobs}
+    if not slurm:  # submitting cancels such jobs instead
+        _refuse_other_settings_in_slurm(records, config_hashes)
+    with ExitStack() as stack:
+        with open_study_dir(study, selection.overwrite):
+            stack.enter_context(active_run(study.out, config_hashes))
+            migrate_records(study, list_jobs(study))
+            if selection.overwrite:
+                mark_to_overwrite(study, matching)
+        set_aside_damaged(study, list_jobs(study))  # also jobs that are not selected, since the report reads them all
+        execute(study, jobs)
+        return _statuses(study, jobs), _write_report(study, report, selection.images)
 
 
-def _check_means(study: Study, gpus: str | None, slurm: bool) -> None:
+def _executor(
+    study: Study, selection: Selection, report: Callable[[Study, bool], object], gpus: str | None, slurm: bool
+) -> Callable[[Study, Sequence[Job]], object]:
+    """Return the function that runs the jobs, after checking that this machine can use it."""
     if slurm and gpus is not None:
         raise SegdepthError(
             "--gpus is for this machine, and --slurm for a cluster. Set slurm.gpus in the plan instead."
         )
     if slurm:  # a login node need not have the device
-        check_submitting(study)
-    elif gpus is not None:
-        choose_slots(study, gpus)
-    else:
-        choose_device(study.device)
+        check_slurm(study)
+        return partial(submit, report=partial(_write_report, study, report, selection.images), images=selection.images)
+    if gpus is not None:
+        return partial(run_on_slots, slots=choose_slots(study, gpus))
+    choose_device(study.device)
+    return run_in_process
+
+
+def _write_report(study: Study, report: Callable[[Study, bool], T], images: bool) -> T | None:
+    is_replacing = any(map(Records(study).is_to_overwrite, list_jobs(study)))
+    if is_replacing and images and (study.out / REPORT_FILE).exists():
+        log.info("The earlier report stays until the jobs that --overwrite replaces are done.")
+        return None
+    outcome = report(study, images)
+    if not images:
+        remove_pictures(study)
+    return outcome
+
+
+def _refuse_other_settings_in_slurm(records: Records, config_hashes: dict[str, str]) -> None:
+    for name, config_hash in config_hashes.items():
+        submission = records.submissions.read(name)
+        if submission and submission.config_hash != config_hash and records.submissions.state(submission).is_active:
+            raise SegdepthError(
+                f"Slurm job {submission.id} makes {name} with other settings. Pass --slurm to replace it, "
+                f"or cancel the study there with: scancel --name {submission.name}"
+            )
 
 
 def _statuses(study: Study, jobs: Sequence[Job]) -> dict[str, Status]:

@@ -1,1 +1,0 @@
-"""Spreading a study's jobs over the GPUs of a machine, or over a Slurm cluster."""

@@ -30,10 +30,10 @@ FILES = [
 
 def read(root):
     split = open_dataset(root).split()
-    scene = split[0]
-    assert scene.image.dtype == torch.uint8
-    assert scene.labels is None or -1 <= scene.labels.min() <= scene.labels.max() < len(split.domain.classes)
-    assert scene.depth is None or (scene.depth.isfinite() & (scene.depth >= 0)).all()
+    example = split[0]
+    assert example.image.dtype == torch.uint8
+    assert example.labels is None or -1 <= example.labels.min() <= example.labels.max() < len(split.domain.classes)
+    assert example.depth is None or (example.depth.isfinite() & (example.depth >= 0)).all()
 
 
 def check_and_read(root):
@@ -50,8 +50,8 @@ def test_bytes(withstands, tmp_path, build, name):
 
 @pytest.mark.parametrize("kind", ["JPEG", "TIFF", "WEBP", "BMP"])
 def test_images(withstands, tmp_path, kind):
-    scene = builders.own(tmp_path, ["a"])["a"]
-    file = builders.save(tmp_path / "rgb/test/a.png", scene.image, format=kind)
+    example = builders.own(tmp_path, ["a"])["a"]
+    file = builders.save(tmp_path / "rgb/test/a.png", example.image, format=kind)
     withstands(partial(read, tmp_path), file, mutations.of_bytes(file.read_bytes(), 60))
 
 

@@ -39,6 +39,8 @@ def save(path, values, **options):
         values.save(path, **options)
     elif path.suffix == ".npy":
         np.save(path, values)
+    elif path.suffix == ".npz":
+        np.savez_compressed(path, values)
     elif path.suffix == ".pfm":
         path.write_bytes(b"Pf\n%d %d\n-1.0\n" % values.shape[::-1] + values[::-1].astype("<f4").tobytes())
     else:
@@ -84,41 +86,41 @@ COLOURS = [[200, 0, 0], [0, 0, 0], [10, 20, 30]]
 def own(root, ids=("f1", "f2", "f10"), split="test", *, extra="", **keys):
     """Index masks and millimetres, in the folders of `OWN`. Returns the truth by id."""
     describe(root, extra, **OWN | keys)
-    scenes = {id: truth([*f"{split}{id}".encode()]) for id in ids}
-    for id, scene in scenes.items():
-        save(root / "rgb" / split / f"{id}.png", scene.image)
-        save(root / "masks" / split / f"{id}.png", scene.labels.astype(np.uint8))
-        save(root / "depth" / split / f"{id}.png", millimetres(scene.depth))
-    return scenes
+    examples = {id: truth([*f"{split}{id}".encode()]) for id in ids}
+    for id, example in examples.items():
+        save(root / "rgb" / split / f"{id}.png", example.image)
+        save(root / "masks" / split / f"{id}.png", example.labels.astype(np.uint8))
+        save(root / "depth" / split / f"{id}.png", millimetres(example.depth))
+    return examples
 
 
 def own_palette_and_pfm(root):
-    scenes = own(root, depth="depth/{split}/{id}.pfm", depth_unit=None)
-    for id, scene in scenes.items():
-        save(root / f"masks/test/{id}.png", palette_picture(scene.labels, np.arange(768)[::-1] % 251))
-        save(root / f"depth/test/{id}.pfm", np.where(scene.depth > 0, scene.depth, np.inf))
-    return scenes
+    examples = own(root, depth="depth/{split}/{id}.pfm", depth_unit=None)
+    for id, example in examples.items():
+        save(root / f"masks/test/{id}.png", palette_picture(example.labels, np.arange(768)[::-1] % 251))
+        save(root / f"depth/test/{id}.pfm", np.where(example.depth > 0, example.depth, np.inf))
+    return examples
 
 
 def own_colour_and_tiff(root):
-    scenes = own(root, depth="depth/{split}/{id}.tif", depth_unit=0.01, colours=COLOURS, void=["#ffffff"])
-    for id, scene in scenes.items():
-        save(root / f"masks/test/{id}.png", np.array([*COLOURS, [255] * 3], np.uint8)[scene.labels])
-        save(root / f"depth/test/{id}.tif", np.where(scene.depth > 0, scene.depth * 100, np.nan).astype(np.float32))
-    return scenes
+    examples = own(root, depth="depth/{split}/{id}.tif", depth_unit=0.01, colours=COLOURS, void=["#ffffff"])
+    for id, example in examples.items():
+        save(root / f"masks/test/{id}.png", np.array([*COLOURS, [255] * 3], np.uint8)[example.labels])
+        save(root / f"depth/test/{id}.tif", np.where(example.depth > 0, example.depth * 100, np.nan).astype(np.float32))
+    return examples
 
 
 def own_mapped_list_and_npy(root):
     keys = {"images": "{id}.png", "labels": "{id}_mask.png", "depth": "{id}.npy", "depth_unit": None, "void": 0}
     describe(root, '[mapping]\n7 = "floor"\n26 = "wall"\n300 = "robot"\n[splits]\ntest = "test.txt"', **OWN | keys)
-    scenes = {id: truth(seed) for seed, id in enumerate(["hall/2", "hall/10", "yard/2", "unlisted"])}
-    for id, scene in scenes.items():
-        save(root / f"{id}.png", scene.image)
-        save(root / f"{id}_mask.png", np.array([7, 26, 300, 0], np.uint16)[scene.labels])
-        save(root / f"{id}.npy", np.where(scene.depth > 0, scene.depth, -1)[None])
+    examples = {id: truth(seed) for seed, id in enumerate(["hall/2", "hall/10", "yard/2", "unlisted"])}
+    for id, example in examples.items():
+        save(root / f"{id}.png", example.image)
+        save(root / f"{id}_mask.png", np.array([7, 26, 300, 0], np.uint16)[example.labels])
+        save(root / f"{id}.npy", np.where(example.depth > 0, example.depth, -1)[None])
     (root / "test.txt").write_text("yard/2\nhall/10\nhall/2\n")
-    del scenes["unlisted"]
-    return scenes
+    del examples["unlisted"]
+    return examples
 
 
 def cityscapes_frame(root, frame, split="val", baseline=0.209313, fx=2262.52):
@@ -127,19 +129,19 @@ def cityscapes_frame(root, frame, split="val", baseline=0.209313, fx=2262.52):
     disparity = random.integers(2000, 30000, SIZE)
     depth = baseline * fx / ((disparity - 1) / 256)
     disparity[0, :2], depth[0, :2] = (0, 1), 0
-    scene = Truth(random.integers(0, 256, (*SIZE, 3), np.uint8), pairs[..., 1], depth)
+    example = Truth(random.integers(0, 256, (*SIZE, 3), np.uint8), pairs[..., 1], depth)
 
     stem = f"{split}/{frame.split('_')[0]}/{frame}"
-    save(root / f"leftImg8bit/{stem}_leftImg8bit.png", scene.image)
+    save(root / f"leftImg8bit/{stem}_leftImg8bit.png", example.image)
     save(root / f"gtFine/{stem}_gtFine_labelIds.png", pairs[..., 0].astype(np.uint8))
-    save(root / f"gtFine/{stem}_gtFine_color.png", scene.image)
+    save(root / f"gtFine/{stem}_gtFine_color.png", example.image)
     save(root / f"disparity/{stem}_disparity.png", disparity.astype(np.uint16))
     camera = root / f"camera/{stem}_camera.json"
     camera.parent.mkdir(parents=True, exist_ok=True)
     camera.write_text(
         json.dumps({"extrinsic": {"baseline": baseline, "z": 1.2}, "intrinsic": {"fx": fx, "fy": 2265.3}})
     )
-    return scene
+    return example
 
 
 def cityscapes(root):
@@ -150,31 +152,31 @@ def cityscapes(root):
     }
 
 
-def weather(root, name, scene, split="val"):
+def weather(root, name, example, split="val"):
     """Saves another image for a Cityscapes frame, as fog or rain does."""
     package = "leftImg8bit_foggy" if "foggy" in name else "leftImg8bit_rain"
     image = truth([*name.replace("_leftImg8bit", "").encode()]).image
     save(root / package / split / name.split("_")[0] / f"{name}.png", image)
-    return Truth(image, scene.labels, scene.depth)
+    return Truth(image, example.labels, example.depth)
 
 
 def foggy_cityscapes(root):
-    scenes = {
-        f"{frame}_foggy_beta_{beta}": weather(root, f"{frame}_leftImg8bit_foggy_beta_{beta}", scene)
-        for frame, scene in cityscapes(root).items()
+    examples = {
+        f"{frame}_foggy_beta_{beta}": weather(root, f"{frame}_leftImg8bit_foggy_beta_{beta}", example)
+        for frame, example in cityscapes(root).items()
         for beta in (0.005, 0.01, 0.02)
     }
-    return {id: scene for id, scene in scenes.items() if id.endswith("0.01")}
+    return {id: example for id, example in examples.items() if id.endswith("0.01")}
 
 
 def rain_cityscapes(root):
-    frame, scene = next(iter(cityscapes(root).items()))
-    scenes = {
-        f"{frame}_rain_{level}_pattern_{n}": weather(root, f"{frame}_leftImg8bit_rain_{level}_pattern_{n}", scene)
+    frame, example = next(iter(cityscapes(root).items()))
+    examples = {
+        f"{frame}_rain_{level}_pattern_{n}": weather(root, f"{frame}_leftImg8bit_rain_{level}_pattern_{n}", example)
         for level in RAIN.values()
         for n in (1, 2, 12)
     }
-    return {id: scene for id, scene in scenes.items() if RAIN[2] in id}
+    return {id: example for id, example in examples.items() if RAIN[2] in id}
 
 
 # Frames 1, 2 and 9 are in the official test split, and 3 to 8 and 10 in train.
@@ -185,8 +187,8 @@ NYU_CLASSES = np.array([(0, 0, 0), (21, 1, 12), (157, 4, 1), (874, 38, 7), (892,
 
 def _nyu_frames(count):
     for number in range(1, count + 1):
-        scene = truth(number, len(NYU_CLASSES))
-        yield f"{number:05d}", scene.image, NYU_CLASSES[scene.labels], scene.depth
+        example = truth(number, len(NYU_CLASSES))
+        yield f"{number:05d}", example.image, NYU_CLASSES[example.labels], example.depth
 
 
 def write_mat(root, images, raw_labels, depths, raw_depths=None):
@@ -202,37 +204,37 @@ def write_mat(root, images, raw_labels, depths, raw_depths=None):
 def nyu_mat(root, classes=40, count=10):
     ids, images, labels, depths = map(np.array, zip(*_nyu_frames(count), strict=True))
     write_mat(root, images, labels[..., 0], depths, depths * (depths < 5))
-    scenes = map(Truth, images, labels[..., 1 if classes == 40 else 2] - 1, depths)
-    return {str(id): scene for id, scene in zip(ids, scenes, strict=True) if id in NYU_TEST}
+    examples = map(Truth, images, labels[..., 1 if classes == 40 else 2] - 1, depths)
+    return {str(id): example for id, example in zip(ids, examples, strict=True) if id in NYU_TEST}
 
 
 def nyu_vainf(root, classes=40):
-    scenes = {}
+    examples = {}
     for id, image, labels, depth in _nyu_frames(10):
         name = f"{'test' if id in NYU_TEST else 'train'}/{id}.png"
         save(root / "image" / name, image)
         save(root / "seg40" / name, (labels[..., 1] - 1).astype(np.uint8))
         save(root / "seg13" / name, (labels[..., 2] - 1).astype(np.uint8))
         save(root / "depth" / name, millimetres(depth))
-        scenes[id] = Truth(image, labels[..., 1 if classes == 40 else 2] - 1, depth)
-    return {id: scenes[id] for id in NYU_TEST}
+        examples[id] = Truth(image, labels[..., 1 if classes == 40 else 2] - 1, depth)
+    return {id: examples[id] for id in NYU_TEST}
 
 
 def nyu_mtan(root):
-    scenes = {}
+    examples = {}
     for split, number in [("train", 0), ("val", 0), ("val", 2), ("val", 10)]:
-        scene = scenes[str(number)] = truth([number, len(split)], 13)
-        save(root / f"{split}/image/{number}.npy", scene.image / 255)
-        save(root / f"{split}/label/{number}.npy", scene.labels.astype(np.float64))
-        save(root / f"{split}/depth/{number}.npy", scene.depth[..., None])
+        example = examples[str(number)] = truth([number, len(split)], 13)
+        save(root / f"{split}/image/{number}.npy", example.image / 255)
+        save(root / f"{split}/label/{number}.npy", example.labels.astype(np.float64))
+        save(root / f"{split}/depth/{number}.npy", example.depth[..., None])
         save(root / f"{split}/normal/{number}.npy", np.zeros((*SIZE, 3)))
-    return scenes
+    return examples
 
 
-def assert_holds(split, scenes):
-    """The split has exactly these scenes, in this order."""
-    assert split.ids == tuple(scenes)
-    for found, (id, expected) in zip(split, scenes.items(), strict=True):
+def assert_holds(split, examples):
+    """The split has exactly these examples, in this order."""
+    assert split.ids == tuple(examples)
+    for found, (id, expected) in zip(split, examples.items(), strict=True):
         assert found.id == id
         np.testing.assert_array_equal(found.image, expected.image)
         for values, wanted in ((found.labels, expected.labels), (found.depth, expected.depth)):

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from data.builders import SIZE, foggy_cityscapes, own, save
+from data.builders import OWN, SIZE, describe, foggy_cityscapes, own, save
 from PIL import Image
 
 from segdepth.core.errors import SegdepthError
-from segdepth.data.check import full_check, quick_check
+from segdepth.data.check import full_check, open_split
 from segdepth.data.layouts import open_dataset
 
 RAMP = np.linspace(0, 1, 60).reshape(SIZE)
@@ -36,8 +36,11 @@ def findings_of(root):
 
 
 def test_the_totals_equal_numpys(tmp_path):
-    scenes = own(tmp_path, depth_range=[1, 8]).values()
-    labels, depth = np.array([scene.labels for scene in scenes]), np.array([scene.depth for scene in scenes])
+    examples = own(tmp_path, depth_range=[1, 8]).values()
+    labels, depth = (
+        np.array([example.labels for example in examples]),
+        np.array([example.depth for example in examples]),
+    )
     summary = findings_of(tmp_path).summaries["test"]
     assert summary.label_counts.tolist() == [(labels == value).sum() for value in (-1, 0, 1, 2)]
     found = (summary.nearest, summary.median_depth, summary.farthest)
@@ -58,13 +61,13 @@ def test_the_totals_equal_numpys(tmp_path):
         (RAMP + 30, {"depth_range": [1, 10]}, "None is inside"),
     ],
 )
-def test_d6_depth_that_cannot_be_metres(tmp_path, depth, keys, cause):
+def test_depth_that_cannot_be_metres(tmp_path, depth, keys, cause):
     with pytest.raises(SegdepthError, match=cause):
-        quick_check(with_depth(tmp_path, depth, **keys), "test")
+        open_split(with_depth(tmp_path, depth, **keys), "test")
     assert re.search(cause, findings_of(tmp_path).problems[0])
 
 
-@pytest.mark.parametrize(("scale", "depth_range"), [(0.49, [0, 1]), (9000, [100, 10_000]), (2000, [1, 600])])
+@pytest.mark.parametrize(("scale", "depth_range"), [(0.49, [0, 1]), (9000, [100, 10_000]), (1000, [1, 600])])
 def test_close_ups_and_aerial_views_say_so_with_their_range(tmp_path, scale, depth_range):
     with_depth(tmp_path, RAMP * scale, depth_range=depth_range)
     assert findings_of(tmp_path).problems == []
@@ -77,7 +80,7 @@ def test_all_problems_come_at_once_and_a_flood_hides_none(tmp_path, cli):
     (tmp_path / "d/rgb/test/f38.png").write_text("<html>")
     save(tmp_path / "d/masks/test/f39.png", np.zeros((2, 2), np.uint8))
     with pytest.raises(SegdepthError, match="and 30 more like these"):
-        quick_check(open_dataset(tmp_path / "d"))
+        open_split(open_dataset(tmp_path / "d"))
     result = cli("data", "check", tmp_path / "d", "--out", tmp_path / "out")
     assert result.code == 1
     for expected in ("43 problems", "and 30 more like these", "value 26", "f38.png is damaged", "f39.png has 2×2"):
@@ -91,30 +94,115 @@ def test_a_problem_that_splits_share_is_told_once(tmp_path):
     assert len(findings_of(tmp_path).problems) == 1
 
 
+def with_masks(root, usual, rare=None, frames=3, **keys):
+    """Every mask has the values `usual`, except the first, which a sample of 16 in 40 frames misses."""
+    for index, id in enumerate(own(root, [f"f{n}" for n in range(frames)], depth=None, depth_unit=None, **keys)):
+        save(root / f"masks/test/{id}.png", np.resize(np.uint8(rare if rare and not index else usual), SIZE))
+    return root
+
+
+TWO = ["ground", "crack"]
+
+
 @pytest.mark.parametrize(
-    ("values", "keys", "warning"),
+    ("classes", "usual", "rare"),
     [
-        ([0, 255], {"classes": ["ground", "crack"]}, "class crack. If the masks are black and white"),
-        ([1, 2], {}, "class floor. If the stored values count from 1"),
-        ([0, 1, 2], {"depth_range": [0, 2]}, "More than half"),
+        (TWO, [0, 255], None),
+        (["crack"], [0, 255], None),
+        ([*TWO, "stain"], [0, 255], None),
+        (TWO, [0], [0, 255]),
+        (TWO, [0, 1], [0, 255]),
     ],
 )
-def test_likely_mistakes_are_warned_of(tmp_path, values, keys, warning):
-    own(tmp_path, ["a"], **keys)
-    save(tmp_path / "masks/test/a.png", np.resize(np.array(values, np.uint8), SIZE))
-    (found,) = findings_of(tmp_path).warnings
-    assert warning in found
+def test_black_and_white_masks_are_refused_until_a_key_settles_them(tmp_path, classes, usual, rare):
+    with pytest.raises(SegdepthError, match=r"black and white.*mapping = .*void = \[255\]"):
+        open_split(with_masks(tmp_path, usual, rare, 40, classes=classes))
+    assert "black and white" in findings_of(tmp_path).problems[0]
+    describe(tmp_path, **OWN | {"classes": classes, "void": [255], "depth": None, "depth_unit": None})
+    assert open_split(tmp_path)[0].labels.unique().tolist() == [-1, 0]
 
 
-def test_an_image_in_train_and_test_is_warned_of(tmp_path):
+def test_the_suggested_mapping_works_when_pasted(tmp_path):
+    with pytest.raises(SegdepthError) as error:
+        open_split(with_masks(tmp_path, [0, 255], classes=TWO))
+    with_masks(tmp_path, [0, 255], classes=TWO, extra=re.search(r"mapping = \{.*?\}", str(error.value))[0])
+    assert open_split(tmp_path)[0].labels.unique().tolist() == [0, 1]
+
+
+def test_a_rare_object_with_a_void_border_is_no_black_and_white_mask(tmp_path, caplog):
+    open_split(with_masks(tmp_path, [0, 255], [0, 1, 255], 40, classes=TWO))
+    assert not caplog.messages
+
+
+def test_an_object_on_a_transparent_ground_is_refused_until_the_ground_has_a_class(tmp_path):
+    def build(**keys):
+        for id in own(tmp_path, classes=TWO, **keys):
+            save(tmp_path / f"masks/test/{id}.png", np.resize(np.uint8([[1, 255], [0, 0]]), (*SIZE, 2)))
+        return tmp_path
+
+    with pytest.raises(SegdepthError, match='transparent = "ground"'):
+        open_split(build())
+    assert open_split(build(transparent="ground"))[0].labels[0, :2].tolist() == [1, 0]
+
+
+def test_labels_that_may_count_from_1_need_first_label_or_the_first_class_somewhere(tmp_path, caplog):
+    with pytest.raises(SegdepthError, match="first_label = 1"):
+        open_split(with_masks(tmp_path, [1, 2]))
+    open_split(with_masks(tmp_path, [1, 2], first_label=0))
+    own(tmp_path, split="train")
+    open_split(with_masks(tmp_path, [1, 2]))
+    assert caplog.messages == ["No pixel of the split test has the class floor."] * 2
+
+
+@pytest.mark.parametrize(("unit", "depth_range", "cause"), [(0.01, [0, 30], "large"), (0.0002, [1.5, 10], "small")])
+def test_depth_mostly_outside_its_range_is_refused_unless_accepted(tmp_path, unit, depth_range, cause):
+    own(tmp_path, depth_unit=unit, depth_range=depth_range)
+    with pytest.raises(SegdepthError, match=f"depth_unit is probably too {cause}.*depth_outside_range"):
+        open_split(tmp_path)
+    own(tmp_path, depth_unit=unit, depth_range=depth_range, accept=["depth_outside_range"])
+    assert len(open_split(tmp_path)) == 3
+
+
+def test_a_misleading_sample_of_depth_is_not_held_against_the_split(tmp_path):
+    ids = list(own(tmp_path, [f"f{n}" for n in range(48)], depth_range=[0, 10]))
+    for id in ids[1::3]:  # the frames that are read first
+        save(tmp_path / f"depth/test/{id}.png", np.full(SIZE, 20_000, np.uint16))
+    assert len(open_split(tmp_path)) == 48
+
+
+def test_an_image_in_train_and_test_is_refused_unless_accepted(tmp_path):
     own(tmp_path)
     own(tmp_path, split="train")
-    assert findings_of(tmp_path).warnings == []
     shutil.copy(tmp_path / "rgb/train/f1.png", tmp_path / "rgb/test/f2.png")
-    assert "such as f2, are also in train" in findings_of(tmp_path).warnings[0]
+    with pytest.raises(SegdepthError, match=r"1 image.* such as f2, are also in train.*shared_images"):
+        open_split(tmp_path)
+    open_split(tmp_path, "train")
+    describe(tmp_path, **OWN, accept="shared_images")
+    open_split(tmp_path)
+    assert findings_of(tmp_path).problems == []
 
 
-def test_memory_grows_only_by_names(tmp_path):
+def test_the_full_check_finds_a_copy_in_another_format(tmp_path):
+    own(tmp_path)
+    save(tmp_path / "rgb/test/f2.png", own(tmp_path, split="train")["f1"].image, format="BMP")
+    assert "such as f2, are also in train" in findings_of(tmp_path).problems[0]
+
+
+@pytest.mark.parametrize("cause", ["an unused key", "a mask without an image", "an absent class"])
+def test_no_problems_found_never_follows_a_warning(tmp_path, cli, cause):
+    own(tmp_path)
+    assert "No problems found" in cli("data", "check", tmp_path).out
+    if cause == "an unused key":
+        own(tmp_path, depth=None)
+    elif cause == "an absent class":
+        own(tmp_path, classes=[*OWN["classes"], "door"])
+    else:
+        (tmp_path / "rgb/test/f1.png").unlink()
+    result = cli("data", "check", tmp_path)
+    assert result.code == 0 and "No problems found" not in result.out and "read the warnings" in result.out
+
+
+def test_the_full_check_does_not_keep_the_frames(tmp_path):
     def peak(count):
         root = tmp_path / str(count)
         for id in own(root, [str(n) for n in range(count)], depth=None, depth_unit=None):
@@ -127,8 +215,7 @@ def test_memory_grows_only_by_names(tmp_path):
         finally:
             tracemalloc.stop()
 
-    few = peak(10)
-    assert peak(100) - few < 90 * 3000  # an image alone has 120,000 bytes
+    assert peak(100) < 40 * 120_000  # the bytes of an image; a few are read ahead
 
 
 def test_the_command_needs_no_out_and_writes_nothing_near_the_data(tmp_path, cli, monkeypatch):

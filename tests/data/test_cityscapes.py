@@ -7,25 +7,25 @@ from data.builders import RAIN, assert_holds, cityscapes, cityscapes_frame, desc
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.example import valid_depth
-from segdepth.data.check import quick_check
+from segdepth.data.check import open_split
 from segdepth.data.layouts import open_dataset
 
 FRAME = "lindau_000003_000019"
 STEM = f"val/lindau/{FRAME}"
 
 
-def test_d1_disparity_becomes_depth_by_each_frames_camera(tmp_path):
+def test_disparity_becomes_depth_by_each_frames_camera(tmp_path):
     cityscapes(tmp_path)
     for path in tmp_path.glob("disparity/val/*/*"):
         save(path, np.resize(np.array([0, 1, 2, 12801], np.uint16), builders.SIZE))
     split = open_dataset(tmp_path).split()
     assert (split.name, split.domain.depth_range) == ("val", (0.001, 100))
-    for scene, expected in zip(split, (0.209313 * 2262.52 / 50, 0.222126 * 2268.36 / 50), strict=True):
-        assert valid_depth(scene.depth[0, :4], split.domain.depth_range).tolist() == [False, False, False, True]
-        assert scene.depth[0, :4].tolist() == pytest.approx([0, 0, expected * 12800, expected])
+    for example, expected in zip(split, (0.209313 * 2262.52 / 50, 0.222126 * 2268.36 / 50), strict=True):
+        assert valid_depth(example.depth[0, :4], split.domain.depth_range).tolist() == [False, False, False, True]
+        assert example.depth[0, :4].tolist() == pytest.approx([0, 0, expected * 12800, expected])
 
 
-def test_d2_every_label_id_has_its_train_id(tmp_path):
+def test_every_label_id_has_its_train_id(tmp_path):
     cityscapes(tmp_path)
     save(tmp_path / f"gtFine/{STEM}_gtFine_labelIds.png", np.resize(np.arange(34, dtype=np.uint8), builders.SIZE))
     split = open_dataset(tmp_path).split()
@@ -43,9 +43,9 @@ def test_train_ids_are_not_mapped_again(tmp_path):
 
 
 def test_test_has_depth_but_no_labels(tmp_path):
-    scene = cityscapes_frame(tmp_path, "berlin_000000_000019", "test")
-    scene.labels = None
-    assert_holds(open_dataset(tmp_path).split("test"), {"berlin_000000_000019": scene})
+    example = cityscapes_frame(tmp_path, "berlin_000000_000019", "test")
+    example.labels = None
+    assert_holds(open_dataset(tmp_path).split("test"), {"berlin_000000_000019": example})
 
 
 @pytest.mark.parametrize("package", ["leftImg8bit", "gtFine", "camera"])
@@ -66,27 +66,27 @@ def test_a_missing_camera_file_is_found_before_training(tmp_path):
     cityscapes(tmp_path)
     (tmp_path / f"camera/{STEM}_camera.json").unlink()
     with pytest.raises(SegdepthError, match=rf"{FRAME}_camera\.json is missing.*camera_trainvaltest\.zip"):
-        quick_check(open_dataset(tmp_path), "val")
+        open_split(open_dataset(tmp_path), "val")
 
 
 def test_segmentation_needs_no_disparity(tmp_path, caplog):
-    scenes = cityscapes(tmp_path)
+    examples = cityscapes(tmp_path)
     for package in ("disparity", "camera"):
         shutil.rmtree(tmp_path / package)
-    for scene in scenes.values():
-        scene.depth = None
+    for example in examples.values():
+        example.depth = None
     split = open_dataset(tmp_path).split()
-    assert_holds(split, scenes)
+    assert_holds(split, examples)
     assert split.domain.depth_range is None
     assert "disparity_trainvaltest.zip and camera_trainvaltest.zip" in caplog.text
 
 
 def test_each_zip_may_have_its_own_folder(tmp_path):
-    scenes = cityscapes(tmp_path)
+    examples = cityscapes(tmp_path)
     for package in list(tmp_path.iterdir()):
         (tmp_path / f"{package.name}_trainvaltest").mkdir()
         package.rename(tmp_path / f"{package.name}_trainvaltest" / package.name)
-    assert_holds(open_dataset(tmp_path).split(), scenes)
+    assert_holds(open_dataset(tmp_path).split(), examples)
 
 
 def test_a_camera_folder_alone_is_not_cityscapes(tmp_path):
@@ -119,8 +119,8 @@ def test_the_baseline_of_rain_is_its_own_frames_once(tmp_path):
 
 def test_rain_under_its_authors_names(tmp_path):
     id = f"{FRAME}_rain_{RAIN[3]}_pattern_7"
-    scene = weather(tmp_path, id, cityscapes(tmp_path)[FRAME], split="test")
-    assert_holds(open_dataset(tmp_path).split("val-rain-3"), {id: scene})
+    example = weather(tmp_path, id, cityscapes(tmp_path)[FRAME], split="test")
+    assert_holds(open_dataset(tmp_path).split("val-rain-3"), {id: example})
 
 
 def test_unknown_names_are_reported(tmp_path, caplog):
@@ -130,13 +130,13 @@ def test_unknown_names_are_reported(tmp_path, caplog):
 
 
 def test_fog_in_a_folder_of_its_own(tmp_path):
-    scenes = builders.foggy_cityscapes(tmp_path / "clear")
+    examples = builders.foggy_cityscapes(tmp_path / "clear")
     (tmp_path / "fog").mkdir()
     (tmp_path / "clear/leftImg8bit_foggy").rename(tmp_path / "fog/leftImg8bit_foggy")
     with pytest.raises(SegdepthError, match=r"gtFine_trainvaltest\.zip.*root"):
         open_dataset(tmp_path / "fog")
     dataset = open_dataset(describe(tmp_path / "fog", layout="cityscapes", root="..\\clear", depth_range=[1, 80]))
-    assert_holds(dataset.split("val-fog-0.01"), scenes)
+    assert_holds(dataset.split("val-fog-0.01"), examples)
     assert dataset.domain.depth_range == (1, 80)
 
 

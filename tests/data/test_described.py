@@ -18,7 +18,7 @@ from segdepth.data.splits import divide
 
 def images(root, *names, extra="", **keys):
     for name in names:
-        save(root / name, truth(0).image, format="PNG")
+        save(root / name, truth([*name.encode()]).image, format="PNG")
     return describe(root, extra, **keys)
 
 
@@ -41,17 +41,17 @@ def test_defaults(tmp_path):
     ],
 )
 def test_each_truth_can_be_left_out(tmp_path, caplog, dropped, idle):
-    scenes = own(tmp_path, **{"void": [255]} | dict.fromkeys(dropped))
-    for scene in scenes.values():
-        setattr(scene, dropped[0], None)
+    examples = own(tmp_path, **{"void": [255]} | dict.fromkeys(dropped))
+    for example in examples.values():
+        setattr(example, dropped[0], None)
     split = open_dataset(tmp_path).split()
-    assert_holds(split, scenes)
+    assert_holds(split, examples)
     assert (split.domain.classes == (), split.domain.depth_range is None) == ("labels" in dropped, "depth" in dropped)
     assert [message.rpartition(": ")[2] for message in caplog.messages] == [f"{idle}."] * bool(idle)
 
 
 @pytest.mark.parametrize("folder", ["masks", "depth"])
-def test_d8_another_size_names_both_files(tmp_path, folder):
+def test_another_size_names_both_files(tmp_path, folder):
     own(tmp_path)
     path = save(tmp_path / folder / "test/f2.png", np.ones((3, 5), np.uint16))
     with pytest.raises(SegdepthError) as error:
@@ -60,7 +60,7 @@ def test_d8_another_size_names_both_files(tmp_path, folder):
 
 
 @pytest.mark.parametrize("folder", ["masks", "depth"])
-def test_d8_files_are_never_paired_by_order(tmp_path, folder, caplog):
+def test_files_are_never_paired_by_order(tmp_path, folder, caplog):
     own(tmp_path)
     (tmp_path / folder / "test/f2.png").rename(tmp_path / folder / "test/f3.png")
     with pytest.raises(SegdepthError, match=rf"{folder}/test/f2\.png is missing.*rgb/test/f2\.png.*optional"):
@@ -69,21 +69,21 @@ def test_d8_files_are_never_paired_by_order(tmp_path, folder, caplog):
 
 
 def test_frames_may_have_one_truth_but_not_none(tmp_path):
-    scenes = own(tmp_path, optional=["labels", "depth"])
+    examples = own(tmp_path, optional=["labels", "depth"])
     for name in ("masks/test/f1", "depth/test/f2", "masks/test/f10", "depth/test/f10"):
         (tmp_path / f"{name}.png").unlink()
-    scenes["f1"].labels = scenes["f2"].depth = None
-    del scenes["f10"]
+    examples["f1"].labels = examples["f2"].depth = None
+    del examples["f10"]
     split = open_dataset(tmp_path).split()
-    assert_holds(split[:2], scenes)
+    assert_holds(split[:2], examples)
     with pytest.raises(SegdepthError, match=r"f10\.png is missing"):
         split[2]
 
 
 def test_truth_may_lie_in_one_folder_for_all_splits(tmp_path):
-    scenes = own(tmp_path, labels="all/{id}.png")
+    examples = own(tmp_path, labels="all/{id}.png")
     (tmp_path / "masks/test").rename(tmp_path / "all")
-    assert_holds(open_dataset(tmp_path).split(), scenes)
+    assert_holds(open_dataset(tmp_path).split(), examples)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_truth_may_lie_in_one_folder_for_all_splits(tmp_path):
 )
 def test_patterns(tmp_path, pattern, names, ids):
     split = open_dataset(images(tmp_path, *names, images=pattern)).split()
-    assert tuple(scene.id for scene in split) == ids
+    assert tuple(example.id for example in split) == ids
 
 
 def test_image_names_are_the_files_own(tmp_path):
@@ -121,17 +121,17 @@ def test_a_pattern_without_matches_shows_what_is_there(tmp_path):
 @pytest.mark.parametrize("prefix", ["../read only/", "~/read only/", "{absolute}/read only/"])
 def test_the_description_may_lie_elsewhere_under_any_name(tmp_path, monkeypatch, prefix):
     monkeypatch.setenv("HOME", str(tmp_path))
-    scenes = own(tmp_path / "read only")
+    examples = own(tmp_path / "read only")
     patterns = {key: prefix.format(absolute=tmp_path) + OWN[key] for key in ("images", "labels", "depth")}
     path = (describe(tmp_path / "mine", **OWN | patterns) / "dataset.toml").rename(tmp_path / "mine/other.toml")
-    assert_holds(open_dataset(path).split(), scenes)
+    assert_holds(open_dataset(path).split(), examples)
 
 
 def test_a_description_saved_on_windows(tmp_path):
-    scenes = own(tmp_path, name="Küche")
+    examples = own(tmp_path, name="Küche")
     text = (tmp_path / "dataset.toml").read_text("utf-8").replace("/", "\\").replace('"', "'")
     (tmp_path / "dataset.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert_holds(open_dataset(tmp_path).split(), scenes)
+    assert_holds(open_dataset(tmp_path).split(), examples)
     assert open_dataset(tmp_path).domain.name == "Küche"
 
 
@@ -145,9 +145,9 @@ def test_a_description_saved_on_windows(tmp_path):
     ],
 )
 def test_list_files_as_people_save_them(tmp_path, text):
-    scenes = own_mapped_list_and_npy(tmp_path)
+    examples = own_mapped_list_and_npy(tmp_path)
     (tmp_path / "test.txt").write_bytes(text.encode())
-    assert_holds(open_dataset(tmp_path).split(), scenes)
+    assert_holds(open_dataset(tmp_path).split(), examples)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_a_wrong_key_is_named_with_the_file(tmp_path, keys, extra, message):
 
 @pytest.mark.parametrize("form", ["{role}/{split}/a{suffix}.png", "data/{split}/{role}/a{suffix}.png"])
 def test_an_unknown_folder_gets_a_description_that_works(tmp_path, form):
-    scenes = own(tmp_path / "source", ["a"])
+    examples = own(tmp_path / "source", ["a"])
     for folder, role, suffix in [("rgb", "JPEGImages", ""), ("masks", "annotations", "_m"), ("depth", "depth_img", "")]:
         for split in ("train", "test"):
             target = tmp_path / "mine" / form.format(role=role, split=split, suffix=suffix)
@@ -237,7 +237,7 @@ def test_an_unknown_folder_gets_a_description_that_works(tmp_path, form):
     with pytest.raises(SegdepthError, match=r"has no dataset\.toml") as error:
         open_dataset(tmp_path / "mine")
     describe(tmp_path / "mine", **tomllib.loads(str(error.value).split("\n\n")[1]) | {"classes": OWN["classes"]})
-    assert_holds(open_dataset(tmp_path / "mine").split(), scenes)
+    assert_holds(open_dataset(tmp_path / "mine").split(), examples)
 
 
 def test_a_near_miss_points_to_the_dataset(tmp_path):
@@ -257,3 +257,75 @@ def test_a_newer_format_is_refused_before_its_keys_are_judged(tmp_path, keys):
     assert len(open_dataset(tmp_path).split()) == 3
     with pytest.raises(SegdepthError, match=r"dataset\.toml has format 2.*Upgrade"):
         open_dataset(describe(tmp_path, format=2, later=True, **keys))
+
+
+def listed(root, text):
+    images(root, "rgb/1.png", "rgb/2.png", "rgb/x.png", images="rgb/{id}.png", extra='splits = { test = "l/t.txt" }')
+    (root / "l").mkdir()
+    (root / "l/t.txt").write_text(text.format(root=root))
+    return open_dataset(root).split().ids
+
+
+@pytest.mark.parametrize(
+    "text", ["x.png", "rgb/x.png 2", "../rgb/x.png", "{root}/rgb/x.png", "D:\\set\\rgb\\x.png", "rgb/x.png,masks/1.png"]
+)
+def test_a_path_in_a_list_may_start_anywhere_above_its_image(tmp_path, text):
+    assert listed(tmp_path, text) == ("x",)
+
+
+@pytest.mark.parametrize("text", ["1,2,x", "1\t2", '"1";"x"', "rgb/1.png rgb/2.png", "1.png,2.png", "1, rgb/x.png"])
+def test_several_frames_in_one_row_are_refused(tmp_path, text):
+    with pytest.raises(SegdepthError, match=r"Line 1 .* several frames"):
+        listed(tmp_path, text)
+
+
+@pytest.mark.parametrize("text", ["other/x.png", "other/rgb/x.png", "/data/other/x.png", "no.png rgb/x.png", "1 2 x"])
+def test_a_path_to_another_file_is_not_taken_for_its_namesake(tmp_path, text):
+    with pytest.raises(SegdepthError, match="without an image"):
+        listed(tmp_path, text)
+
+
+def test_copies_stay_in_one_split(tmp_path):
+    images(tmp_path, *(f"{n}.png" for n in range(1, 11)), images="{id}.png")
+    shutil.copy(tmp_path / "2.png", tmp_path / "9.png")
+    dataset = open_dataset(tmp_path)
+    assert dataset.split("test").ids == ("10",) and len(dataset.split("train")) == 9
+
+
+@pytest.mark.parametrize(("ending", "remedy"), [(".heic", r"End that pattern with \.\*"), (".mov", "a video")])
+def test_a_frame_is_not_skipped_for_its_ending(tmp_path, ending, remedy):
+    own(tmp_path)
+    (tmp_path / "rgb/test/f1.png").rename(tmp_path / f"rgb/test/f1{ending}")
+    with pytest.raises(SegdepthError, match=f"f1{ending} has ground truth.*{remedy}"):
+        open_dataset(tmp_path)
+    assert len(open_dataset(describe(tmp_path, **OWN, accept="skipped_images")).split()) == 2
+
+
+def test_media_without_truth_are_named_in_a_warning(tmp_path, caplog):
+    own(tmp_path)
+    (tmp_path / "rgb/test/walk.mp4").touch()
+    (tmp_path / "rgb/test/f1.mov").touch()  # the video of a live photo
+    assert len(open_dataset(tmp_path).split()) == 3
+    assert "1 file(s)" in caplog.text and "walk.mp4" in caplog.text
+
+
+def test_any_ending_leaves_a_file_to_the_pattern_that_names_its_ending(tmp_path):
+    save(tmp_path / "test/a.pfm", truth(0).depth)
+    images(tmp_path, "test/a.png", images="{split}/{id}.*", depth="{split}/{id}.pfm")
+    assert open_dataset(tmp_path).split()[0].depth.max() > 1
+
+
+def test_the_bits_of_a_camera_are_a_key(tmp_path):
+    grey = truth(0).image[..., 0]
+    save(tmp_path / "test/a.png", grey.astype(np.uint16) << 4)
+    with pytest.raises(SegdepthError, match=r"dataset\.toml, as in bits = 12"):
+        open_dataset(describe(tmp_path, images="{split}/{id}.png")).split()[0]
+    split = open_dataset(describe(tmp_path, images="{split}/{id}.png", bits=12)).split()
+    np.testing.assert_array_equal(split[0].image[..., 1], grey)
+
+
+def test_the_starter_confirms_no_reading_of_the_masks(tmp_path):
+    with pytest.raises(SegdepthError) as error:
+        open_dataset(tmp_path)
+    assert "void = [255]" not in str(error.value)
+    assert not tomllib.loads(str(error.value).split("\n\n")[1]).keys() & {"void", "first_label"}

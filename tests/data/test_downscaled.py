@@ -22,7 +22,7 @@ def test_all_splits_share_one_budget(streets):
     assert [len(list(split)) for split in splits] == [4, 4] and [len(split.cache) for split in splits] == [4, 1]
 
 
-def test_scenes_stay_in_memory_but_do_not_travel(streets):
+def test_examples_stay_in_memory_but_do_not_travel(streets):
     split = DownscaledSplit.of(open_split(streets), 20)
     assert split[2] is split[::2][1]
     sent = pickle.loads(pickle.dumps(split))

@@ -1,7 +1,12 @@
+import io
 import os
+import subprocess
+import sys
 
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 import torch
 from data.builders import palette_picture, png, save, truth
 from PIL import Image
@@ -32,14 +37,14 @@ def orientation(value):
 
 @pytest.mark.parametrize("value", STORED)
 @pytest.mark.parametrize("ending", [".png", ".tif", ".webp"])
-def test_d7_exif_orientation_is_applied_once(tmp_path, value, ending):
+def test_exif_orientation_is_applied_once(tmp_path, value, ending):
     path = save(tmp_path / f"photo{ending}", STORED[value], exif=orientation(value), lossless=True)
     np.testing.assert_array_equal(read_image(path), RGB)
     with Image.open(path) as picture:
         np.testing.assert_array_equal(read_image(picture), RGB)
 
 
-def test_d7_a_phone_photo(tmp_path):
+def test_a_phone_photo(tmp_path):
     upright = np.zeros((32, 16, 3), np.uint8)
     upright[:16] = (200, 30, 30)
     path = save(tmp_path / "IMG_1.JPG", np.rot90(upright), exif=orientation(6), quality=98, subsampling=0)
@@ -63,13 +68,13 @@ def test_d7_a_phone_photo(tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_d7_every_mode_gives_the_plain_image(tmp_path, name, stored, expected):
+def test_every_mode_gives_the_plain_image(tmp_path, name, stored, expected):
     image = read_image(save(tmp_path / name, stored))
     assert image.dtype == torch.uint8
     np.testing.assert_array_equal(image, expected)
 
 
-def test_d7_16_bit_colour(tmp_path):
+def test_16_bit_colour(tmp_path):
     rows = b"".join(b"\0" + (row.astype(np.uint16) * 257).astype(">u2").tobytes() for row in RGB)
     (tmp_path / "a.png").write_bytes(png(10, 6, bits=16, rows=rows))
     np.testing.assert_array_equal(read_image(tmp_path / "a.png"), RGB)
@@ -105,7 +110,7 @@ def test_the_pixel_limit_is_found_in_the_header(tmp_path, side):
         read_image(tmp_path / "huge.png")
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("ignore:Image size")
 def test_a_hundred_megapixels_are_read(tmp_path):
     (tmp_path / "large.png").write_bytes(png(10_000, 10_000, bits=1, colour_type=0, rows=bytes(1251 * 10_000)))
     assert read_image(tmp_path / "large.png").shape == (10_000, 10_000, 3)
@@ -118,7 +123,7 @@ def test_what_is_no_file_is_refused_without_waiting(tmp_path):
             read_image(source)
 
 
-def test_d9_images_are_found_in_order_without_litter(tmp_path):
+def test_images_are_found_in_order_without_system_files(tmp_path):
     wanted = ["a2.JPG", "a10.jpeg", "b [1]/c.Tiff", "b [1]/d/é.webp"]
     for name in [*wanted, "._a2.JPG", ".DS_Store", "Thumbs.db", "__MACOSX/a.png", ".thumbnails/a.png", "notes.txt"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -132,3 +137,101 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     (tmp_path / "photos/link").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "photos/loop").symlink_to(tmp_path / "photos")
     assert find_images(tmp_path / "photos") == [tmp_path / "photos/link/a.png"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [RGB.transpose(2, 0, 1), torch.tensor(RGB).permute(2, 0, 1), torch.tensor(RGB).permute(2, 0, 1) / 255, RGB / 255],
+)
+def test_channels_may_come_first_and_floats_run_to_1(source):
+    np.testing.assert_array_equal(read_image(source), RGB)
+
+
+def test_grey_arrays_and_open_files(tmp_path):
+    for grey in (GREY[..., 0], GREY[..., :1], torch.tensor(GREY[None, ..., 0])):
+        np.testing.assert_array_equal(read_image(grey), GREY)
+    with save(tmp_path / "a.tif", RGB).open("rb") as file:
+        np.testing.assert_array_equal(read_image(file), RGB)
+        assert not file.closed
+    np.testing.assert_array_equal(read_image(io.BytesIO(save(tmp_path / "a.png", RGB).read_bytes())), RGB)
+
+
+@pytest.mark.parametrize("ending", [".jfif", ".avif", ".ppm", ".tga", ".jp2", ".gif", ".heic"])
+def test_whatever_pillow_reads_is_found_and_read(tmp_path, ending):
+    image = np.full((16, 16, 3), (200, 90, 30), np.uint8)
+    if ending == ".heic":
+        pytest.importorskip("pillow_heif").from_pillow(Image.fromarray(image)).save(tmp_path / "a.heic")
+    else:
+        save(tmp_path / f"a{ending}", image)
+    (found,) = find_images(tmp_path)
+    np.testing.assert_allclose(read_image(found).int(), image, atol=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("a.MP4", "a video"), ("a.dng", "camera raw"), ("a.exr", "OpenEXR"), ("a.heic", r"segdepth\[heic\]")],
+)
+def test_other_media_are_found_and_named(tmp_path, monkeypatch, name, message):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    (tmp_path / name).write_bytes(bytes(99))
+    with pytest.raises(SegdepthError, match=f"{name} is .*{message}"):
+        read_image(*find_images(tmp_path))
+
+
+def test_postscript_is_never_run(tmp_path):
+    with pytest.raises(SegdepthError, match=r"a\.png has the format EPS"):
+        read_image(save(tmp_path / "a.png", RGB, format="EPS"))
+
+
+@pytest.mark.parametrize("ending", [".tif", ".gif", ".png", ".webp"])
+def test_several_pages_are_refused(tmp_path, ending):
+    with pytest.raises(SegdepthError, match="has 2 pages"):
+        read_image(save(tmp_path / f"a{ending}", RGB, save_all=True, append_images=[Image.fromarray(GREY)]))
+
+
+def test_previews_are_no_pages(tmp_path):
+    photo = save(tmp_path / "a.jpg", RGB, format="MPO", save_all=True, append_images=[Image.fromarray(RGB[:2])])
+    assert read_image(photo).shape == RGB.shape
+    with tifffile.TiffWriter(tmp_path / "a.tif") as tiff:
+        tiff.write(RGB)
+        tiff.write(RGB[::2, ::2], subfiletype=1)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif"), RGB)
+
+
+@pytest.mark.parametrize("value", STORED)
+def test_a_planar_16_bit_tiff_in_any_orientation(tmp_path, value):
+    planes = STORED[value].transpose(2, 0, 1).astype(np.uint16) * 257
+    tags = [(0x0112, "H", 1, value)]
+    tifffile.imwrite(tmp_path / "a.tif", planes, photometric="rgb", planarconfig="separate", extratags=tags)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif"), RGB)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+@pytest.mark.parametrize("form", ["grey.png", "colour.png", "colour.tif", "array"])
+def test_fewer_bits_stored_in_16_must_be_given(tmp_path, bits, form):
+    expected = GREY if form == "grey.png" else RGB
+    values, source = expected.astype(np.uint16) << (bits - 8), tmp_path / form
+    if form == "array":
+        source = values
+    else:
+        imagecodecs.imwrite(source, values[..., 0].copy() if form == "grey.png" else values)
+    with pytest.raises(SegdepthError, match=f"bits={bits}"):
+        read_image(source)
+    np.testing.assert_array_equal(read_image(source, bits=bits), expected)
+    assert read_image(source, bits=16).max() < 64
+
+
+def test_too_few_bits_are_refused_and_a_header_may_give_them(tmp_path):
+    values = GREY[..., 0].astype(np.uint16) << 4
+    with pytest.raises(SegdepthError, match="do not fit 10 bits"):
+        read_image(values, bits=10)
+    (tmp_path / "a.pgm").write_bytes(b"P5 10 6 4095\n" + values.astype(">u2").tobytes())
+    np.testing.assert_allclose(read_image(tmp_path / "a.pgm").int(), GREY, atol=1)
+
+
+def test_a_plain_image_needs_no_further_decoder(tmp_path):
+    script = (
+        "import sys; from segdepth.data.images import read_image; read_image(sys.argv[1]);"
+        "sys.exit(bool({'tifffile', 'imagecodecs', 'pillow_heif'} & set(sys.modules)))"
+    )
+    subprocess.run([sys.executable, "-c", script, save(tmp_path / "a.png", RGB)], check=True)

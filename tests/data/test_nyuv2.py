@@ -54,11 +54,11 @@ def test_the_tables_equal_the_published_files(every_id, tmp_path, nyuv2):
 
 def scores(split):
     scorer, random = Scorer(classes=40, depth_range=split.domain.depth_range, void=VOID), torch.Generator()
-    for scene in split:
+    for example in split:
         # The answer depends on the image, so that a turned or recoloured one would change the scores.
-        pixels = scene.image.permute(2, 0, 1)[None, :, ::8, ::8] / 255
+        pixels = example.image.permute(2, 0, 1)[None, :, ::8, ::8] / 255
         logits = torch.einsum("kc,bchw->bkhw", torch.randn(40, 3, generator=random), pixels)
-        truths = {"labels": scene.labels[None, ::8, ::8], "true_depth": scene.depth[None, ::8, ::8]}
+        truths = {"labels": example.labels[None, ::8, ::8], "true_depth": example.depth[None, ::8, ::8]}
         scorer.update(logits=logits, depth=1 + 3 * pixels[:, 0], depth_var=pixels[:, 1] + 0.1, **truths)
     return scorer.compute()
 
@@ -78,29 +78,29 @@ def test_the_mat_file_and_the_folders_give_the_same_scores(tmp_path, nyuv2):
 
 @pytest.mark.parametrize("build", [nyu_mat, nyu_vainf])
 def test_13_classes(tmp_path, build):
-    scenes = build(tmp_path, classes=13)
+    examples = build(tmp_path, classes=13)
     split = open_dataset(describe(tmp_path, layout="NYUv2", classes=13)).split()
-    assert_holds(split, scenes)
+    assert_holds(split, examples)
     assert (split.domain.name, split.domain.classes[11]) == ("NYUv2 (13 classes)", "wall")
 
 
 @pytest.mark.parametrize(("absent", "classes"), [("seg13", 13), ("seg40", None)])
 def test_13_classes_from_either_of_the_toolkits_folders(tmp_path, absent, classes):
-    scenes = nyu_vainf(tmp_path, classes=13)
+    examples = nyu_vainf(tmp_path, classes=13)
     shutil.rmtree(tmp_path / absent)
-    assert_holds(open_dataset(describe(tmp_path, layout="nyuv2", classes=classes)).split(), scenes)
+    assert_holds(open_dataset(describe(tmp_path, layout="nyuv2", classes=classes)).split(), examples)
 
 
 def test_raw_depth_keeps_its_holes(tmp_path):
-    scenes = nyu_mat(tmp_path)
-    for scene in scenes.values():
-        scene.depth[scene.depth >= 5] = 0
-    assert_holds(open_dataset(describe(tmp_path, layout="nyuv2", depth="raw")).split(), scenes)
+    examples = nyu_mat(tmp_path)
+    for example in examples.values():
+        example.depth[example.depth >= 5] = 0
+    assert_holds(open_dataset(describe(tmp_path, layout="nyuv2", depth="raw")).split(), examples)
 
 
 def test_the_file_itself_can_be_named(tmp_path):
-    scenes = nyu_mat(tmp_path)
-    assert_holds(open_dataset((tmp_path / MAT).rename(tmp_path / "labelled.mat")).split(), scenes)
+    examples = nyu_mat(tmp_path)
+    assert_holds(open_dataset((tmp_path / MAT).rename(tmp_path / "labelled.mat")).split(), examples)
 
 
 @pytest.mark.parametrize(
@@ -112,9 +112,9 @@ def test_what_a_copy_lacks_is_refused(tmp_path, build, options):
         open_dataset(describe(tmp_path, layout="nyuv2", **options))
 
 
-def test_d5_a_copy_that_counts_from_one_is_noticed(tmp_path):
-    scenes = nyu_vainf(tmp_path)
-    save(tmp_path / "seg40/test/00001.png", (scenes["00001"].labels + 1).astype(np.uint8))
+def test_a_copy_that_counts_from_one_is_noticed(tmp_path):
+    examples = nyu_vainf(tmp_path)
+    save(tmp_path / "seg40/test/00001.png", (examples["00001"].labels + 1).astype(np.uint8))
     with pytest.raises(SegdepthError, match=r"value 40.*first_label = 1"):
         open_dataset(tmp_path).split()[0]
 

@@ -30,9 +30,9 @@ LADDERS = [
 KINDS = [ladder[-1] for ladder in LADDERS]
 
 
-def split_of(scenes, domain=OUTSIDE, reads=None):
-    """A split over scenes in memory. `reads` collects the id of each that is read."""
-    by_id = {scene.id: scene for scene in scenes}
+def split_of(examples, domain=OUTSIDE, reads=None):
+    """A split over examples in memory. `reads` collects the id of each that is read."""
+    by_id = {example.id: example for example in examples}
 
     def part(name, role):
         def read(path):
@@ -53,8 +53,8 @@ def wall(depth, grey=0, size=(48, 64), name="wall"):
     return Example(name, image, torch.zeros(size, dtype=torch.int16), torch.ones(size) * depth)
 
 
-def shifted(text, scene, domain=OUTSIDE):
-    return make_shift(text, split_of([scene], domain), 0)(scene).image.numpy().astype(float)
+def shifted(text, example, domain=OUTSIDE):
+    return make_shift(text, split_of([example], domain), 0)(example).image.numpy().astype(float)
 
 
 @pytest.fixture(scope="module")
@@ -63,21 +63,21 @@ def streets():
 
 
 def test_fog_follows_the_optical_model_and_hides_the_sky():
-    scene = wall(torch.linspace(1, 150, 64))
-    scene.image[:] = torch.randint(0, 256, scene.image.shape, generator=torch.Generator().manual_seed(0))
-    scene.labels[:8] = 1
-    foggy = shifted("fog:beta=0.02", scene)
+    example = wall(torch.linspace(1, 150, 64))
+    example.image[:] = torch.randint(0, 256, example.image.shape, generator=torch.Generator().manual_seed(0))
+    example.labels[:8] = 1
+    foggy = shifted("fog:beta=0.02", example)
 
     light = foggy[0, 0]
     assert (foggy[:8] == light).all() and light.min() > 140
-    transmission = np.exp(-0.02 * scene.depth.numpy())[8:, :, None]
-    np.testing.assert_allclose(foggy[8:], scene.image.numpy()[8:] * transmission + light * (1 - transmission), atol=1)
+    transmission = np.exp(-0.02 * example.depth.numpy())[8:, :, None]
+    np.testing.assert_allclose(foggy[8:], example.image.numpy()[8:] * transmission + light * (1 - transmission), atol=1)
 
 
 def test_fog_takes_its_brightness_from_the_palest_patch_and_not_from_a_white_border_or_speck():
-    scene = wall(50, grey=255)
-    scene.image[2:-2, 2:-2], scene.image[10:20, 10:20], scene.image[30, 30] = 40, 190, 255
-    assert (shifted("fog:100", scene) == 190).all()
+    example = wall(50, grey=255)
+    example.image[2:-2, 2:-2], example.image[10:20, 10:20], example.image[30, 30] = 40, 190, 255
+    assert (shifted("fog:100", example) == 190).all()
 
 
 @pytest.mark.parametrize("text", ["fog:0.5", "rain:2"])
@@ -95,19 +95,19 @@ def test_on_a_street_the_grades_are_the_papers_values():
 
 
 def test_the_median_is_of_valid_depth_in_a_bounded_sample_whatever_the_order():
-    scenes = [wall(torch.tensor([1 + i / 100, 0, 500, math.nan]), size=(2, 4), name=f"{i:03}") for i in range(401)]
+    examples = [wall(torch.tensor([1 + i / 100, 0, 500, math.nan]), size=(2, 4), name=f"{i:03}") for i in range(401)]
     reads = set()
-    settings = make_shift("fog:1", split_of(scenes, reads=reads), 0).settings
+    settings = make_shift("fog:1", split_of(examples, reads=reads), 0).settings
     assert settings["median_depth"] == pytest.approx(3, abs=0.05)
     assert len(reads) == 32
-    assert make_shift("fog:1", split_of(scenes[7:] + scenes[:7]), 0).settings == settings
+    assert make_shift("fog:1", split_of(examples[7:] + examples[:7]), 0).settings == settings
 
 
 def test_a_hole_beside_an_object_gets_the_depth_of_what_it_looks_like():
-    scene = wall(40, grey=200, size=(300, 400))
-    scene.image[:, 200:], scene.depth[:, 200:], scene.depth[:, 192:200] = 30, 5, 0
-    np.testing.assert_allclose(dense_depth(scene, 1, 20)[:, 192:200], 40, rtol=0.01)
-    assert not scene.depth[:, 192:200].any()
+    example = wall(40, grey=200, size=(300, 400))
+    example.image[:, 200:], example.depth[:, 200:], example.depth[:, 192:200] = 30, 5, 0
+    np.testing.assert_allclose(dense_depth(example, 1, 20)[:, 192:200], 40, rtol=0.01)
+    assert not example.depth[:, 192:200].any()
 
 
 def test_sparse_depth_of_a_road_is_completed():
@@ -119,13 +119,13 @@ def test_sparse_depth_of_a_road_is_completed():
 
 
 def test_without_labels_a_bright_hole_at_the_top_is_sky_but_only_outdoors():
-    scene = replace(wall(20, grey=90), labels=None)
-    scene.image[:10, :30], scene.image[:10, 40:], scene.image[30:35] = 220, 20, 220
-    scene.depth[:10, :30] = scene.depth[:10, 40:] = scene.depth[30:35] = 0
+    example = replace(wall(20, grey=90), labels=None)
+    example.image[:10, :30], example.image[:10, 40:], example.image[30:35] = 220, 20, 220
+    example.depth[:10, :30] = example.depth[:10, 40:] = example.depth[30:35] = 0
     expected = np.full((48, 64), 20.0)
-    np.testing.assert_allclose(dense_depth(scene, None, median=3), expected)
+    np.testing.assert_allclose(dense_depth(example, None, median=3), expected)
     expected[:10, :30] = np.inf
-    np.testing.assert_allclose(dense_depth(scene, None, median=20), expected)
+    np.testing.assert_allclose(dense_depth(example, None, median=20), expected)
 
 
 def test_a_frame_with_no_measurement_lies_at_the_median():
@@ -162,18 +162,18 @@ def test_camera_faults_have_their_stated_strength():
 
 @pytest.mark.parametrize("ladder", LADDERS, ids=KINDS)
 def test_each_level_changes_the_image_more(ladder, streets):
-    scene = streets[0]
-    changes = [(make_shift(text, streets, 0)(scene).image.float() - scene.image).abs().mean() for text in ladder]
+    example = streets[0]
+    changes = [(make_shift(text, streets, 0)(example).image.float() - example.image).abs().mean() for text in ladder]
     assert all(weaker < stronger for weaker, stronger in pairwise([0, *changes]))
 
 
 @pytest.mark.parametrize("text", KINDS)
 def test_only_the_image_changes_and_the_record_says_simulated(text, streets):
-    shift, scene = make_shift(text, streets, 3), street_example(0)
-    result = pickle.loads(pickle.dumps(shift))(scene)
+    shift, example = make_shift(text, streets, 3), street_example(0)
+    result = pickle.loads(pickle.dumps(shift))(example)
     for role in ("image", "labels", "depth"):
-        assert torch.equal(getattr(scene, role), getattr(streets[0], role))
-    assert (result.id, result.labels, result.depth) == (scene.id, scene.labels, scene.depth)
+        assert torch.equal(getattr(example, role), getattr(streets[0], role))
+    assert (result.id, result.labels, result.depth) == (example.id, example.labels, example.depth)
     assert shift.label.startswith("simulated ")
     assert json.loads(json.dumps(shift.settings, allow_nan=False)) == shift.settings
     assert shift.settings["simulated"] is True
@@ -181,11 +181,11 @@ def test_only_the_image_changes_and_the_record_says_simulated(text, streets):
 
 @pytest.mark.parametrize("text", ["rain:2", "noise:2"])
 def test_randomness_depends_on_the_seed_and_the_id_and_not_on_the_order(text, streets):
-    shift, scene = make_shift(text, streets, 0), streets[0]
-    first = shift(scene).image
-    assert not torch.equal(shift(replace(scene, id="other")).image, first)
-    assert not torch.equal(make_shift(text, streets, 1)(scene).image, first)
-    assert torch.equal(shift(scene).image, first)
+    shift, example = make_shift(text, streets, 0), streets[0]
+    first = shift(example).image
+    assert not torch.equal(shift(replace(example, id="other")).image, first)
+    assert not torch.equal(make_shift(text, streets, 1)(example).image, first)
+    assert torch.equal(shift(example).image, first)
 
 
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(0, 2**32), st.booleans())

@@ -21,7 +21,7 @@ SMALL = (12, 24)
 
 
 @pytest.fixture(scope="module")
-def scenes():
+def examples():
     return [street_example(seed) for seed in range(24)]
 
 
@@ -71,33 +71,33 @@ def test_normals_are_those_of_a_pyramid_and_a_sphere():
     np.testing.assert_allclose(surface.normal.T, [(slant, slant, 0), (0, slant, -slant), (0.6, 0.8, 0)], atol=1e-6)
 
 
-def test_the_road_is_a_level_plane_at_a_car_camera_height(scenes):
-    for scene in scenes:
-        rows, columns = np.nonzero(((scene.labels == ROAD) & (scene.depth > 0)).numpy())
-        inverse = 1 / scene.depth.numpy()[rows, columns]
+def test_the_road_is_a_level_plane_at_a_car_camera_height(examples):
+    for example in examples:
+        rows, columns = np.nonzero(((example.labels == ROAD) & (example.depth > 0)).numpy())
+        inverse = 1 / example.depth.numpy()[rows, columns]
         slope, offset = np.polyfit(rows, inverse, 1)
         np.testing.assert_allclose(slope * rows + offset, inverse, atol=1e-6)
         assert 0.4 < -offset / slope / 96 < 0.6  # the horizon
         assert 1.2 * 130 < 1 / slope < 2 * 160  # the camera's height times its focal length
 
 
-def test_the_image_shows_what_the_labels_say(scenes):
-    images, labels = torch.stack([s.image for s in scenes]).float(), torch.stack([s.labels for s in scenes])
+def test_the_image_shows_what_the_labels_say(examples):
+    images, labels = torch.stack([s.image for s in examples]).float(), torch.stack([s.labels for s in examples])
     colour = {name: images[labels == index].mean(0) for index, name in enumerate(DOMAIN.classes)}
     assert colour["sky"].argmax() == 2 and colour["sky"].sum() > 1.5 * colour["road"].sum()
     assert colour["grass"].argmax() == colour["tree"].argmax() == 1
 
 
-def test_every_class_occurs_with_some_void_and_some_missing_depth(scenes):
-    labels, depth = torch.stack([s.labels for s in scenes]), torch.stack([s.depth for s in scenes])
+def test_every_class_occurs_with_some_void_and_some_missing_depth(examples):
+    labels, depth = torch.stack([s.labels for s in examples]), torch.stack([s.depth for s in examples])
     assert labels.unique().tolist() == [VOID, *range(len(DOMAIN.classes))]
     assert 0.001 < (labels == VOID).float().mean() < 0.05
     assert not depth[labels == SKY].any()
     assert 0.01 < (depth[labels != SKY] == 0).float().mean() < 0.15
 
 
-def test_position_alone_is_a_poor_guess(scenes):
-    labels = torch.stack([scene.labels for scene in scenes])
+def test_position_alone_is_a_poor_guess(examples):
+    labels = torch.stack([example.labels for example in examples])
     assert (labels == labels.mode(0).values).float().mean() < 0.7
 
 
@@ -113,11 +113,11 @@ def test_a_seed_gives_the_same_street_at_every_size():
 
 @given(st.integers(-(2**70), 2**70), st.integers(1, 40), st.integers(1, 40))
 def test_any_seed_and_size_gives_a_well_formed_scene(seed, height, width):
-    scene = street_example(seed, (height, width))
-    assert (scene.image.shape, scene.image.dtype) == ((height, width, 3), torch.uint8)
-    assert (scene.labels.shape, scene.labels.dtype) == ((height, width), torch.int16)
-    assert (scene.depth.shape, scene.depth.dtype) == ((height, width), torch.float32)
-    assert scene.depth.min() >= 0 and scene.depth.max() <= 130
+    example = street_example(seed, (height, width))
+    assert (example.image.shape, example.image.dtype) == ((height, width, 3), torch.uint8)
+    assert (example.labels.shape, example.labels.dtype) == ((height, width), torch.int16)
+    assert (example.depth.shape, example.depth.dtype) == ((height, width), torch.float32)
+    assert example.depth.min() >= 0 and example.depth.max() <= 130
 
 
 @pytest.mark.parametrize("size", [(0, 8), (8, -1), (8, 5000), (8.0, 8), (8,)])
@@ -132,14 +132,14 @@ def test_a_negative_count_is_refused(tmp_path):
         write_streets(tmp_path, train=1, test=-1)
 
 
-def test_the_folder_reads_back_as_the_scenes(tmp_path, monkeypatch, scenes):
-    remaining = iter(scenes)
+def test_the_folder_reads_back_as_the_scenes(tmp_path, monkeypatch, examples):
+    remaining = iter(examples)
     monkeypatch.setattr(writing, "street_example", lambda seed, size: next(remaining))
     write_streets(tmp_path, train=3, test=2)
 
     dataset = open_dataset(tmp_path)
     assert dataset.domain == DOMAIN
-    for read, made in zip([*dataset.split("train"), *dataset.split("test")], scenes[:5], strict=True):
+    for read, made in zip([*dataset.split("train"), *dataset.split("test")], examples[:5], strict=True):
         assert torch.equal(read.image, made.image) and torch.equal(read.labels, made.labels)
         torch.testing.assert_close(read.depth, made.depth, atol=0.00101, rtol=0)
 
@@ -149,7 +149,7 @@ def test_no_frame_recurs_across_splits_or_seeds(tmp_path):
     for seed in (0, 1):
         write_streets(tmp_path / str(seed), train=2, test=2, size=SMALL, seed=seed)
         dataset = open_dataset(tmp_path / str(seed))
-        digests |= {image_digest(scene.image) for name in dataset.splits for scene in dataset.split(name)}
+        digests |= {image_digest(example.image) for name in dataset.splits for example in dataset.split(name)}
     assert len(digests) == 8
 
 

@@ -4,7 +4,8 @@ import struct
 
 import numpy as np
 import pytest
-from data.builders import COLOURS, describe, palette_picture, png, save
+import tifffile
+from data.builders import COLOURS, SIZE, describe, own, palette_picture, png, save
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.example import valid_depth
@@ -29,12 +30,12 @@ def labels_of(tmp_path):
     return read
 
 
-def test_d2_raw_ids_are_named_with_their_file(labels_of):
+def test_raw_ids_are_named_with_their_file(labels_of):
     with pytest.raises(SegdepthError, match=r"mask\.png holds the values 26, 33, .* 0 to 18"):
         labels_of([0, 26, 33, 255], classes=19)
 
 
-def test_d2_raw_ids_can_be_mapped(labels_of):
+def test_raw_ids_can_be_mapped(labels_of):
     assert labels_of([26, 33, 7, 255], '[mapping]\n26 = "c2"\n33 = "c0"\n7 = "c2"') == [2, 0, 2, -1]
 
 
@@ -43,12 +44,12 @@ def test_a_mapping_can_give_255_a_class(labels_of):
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif", "a.npy"])
-def test_d3_16_bit_depth_is_exact(tmp_path, name):
+def test_16_bit_depth_is_exact(tmp_path, name):
     values = [[255, 256, 32768, 65535]]
     assert read_depth(save(tmp_path / name, np.array(values, np.uint16)), 1.0, void=[]).tolist() == values
 
 
-def test_d3_16_bit_labels_are_exact(labels_of):
+def test_16_bit_labels_are_exact(labels_of):
     stored = np.array([[255, 256, 999, 32768, 65535]], np.uint16)
     assert labels_of(stored, classes=1000, void=[32768, 65535]) == [255, 256, 999, -1, -1]
 
@@ -59,12 +60,12 @@ def test_many_classes_need_16_bits(labels_of):
 
 
 @pytest.mark.parametrize("colours", [None, COLOURS])
-def test_d4_a_palette_gives_its_indices(labels_of, colours):
+def test_a_palette_gives_its_indices(labels_of, colours):
     palette = np.arange(768).reshape(256, 3)[::-1] % 199
     assert labels_of(palette_picture([[0, 1, 255]], palette), colours=colours) == [0, 1, -1]
 
 
-def test_d5_labels_are_shifted_exactly_once(labels_of):
+def test_labels_are_shifted_exactly_once(labels_of):
     assert labels_of([0, 1, 40], classes=40, first_label=1, void=[0]) == [-1, 0, 39]
 
 
@@ -176,7 +177,7 @@ def test_the_ends_of_a_range_survive_the_unit(tmp_path):
         ("a.npy", np.array([["near"]]), "<U4"),
     ],
 )
-def test_d6_unusable_depth_names_its_cause(tmp_path, name, stored, message):
+def test_unusable_depth_names_its_cause(tmp_path, name, stored, message):
     with pytest.raises(SegdepthError, match=f"{name}.*{message}"):
         read_depth(save(tmp_path / name, stored), None)
 
@@ -199,3 +200,81 @@ def test_the_pixel_limit_holds_for_pfm(tmp_path):
     (tmp_path / "a.pfm").write_bytes(b"Pf\n90000 90000\n-1\n")
     with pytest.raises(SegdepthError, match="150 megapixels"):
         read_depth(tmp_path / "a.pfm", None)
+
+
+@pytest.mark.parametrize("kind", ["f2", "f4", "f8", "u2", "i4"])
+@pytest.mark.parametrize("order", "<>")
+def test_compressed_tiff_of_any_type_and_byte_order(tmp_path, kind, order):
+    values = np.array([[1, 300], [2000, 7]], kind)
+    tifffile.imwrite(tmp_path / "a.tif", values, byteorder=order, compression="deflate", predictor=True)
+    assert read_depth(tmp_path / "a.tif", 1.0).tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("maximum", [4095, 10_000, 65535])
+def test_pgm_keeps_its_values_whatever_its_maximum(tmp_path, maximum):
+    (tmp_path / "a.pgm").write_bytes(b"P5 3 1 %d\n" % maximum + struct.pack(">3H", 1, 256, 4094))
+    assert read_depth(tmp_path / "a.pgm", 1.0).tolist() == [[1, 256, 4094]]
+
+
+def test_npz_must_hold_one_array(tmp_path):
+    assert read_depth(save(tmp_path / "a.npz", np.array([[1.5, 2]])), None).tolist() == [[1.5, 2]]
+    np.savez(tmp_path / "a.npz", depth=np.ones((2, 2)), confidence=np.ones((2, 2)))
+    with pytest.raises(SegdepthError, match=r"\['depth', 'confidence'\]"):
+        read_depth(tmp_path / "a.npz", None)
+
+
+def test_a_pfm_that_would_be_read_one_byte_off_is_refused(tmp_path):
+    (tmp_path / "a.pfm").write_bytes(b"Pf\r\n1 1\r\n-1\r\n" + struct.pack("<f", 2))
+    with pytest.raises(SegdepthError, match="length does not fit"):
+        read_depth(tmp_path / "a.pfm", None)
+
+
+def test_exr_is_named_and_not_called_missing(tmp_path):
+    own(tmp_path, ["a"], depth="depth/{split}/{id}.*")
+    (tmp_path / "depth/test/a.png").rename(tmp_path / "depth/test/a.exr")
+    with pytest.raises(SegdepthError, match=r"a\.exr is an OpenEXR file.*TIFF"):
+        open_dataset(tmp_path).split()[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "top"), [("u2", 65535), ("i2", 32767), ("i4", 65535), ("f4", 65535), ("f2", 65504), ("f4", 3.4028235e38)]
+)
+def test_the_top_value_means_unknown(tmp_path, kind, top):
+    assert read_depth(save(tmp_path / "a.npy", np.array([[top, 2000]], kind)), 0.001).tolist() == [[0, 2]]
+
+
+@pytest.mark.parametrize(("void", "expected"), [(None, [0, 9.999]), ([], [65.535, 9.999]), ([9999], [65.535, 0])])
+def test_a_dataset_can_name_its_own_depth_markers(tmp_path, void, expected):
+    own(tmp_path, ["a"], depth_void=void)
+    save(tmp_path / "depth/test/a.png", np.resize(np.uint16([65535, 9999]), SIZE))
+    assert open_dataset(tmp_path).split()[0].depth[0, :2].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "lossy", "lossless", "message"),
+    [
+        ("a.webp", {}, {"lossless": True}, "lossy WebP"),
+        ("a.tif", {"compression": "jpeg"}, {"compression": "tiff_lzw"}, "TIFF with JPEG"),
+        ("a.png", {"format": "AVIF"}, {}, "AVIF"),
+    ],
+)
+def test_lossy_masks_are_refused(tmp_path, name, lossy, lossless, message):
+    own(tmp_path, ["a"], labels="m/{id}.*")
+    mask = np.resize(np.uint8([0, 1]), SIZE)
+    save(tmp_path / "m" / name, mask, **lossy)
+    with pytest.raises(SegdepthError, match=message):
+        open_dataset(tmp_path).split()[0]
+    save(tmp_path / "m" / name, mask, **lossless)
+    assert open_dataset(tmp_path).split()[0].labels.tolist() == mask.tolist()
+
+
+def test_transparent_pixels_are_void_whatever_lies_under_them(labels_of):
+    assert labels_of([[1, 255], [0, 0], [77, 0]]) == [1, -1, -1]
+    assert labels_of([[*RED, 255], [*BLACK, 0], [1, 2, 3, 0]], colours=COLOURS) == [0, -1, -1]
+    palette = palette_picture([[0, 1, 2]], COLOURS)
+    palette.info["transparency"] = 0
+    assert labels_of(palette) == [-1, 1, 2]
+
+
+def test_values_saved_as_rgb_are_read_although_colours_is_set(labels_of):
+    assert labels_of([[0] * 3, [2] * 3, [255] * 3], colours=COLOURS) == [0, 2, -1]

@@ -2,8 +2,11 @@
 
 import logging
 import math
+import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,11 +16,11 @@ from segdepth.cli import completion, console, options
 
 if TYPE_CHECKING:
     from segdepth.core.domain import Domain
-    from segdepth.data.check import Findings, Summary
+    from segdepth.data.check import Findings
+    from segdepth.data.summary import Summary
     from segdepth.storage.run_dir import RunDir
 
 app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Check a dataset, or download one.")
-log = logging.getLogger(__name__)
 _SHEET, _PROBLEMS = "contact-sheet.png", "problems.txt"
 _COLUMNS = 4
 _FETCH_HELP = "nyuv2: the official labelled file, 3 GB."
@@ -39,19 +42,17 @@ def check(
     from segdepth.data.layouts import open_dataset
     from segdepth.storage.run_dir import open_run_dir
 
-    dataset = open_dataset(data)
-    names = dataset.splits if split is None else [dataset.split(split).name]
-    with open_run_dir(
-        out or Path(tempfile.mkdtemp(prefix="segdepth-")), "data check", {}, overwrite=overwrite
-    ) as folder:
-        findings = full_check(dataset, names)
-        _print_summaries(dataset.domain, {name: s for name, s in findings.summaries.items() if s.frames})
-        _write(findings, dataset.domain, folder)
-    for warning in findings.warnings:
-        log.warning(warning)
+    with _recording_warnings() as warnings:
+        dataset = open_dataset(data)
+        names = dataset.splits if split is None else [dataset.split(split).name]
+        out = out or Path(tempfile.mkdtemp(prefix="segdepth-"))
+        with open_run_dir(out, "data check", {}, overwrite=overwrite) as folder:
+            findings = full_check(dataset, names)
+            _print_summaries(dataset.domain, {name: each for name, each in findings.summaries.items() if each.frames})
+            _write(findings, dataset.domain, folder)
     if findings.problems:
         raise refusal(dataset, findings.problems)
-    console.say("No problems found.")
+    console.say("The data can be used, but read the warnings above." if warnings else "No problems found.")
 
 
 @app.command()
@@ -66,23 +67,39 @@ def fetch(
     console.say(f"{fetch_file(name, out, overwrite=overwrite)} is complete. Use it with --data {out}")
 
 
+@contextmanager
+def _recording_warnings() -> Iterator[list[logging.LogRecord]]:
+    logger, handler = logging.getLogger("segdepth"), BufferingHandler(capacity=sys.maxsize)
+    handler.setLevel(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+
+
 def _write(findings: "Findings", domain: "Domain", folder: "RunDir") -> None:
+    """Write the contact sheet and the problems. What an earlier check left is removed last."""
     from segdepth.storage.files import atomic, write_text
     from segdepth.viz.contact_sheet import draw_contact_sheet
 
-    for stale in filter(folder.has, (_SHEET, _PROBLEMS)):
-        folder.file(stale).unlink()
     if findings.examples:
         with atomic(folder.file(_SHEET)) as temporary:
             draw_contact_sheet(findings.examples, domain).save(temporary)
-        console.say(f"Contact sheet: {folder.path / _SHEET}")
+        console.say(f"Contact sheet: {folder.destination / _SHEET}")
     if findings.problems:
         write_text(folder.file(_PROBLEMS), "\n".join(findings.problems) + "\n")
-        console.say(f"Every problem: {folder.path / _PROBLEMS}")
+        console.say(f"Every problem: {folder.destination / _PROBLEMS}")
+    for name, content in ((_SHEET, findings.examples), (_PROBLEMS, findings.problems)):
+        if not content and folder.has(name):
+            folder.file(name).unlink()
 
 
 def _print_summaries(domain: "Domain", summaries: Mapping[str, "Summary"]) -> None:
-    rows = [[name, *map(str, (s.frames, s.with_labels, s.with_depth)), _sizes(s)] for name, s in summaries.items()]
+    rows = [
+        [name, str(summary.frames), str(summary.with_labels), str(summary.with_depth), _sizes(summary)]
+        for name, summary in summaries.items()
+    ]
     console.print_table(["split", "frames read", "with labels", "with depth", "width×height"], rows, domain.name)
     if rows := [[name, *_depths(summary)] for name, summary in summaries.items() if summary.known_depths]:
         near, far = domain.depth_range or (0, math.inf)
@@ -107,4 +124,6 @@ def _depths(summary: "Summary") -> list[str]:
 
 
 def _share(share: float) -> str:
-    return "none" if share == 0 else "<0.01%" if share < 1e-4 else f"{share:.2%}"
+    if share == 0:
+        return "none"
+    return "<0.01%" if share < 1e-4 else f"{share:.2%}"

@@ -1,242 +1,296 @@
-"""Checking a dataset for broken files and implausible ground truth."""
+"""The check of the data that every command passes, and its thorough form for `segdepth data check`."""
 
+import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-
-from segdepth.core.domain import ANY_DEPTH, Domain
-from segdepth.core.errors import SegdepthError
-from segdepth.core.example import VOID, Example, image_digest, valid_depth
+from segdepth.core.domain import Domain
+from segdepth.core.errors import SegdepthError, argument
+from segdepth.core.example import Example
 from segdepth.core.progress import track
-from segdepth.data.dataset import Dataset, Split
+from segdepth.data.dataset import Dataset, ExampleFiles, Split
 from segdepth.data.layouts import Data, open_dataset
+from segdepth.data.loader import read_ahead
+from segdepth.data.splits import find_copies
+from segdepth.data.summary import Summary
 
-# Depths are counted in bins 0.2 % wide, from a micrometre to a million kilometres.
-_BINS_PER_DECADE, _FIRST_DECADE, _DECADES = 1000, -6, 15
-_BINS = _BINS_PER_DECADE * _DECADES
+log = logging.getLogger(__name__)
 
-
-@dataclass
-class Summary:
-    """
-    Attributes:
-        sizes: The (height, width) of the smallest and of the largest image; empty before the first.
-        label_counts: int64 (1 + C,): void pixels, then those of each class.
-        nearest, farthest: Metres, over every known depth, whether or not it is inside the domain's range.
-        valid_depths: Pixels whose depth is inside that range, out of `depth_pixels`.
-    """
-
-    domain: Domain
-    frames: int = 0
-    with_labels: int = 0
-    with_depth: int = 0
-    sizes: tuple[tuple[int, int], ...] = ()
-    nearest: float = math.inf
-    farthest: float = 0.0
-    valid_depths: int = 0
-    depth_pixels: int = 0
-    label_counts: Tensor = field(init=False)
-    _depth_counts: Tensor = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.label_counts = torch.zeros(1 + len(self.domain.classes), dtype=torch.int64)
-        self._depth_counts = torch.zeros(_BINS, dtype=torch.int64)
-
-    def add(self, scene: Example) -> None:
-        self.frames += 1
-        sizes = sorted([*self.sizes, (scene.image.shape[0], scene.image.shape[1])], key=lambda s: (s[0] * s[1], s))
-        self.sizes = (sizes[0], sizes[-1])
-        if scene.labels is not None:
-            self.with_labels += 1
-            self.label_counts += torch.bincount(scene.labels.flatten() - VOID, minlength=len(self.label_counts))
-        if scene.depth is not None:
-            self._add_depth(scene.depth)
-
-    @property
-    def known_depths(self) -> int:
-        return int(self._depth_counts.sum())
-
-    @property
-    def median_depth(self) -> float:
-        """Metres, to about 0.1 %, over every known depth. There must be one."""
-        middle = int(torch.searchsorted(self._depth_counts.cumsum(0), (self.known_depths + 1) // 2))
-        return min(max(10 ** ((middle + 0.5) / _BINS_PER_DECADE + _FIRST_DECADE), self.nearest), self.farthest)
-
-    def _add_depth(self, depth: Tensor) -> None:
-        self.with_depth += 1
-        self.depth_pixels += depth.numel()
-        known = torch.from_numpy(depth.numpy()[depth.numpy() > 0])  # several times faster than torch's masking
-        if len(known):
-            self.valid_depths += int(valid_depth(known, self.domain.depth_range or ANY_DEPTH).count_nonzero())
-            self.nearest, self.farthest = min(self.nearest, float(known.min())), max(self.farthest, float(known.max()))
-            bins = known.log10_().sub_(_FIRST_DECADE).mul_(_BINS_PER_DECADE).clamp_(0, _BINS - 1).short()
-            self._depth_counts += torch.bincount(bins, minlength=_BINS)
-
-
+_SAMPLED_FRAMES, _SAMPLED_DEPTH_MAPS = 16, 256  # the second if the first leaves the depth in doubt
 _FARTHEST_USUAL_MEDIAN = 500  # metres; aerial data says so with its depth_range
 _TIMES_BEYOND_RANGE = 20
-_STRAY_SHARE = 0.1
 _CLOSE_UP = 2  # metres; a depth_range that ends here says that depths below 1 are meant
-_SHOWN = 8
-
-
-def depth_problem(summary: Summary, where: str) -> str | None:
-    """Why the depth cannot be metres, if it cannot."""
-    if summary.domain.depth_range is None or not summary.known_depths:
-        return None
-    near, far = summary.domain.depth_range
-    values = (
-        f"The depth of {where} runs from {summary.nearest:.4g} to {summary.farthest:.5g} m, "
-        f"with a median of {summary.median_depth:.4g}."
-    )
-    limit = _FARTHEST_USUAL_MEDIAN if math.isinf(far) else far * _TIMES_BEYOND_RANGE
-    if summary.valid_depths < summary.known_depths * _STRAY_SHARE:
-        # A room in millimetres is not twenty times beyond a street's range.
-        limit = min(limit, max(far, _FARTHEST_USUAL_MEDIAN))
-    if summary.median_depth > limit:
-        return (
-            f"{values} It is probably in millimetres, declared as metres: set depth_unit = 0.001 in dataset.toml. "
-            "If the scenes are really that far, say so with depth_range."
-        )
-    if summary.nearest < 1 and summary.farthest <= 1 and far > _CLOSE_UP:
-        return (
-            f"{values} It is probably inverse depth (disparity) or normalised depth, which cannot be used, or "
-            "depth_unit is too small. If the scenes are really that close, set depth_range = [0, 1] in dataset.toml."
-        )
-    if not summary.valid_depths:
-        return f"{values} None is inside depth_range = [{near:g}, {far:g}]. Correct that or depth_unit in dataset.toml."
-    return None
-
-
-def split_warnings(summary: Summary, where: str) -> Iterator[str]:
-    """What is allowed, but more often a mistake than not."""
-    counts, classes = summary.label_counts.tolist(), summary.domain.classes
-    absent = [name for name, count in zip(classes, counts[1:], strict=True) if not count]
-    if summary.with_labels and absent:
-        more = f" and {len(absent) - _SHOWN} more" * (len(absent) > _SHOWN)
-        cause = ""
-        if len(classes) == 2 and counts[0] and counts[1]:
-            cause = " If the masks are black and white, 255 was read as void: give it a class under [mapping]."
-        elif absent == [classes[0]]:
-            cause = " If the stored values count from 1, set first_label = 1."
-        yield f"No pixel of {where} has the class {', '.join(absent[:_SHOWN])}{more}.{cause}"
-    if summary.with_depth and not summary.known_depths:
-        yield f"Every depth in {where} is 0, negative or not finite, which all mean unknown."
-    if 0 < summary.valid_depths < summary.known_depths / 2:
-        yield f"More than half of the known depth in {where} is outside depth_range, and will not be used."
-
-
-_QUICK_FRAMES = 16
-_EXAMPLES = 8
-_EXAMPLE_SIDE = 1024
-_SHOWN_OF_A_KIND = 10
+_SHEET_EXAMPLES, _SHEET_SIDE = 8, 1024
+_SHOWN_CLASSES, _SHOWN_OF_A_KIND = 8, 10
 
 
 @dataclass
 class Findings:
-    """
+    """The result of `full_check`.
+
     Attributes:
         summaries: By split, over the frames that could be read.
         problems: What would stop training or scoring.
-        warnings: What is allowed, but doubtful.
-        examples: A few scenes from all over the dataset, for a contact sheet; large ones are thinned out.
+        examples: A few from all over the dataset, for a contact sheet. Large ones are subsampled.
     """
 
     summaries: dict[str, Summary] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
 
 
 def open_split(data: Data, split: str | None = None, *, domain: Domain | None = None) -> Split:
+    """Open one split and check it. Raise one error with all the problems, and log what is unusual but harmless.
+
+    It looks for every file, reads a few frames, and reads on only where those leave a doubt. A `Split` is returned
+    as it is, since it has been here before.
+
+    Args:
+        domain: The model's. It names the classes of a sequence, which has no names of its own.
+    """
     if isinstance(data, Split):
         return data
-    dataset, name = open_dataset(data, domain=domain), split
-    quick_check(dataset, name)
-    return dataset.split(name)
-
-
-def quick_check(dataset: Dataset, split_name: str | None = None) -> None:
-    """Looks for every file of a split and reads a few frames. Raises one error with all the problems."""
-    split, summary = dataset.split(split_name), Summary(dataset.domain)
-    chosen, problems = _spread(len(split), _QUICK_FRAMES), []
-    for index, frame in enumerate(split.frames()):
-        scene, found = frame.inspect() if index in chosen else (None, list(frame.missing()))
+    dataset = open_dataset(data, domain=domain)
+    opened = dataset.split(split)
+    summary, sampled = Summary(opened.domain), _evenly_spaced(len(opened), _SAMPLED_FRAMES)
+    problems: list[str] = []
+    for index, frame in enumerate(opened.frames()):
+        example, found = frame.inspect() if index in sampled else (None, list(frame.missing()))
         problems += found
-        if scene is not None:
-            summary.add(scene)
-    if problem := depth_problem(summary, f"{summary.with_depth} frames of {split.name} in {dataset.root}"):
-        problems.append(problem)
+        if example is not None:
+            summary.add(example)
+    if not problems:
+        try:
+            _read_more_labels(dataset, opened.subset(sorted(set(range(len(opened))) - sampled)), summary)
+            more = _evenly_spaced(len(opened), _SAMPLED_DEPTH_MAPS) - sampled
+            _read_more_depth(opened.subset(sorted(more)), summary)
+        except SegdepthError as error:
+            problems.append(str(error))
+    if not problems:
+        problems += _judge(dataset, opened, summary)
+        problems += _judge_overlap(dataset, opened.name, _files_also_in_train(dataset, opened))
     if problems:
         raise refusal(dataset, problems)
+    return opened
+
+
+def quick_check(dataset: Dataset, split_name: str | None = None) -> None:  # TEMPORARY
+    open_split(dataset, split_name)
 
 
 def full_check(dataset: Dataset, split_names: Sequence[str]) -> Findings:
-    """Reads every file of those splits."""
-    findings, digests = Findings(), {}
-    pictured = {split_names[index] for index in _spread(len(split_names), _EXAMPLES)}
-    for name in split_names:
+    """Read every file of those splits, and apply the same rules as `open_split`. Warnings are logged."""
+    findings = Findings()
+    pictured = {split_names[index] for index in _evenly_spaced(len(split_names), _SHEET_EXAMPLES)}
+    train_digests: set[str] = set()
+    for name in sorted(split_names, key=lambda name: name != "train"):
         try:
             split = dataset.split(name)
         except SegdepthError as error:
             findings.problems.append(str(error))
             continue
-        digests[name] = _check_split(split, findings, _EXAMPLES // len(pictured) if name in pictured else 0)
-    scored = dataset.default_split
-    if shared := [id for digest, id in digests.get(scored, {}).items() if digest in digests.get("train", {})]:
-        findings.warnings.append(
-            f"{len(shared)} image(s) of {scored}, such as {shared[0]}, are also in train, which flatters the scores."
-        )
-    if scored not in dataset.splits:
-        findings.warnings.append(f"There is no split called {scored}, so scoring will need --split.")
+        digests = _read_everything(split, findings, _SHEET_EXAMPLES // len(pictured) if name in pictured else 0)
+        findings.problems += _judge(dataset, split, findings.summaries[name])
+        # With the pixels at hand, a copy is also found if it was saved in another format.
+        shared = [id for id, digest in digests.items() if digest in train_digests]
+        findings.problems += _judge_overlap(dataset, name, shared or _files_also_in_train(dataset, split))
+        if name == "train":
+            train_digests = set(digests.values())
+    if dataset.default_split not in dataset.splits:
+        log.warning(f"There is no split called {dataset.default_split}, so scoring will need {argument('split')}.")
     # Fog and rain share the truth of their clear frames, and with it its problems.
     findings.problems = list(dict.fromkeys(findings.problems))
     return findings
 
 
 def refusal(dataset: Dataset, problems: Iterable[str]) -> SegdepthError:
-    """One error for many problems. A flood of one kind, known by its remedy, is cut short so that it hides no other."""
-    kinds = defaultdict(list)
+    """Return one error for many problems. Those that share a remedy are cut short, so that they hide no others."""
+    by_remedy = defaultdict(list)
     for problem in problems:
-        kinds[problem.rpartition(". ")[2]].append(problem)
+        by_remedy[problem.rpartition(". ")[2]].append(problem)
     lines = []
-    for kind in kinds.values():
-        lines += [f"- {problem}" for problem in kind[:_SHOWN_OF_A_KIND]]
-        if len(kind) > _SHOWN_OF_A_KIND:
-            lines.append(f"  ... and {len(kind) - _SHOWN_OF_A_KIND} more like these.")
-    count = sum(map(len, kinds.values()))
-    return SegdepthError("\n".join([f"{dataset.root} has {count} problem{'s' * (count > 1)}:", *lines]))
+    for alike in by_remedy.values():
+        lines += [f"- {problem}" for problem in alike[:_SHOWN_OF_A_KIND]]
+        if len(alike) > _SHOWN_OF_A_KIND:
+            lines.append(f"  ... and {len(alike) - _SHOWN_OF_A_KIND} more like these.")
+    count = sum(map(len, by_remedy.values()))
+    heading = f"{dataset.root} has 1 problem:" if count == 1 else f"{dataset.root} has {count} problems:"
+    return SegdepthError("\n".join([heading, *lines]))
 
 
-def _check_split(split: Split, findings: Findings, examples: int) -> dict[str, str]:
-    """Adds to `findings`, and returns the ids by their images' digests."""
+def _judge(dataset: Dataset, split: Split, summary: Summary) -> list[str]:
+    """Return the problems that the totals show. If there are none, log what is unusual."""
+    where = f"the split {split.name}"
+    found = (_label_problem(dataset, split, summary), _depth_problem(dataset, split, summary))
+    if problems := [problem for problem in found if problem]:
+        return problems
+    if summary.with_labels and (absent := summary.absent_classes):
+        more = f" and {len(absent) - _SHOWN_CLASSES} more" if len(absent) > _SHOWN_CLASSES else ""
+        log.warning(f"No pixel of {where} has the class {', '.join(absent[:_SHOWN_CLASSES])}{more}.")
+    if summary.with_depth and not summary.known_depths:
+        log.warning(f"Every depth that was read of {where} is unknown: 0, negative, not finite or a marker.")
+    if summary.share_outside_range > 0.5:
+        log.warning(f"{summary.share_outside_range:.0%} of the depth of {where} is outside depth_range, and not used.")
+    return []
+
+
+def _label_problem(dataset: Dataset, split: Split, summary: Summary) -> str | None:
+    classes, absent = split.domain.classes, summary.absent_classes
+    if "void" in dataset.unconfirmed and summary.looks_black_and_white:
+        names = classes if len(classes) > 1 else ("background", *classes)
+        return (
+            f"The masks of the split {split.name} seem to be black and white, or cut out on a transparent ground. "
+            "By default 255 and transparent pixels are void, which would leave a class out. If they are a class, say "
+            f'so in dataset.toml, as in mapping = {{ 0 = "{names[0]}", 255 = "{names[1]}" }} or '
+            f'transparent = "{names[0]}". If they are void, confirm it with void = [255].'
+        )
+    only_first_is_absent = len(classes) > 1 and absent == [classes[0]]
+    if "first_label" in dataset.unconfirmed and only_first_is_absent and not _first_class_elsewhere(dataset, split):
+        return (
+            f"Every class occurs except the first, {classes[0]}, so the stored values may count from 1. "
+            "Set first_label = 1 in dataset.toml if they do, and first_label = 0 if they do not."
+        )
+    return None
+
+
+def _depth_problem(dataset: Dataset, split: Split, summary: Summary) -> str | None:
+    if split.domain.depth_range is None or not summary.known_depths:
+        return None
+    near, far = split.domain.depth_range
+    values = (
+        f"In {summary.with_depth} frames of the split {split.name}, depth runs from {summary.nearest:.4g} to "
+        f"{summary.farthest:.5g} m, with a median of {summary.median_depth:.4g}."
+    )
+    place = "in each example" if split.in_memory else "in dataset.toml"
+    if _is_too_far(summary, far):
+        remedy = "divide it by 1000" if split.in_memory else "set depth_unit = 0.001 in dataset.toml"
+        return (
+            f"{values} It is probably in millimetres, declared as metres: {remedy}. "
+            f"If the scenes are really that far, say so with depth_range {place}."
+        )
+    if _is_too_near(summary, far):
+        cause = "it is not in metres" if split.in_memory else "depth_unit is too small"
+        return (
+            f"{values} It is probably inverse depth (disparity) or normalised depth, which cannot be used, or {cause}. "
+            f"If the scenes are really that close, set depth_range = [0, {min(1, 2 * summary.farthest):.2g}] {place}."
+        )
+    if not summary.valid_depths:
+        return f"{values} None is inside depth_range = [{near:g}, {far:g}]. Correct that {place}, or the depth's unit."
+    if summary.share_outside_range > 0.5 and "depth_outside_range" in dataset.unconfirmed:
+        return (
+            f"{values} {summary.share_outside_range:.0%} of it is outside depth_range = [{near:g}, {far:g}] and would "
+            f"be dropped, so depth_unit is probably too {'small' if summary.median_depth < near else 'large'}. "
+            "Correct depth_unit or depth_range in dataset.toml. "
+            'If both are right, add accept = ["depth_outside_range"].'
+        )
+    return None
+
+
+def _is_too_far(summary: Summary, far: float) -> bool:
+    limit = _FARTHEST_USUAL_MEDIAN if math.isinf(far) else far * _TIMES_BEYOND_RANGE
+    if summary.share_outside_range > 0.9:  # a room in millimetres is not twenty times beyond a street's range
+        limit = min(limit, max(far, _FARTHEST_USUAL_MEDIAN))
+    return summary.median_depth > limit
+
+
+def _is_too_near(summary: Summary, far: float) -> bool:
+    if far <= _CLOSE_UP:
+        return summary.farthest < far / 100
+    return summary.nearest < 1 and summary.farthest <= 1
+
+
+def _judge_overlap(dataset: Dataset, name: str, shared: Sequence[str]) -> list[str]:
+    if not shared or not _must_differ_from_train(dataset, name):
+        return []
+    return [
+        f"{len(shared)} image(s) of the split {name}, such as {shared[0]}, are also in train, which flatters the "
+        'scores. Remove them from one of the two. If this is meant, add accept = ["shared_images"] to dataset.toml.'
+    ]
+
+
+def _must_differ_from_train(dataset: Dataset, name: str) -> bool:
+    # A split such as trainval says by its name that it holds training frames.
+    return "shared_images" in dataset.unconfirmed and "train" in dataset.splits and "train" not in name.lower()
+
+
+def _files_also_in_train(dataset: Dataset, split: Split) -> list[str]:
+    """Return the ids whose image file is also in the split train, under any name."""
+    if not _must_differ_from_train(dataset, split.name):
+        return []
+    with suppress(SegdepthError):  # a fault in train is reported to those who use train
+        files = {
+            (each is split, frame.id): frame.image.path
+            for each in (dataset.split("train"), split)
+            for frame in each.frames()
+            if isinstance(frame, ExampleFiles)
+        }
+        groups = [group for group in find_copies(files) if not all(in_split for in_split, _ in group)]
+        return [id for group in groups for in_split, id in group if in_split]
+    return []
+
+
+def _read_more_labels(dataset: Dataset, rest: Split, summary: Summary) -> None:
+    """Add masks to `summary` until no further one could change the verdict. A class may occur in very few."""
+    doubts_void = "void" in dataset.unconfirmed and len(rest.domain.classes) <= 2
+
+    def settled() -> bool:
+        return not summary.absent_classes and (summary.void_beside_class or not doubts_void)
+
+    if rest.domain.classes and rest and not settled():
+        masks = read_ahead(lambda frame: frame.read("labels"), rest.frames())
+        for labels in track(masks, "Checking the labels", len(rest)):
+            summary.add_labels(labels)
+            if settled():
+                break
+
+
+def _read_more_depth(rest: Split, summary: Summary) -> None:
+    """Add depth maps to `summary` if those in it are implausible, or nearly so."""
+    if rest.domain.depth_range is None or not rest:
+        return
+    far = rest.domain.depth_range[1]
+    plausible = summary.valid_depths and not _is_too_far(summary, far) and not _is_too_near(summary, far)
+    if not plausible or summary.share_outside_range > 0.25:
+        maps = read_ahead(lambda frame: frame.read("depth"), rest.frames())
+        for depth in track(maps, "Checking the depth", len(rest)):
+            summary.add_depth(depth)
+
+
+def _first_class_elsewhere(dataset: Dataset, split: Split) -> bool:
+    for name in dataset.splits:
+        with suppress(SegdepthError):
+            frames = dataset.split(name).frames() if name != split.name else ()
+            masks = read_ahead(lambda frame: frame.read("labels"), frames)
+            if any(labels is not None and (labels == 0).any() for labels in masks):
+                return True
+    return False
+
+
+def _read_everything(split: Split, findings: Findings, examples: int) -> dict[str, str]:
+    """Add a split's summary, broken files and examples to `findings`. Return the digest of each image by its id."""
     summary = findings.summaries[split.name] = Summary(split.domain)
-    chosen, digests, wanted = _spread(len(split), examples), {}, False
-    for index, id in enumerate(track(split.ids, f"Reading {split.name}")):
-        scene, problems = split.locate(id).inspect()
+    chosen, digests, wanted = _evenly_spaced(len(split), examples), {}, False
+    inspected = read_ahead(lambda frame: frame.inspect(), split.frames())
+    for index, (example, problems) in enumerate(track(inspected, f"Reading {split.name}", len(split))):
         findings.problems += problems
         wanted |= index in chosen  # the next readable frame stands in for a broken one
-        if scene is not None:
-            summary.add(scene)
-            digests[image_digest(scene.image)] = id
+        if example is not None:
+            summary.add(example)
+            digests[example.id] = example.digest()
             if wanted:
-                findings.examples.append(_example(scene, split.name))
+                findings.examples.append(_thumbnail(example, split.name))
                 wanted = False
-    if problem := depth_problem(summary, f"the split {split.name}"):
-        findings.problems.append(problem)
-    findings.warnings += split_warnings(summary, f"the split {split.name}")
     return digests
 
 
-def _spread(total: int, count: int) -> set[int]:
+def _evenly_spaced(total: int, count: int) -> set[int]:
     return {(2 * index + 1) * total // (2 * count) for index in range(count)}
 
 
-def _example(scene: Example, split_name: str) -> Example:
-    step = -(-max(scene.image.shape[:2]) // _EXAMPLE_SIDE)
-    labels, depth = (None if truth is None else truth[::step, ::step].clone() for truth in (scene.labels, scene.depth))
-    return Example(f"{split_name}: {scene.id}", scene.image[::step, ::step].clone(), labels, depth)
+def _thumbnail(example: Example, split_name: str) -> Example:
+    step = math.ceil(max(example.image.shape[:2]) / _SHEET_SIDE)
+    labels, depth = (None if each is None else each[::step, ::step].clone() for each in (example.labels, example.depth))
+    return Example(f"{split_name}: {example.id}", example.image[::step, ::step].clone(), labels, depth)

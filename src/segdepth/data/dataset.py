@@ -39,6 +39,9 @@ class ExampleSource(Protocol):
     def image_name(self) -> str:
         """Return the image's file name without its ending."""
 
+    def has(self, role: str) -> bool:
+        """Return whether the example has that field."""
+
     def missing(self) -> Iterable[str]:
         """Return a message for each file that is not there."""
 
@@ -90,6 +93,9 @@ class ExampleFiles:
     @property
     def image_name(self) -> str:
         return self.name or self.image.path.stem
+
+    def has(self, role: str) -> bool:
+        return role in self._files()
 
     def missing(self) -> Iterator[str]:
         for role, file in self._files().items():

@@ -16,6 +16,10 @@ from segdepth.data.listing import require_file
 
 File = Path | IO[bytes]
 
+# Pillow warns of odd metadata, and of sizes within our own limit. `catch_warnings` is not safe in loader threads.
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL")
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
 # Pillow recognises these, but has no decoder for them or may hand them to an outside program.
 _REFUSED_FORMATS = {"EPS", "IPTC", "WMF", "MPEG", "BUFR", "GRIB", "HDF5"}
 _HEIC_ENDINGS = (".heic", ".heif", ".hif")
@@ -130,8 +134,7 @@ def quiet_pillow() -> Iterator[None]:
 def decoding_errors(name: str) -> Iterator[None]:
     """Turn any failure of a decoder into a `SegdepthError` that names the file."""
     try:
-        with quiet_pillow():
-            yield
+        yield
     except SegdepthError:
         raise
     except Image.DecompressionBombError as error:

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictFloat, StrictInt, model_validator
 
 from segdepth.core.config import Settings
 from segdepth.core.domain import ANY_DEPTH, Colour, Domain
@@ -61,11 +61,15 @@ DepthRange = Annotated[tuple[float, float], PlainValidator(_depth_range)]
 PathText = Annotated[str, AfterValidator(check_path)]
 _PatternText = Annotated[str, AfterValidator(check_pattern)]
 _Stored = Annotated[int | Colour, PlainValidator(_stored)]
-_KEYS_OF = {"labels": ("classes", "colours", "first_label", "void", "mapping"), "depth": ("depth_unit", "depth_range")}
+_Acceptable = Literal["depth_outside_range", "shared_images", "skipped_images"]
+_KEYS_OF = {
+    "labels": ("classes", "colours", "first_label", "void", "mapping", "transparent"),
+    "depth": ("depth_unit", "depth_range", "depth_void"),
+}
 
 
 class Description(Settings):
-    """docs/datasets.md explains each key."""
+    """The content of a dataset.toml. docs/datasets.md explains each key."""
 
     name: str = ""
     images: _PatternText
@@ -73,20 +77,32 @@ class Description(Settings):
     depth: _PatternText | None = None
     optional: Annotated[tuple[Literal["labels", "depth"], ...], BeforeValidator(_listed)] = ()
     splits: dict[str, Annotated[str | float, PlainValidator(_split)]] = Field(default_factory=dict)
+    accept: Annotated[tuple[_Acceptable, ...], BeforeValidator(_listed)] = ()
+    bits: StrictInt | None = Field(None, ge=8, le=16)
 
     classes: tuple[str, ...] = ()
     colours: tuple[Annotated[Colour, PlainValidator(_colour)], ...] = ()
     first_label: StrictInt = Field(0, ge=0, le=HIGHEST_VALUE // 2)
     void: Annotated[tuple[_Stored, ...], BeforeValidator(_listed)] = (255,)
     mapping: dict[_Stored, str] = Field(default_factory=dict)
+    transparent: str | None = None
 
     depth_unit: float | None = Field(None, gt=0, strict=True)
     depth_range: DepthRange = ANY_DEPTH
+    depth_void: Annotated[tuple[StrictFloat, ...], BeforeValidator(_listed)] | None = None
 
     def domain(self, fallback_name: str) -> Domain:
         return Domain(self.name or fallback_name, self.classes, self.colours, self.depth_range if self.depth else None)
 
+    def unconfirmed(self) -> frozenset[str]:
+        """Return the checks of `data.check` that no key settles."""
+        checks = {"void", "first_label", "depth_outside_range", "shared_images"} - self.model_fields_set
+        if self.mapping:
+            checks.discard("first_label")
+        return frozenset(checks - set(self.accept))
+
     def label_code(self) -> LabelCode:
+        """Return how the masks store the classes."""
         code = dict.fromkeys(self.void, VOID) | self._classes_by_stored()
         last = self.first_label + len(self.classes) - 1
         stored_as = "those under [mapping]" if self.mapping else f"{self.first_label} to {last}"
@@ -94,6 +110,7 @@ class Description(Settings):
             values={key: index for key, index in code.items() if isinstance(key, int)},
             colours={key: index for key, index in code.items() if isinstance(key, tuple)},
             wide=last > 255 and not self.mapping,
+            transparent=VOID if self.transparent is None else self.classes.index(self.transparent),
             remedy=f"The classes are {stored_as}: correct classes, first_label, void, colours or [mapping] in "
             "dataset.toml.",
         )
@@ -104,7 +121,7 @@ class Description(Settings):
         settings = {
             "values": sorted([value, index] for value, index in code.values.items()),
             "colours": sorted([*colour, index] for colour, index in code.colours.items()),
-            "depth_unit": self.depth_unit,
+            **self.model_dump(mode="json", include={"bits", "transparent", "depth_unit", "depth_void"}),
         }
         return {key: value for key, value in settings.items() if value is not None}
 
@@ -115,16 +132,16 @@ class Description(Settings):
         by_value: dict[int | Colour, int] = dict(enumerate(range(len(self.classes)), self.first_label))
         uses = Counter(self.colours)
         # A colour that two classes share, or that also means void, serves only for drawing.
-        telling = {c: index for index, c in enumerate(self.colours) if uses[c] == 1 and c not in self.void}
-        return by_value | telling
+        distinct = {c: index for index, c in enumerate(self.colours) if uses[c] == 1 and c not in self.void}
+        return by_value | distinct
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
+    def _drop_unused_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
         for truth, own in _KEYS_OF.items():
-            if truth not in keys and (idle := [key for key in own if key in keys]):
-                log.warning(f"The dataset has no pattern for {truth}, so this has no effect: {', '.join(idle)}.")
-                keys = {key: value for key, value in keys.items() if key not in idle}
+            if truth not in keys and (unused := [key for key in own if key in keys]):
+                log.warning(f"The dataset has no pattern for {truth}, so this has no effect: {', '.join(unused)}.")
+                keys = {key: value for key, value in keys.items() if key not in unused}
         return keys
 
     @model_validator(mode="after")
@@ -156,8 +173,10 @@ class Description(Settings):
             raise ValueError(f"colours has {len(self.colours)} entries for {len(self.classes)} classes. Give one each")
         if self.mapping and "first_label" in self.model_fields_set:
             raise ValueError("[mapping] replaces first_label. Remove one")
-        if strangers := set(self.mapping.values()) - set(self.classes):
-            raise ValueError(f"[mapping] names {min(strangers)!r}, which is not in classes. Add it, or use void")
+        if unknown := set(self.mapping.values()) - set(self.classes):
+            raise ValueError(f"[mapping] names {min(unknown)!r}, which is not in classes. Add it, or use void")
+        if self.transparent is not None and self.transparent not in self.classes:
+            raise ValueError(f"transparent = {self.transparent!r} is not in classes. Name a class, or remove the key")
         return self
 
     @model_validator(mode="after")

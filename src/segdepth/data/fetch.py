@@ -14,15 +14,18 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.progress import task
 from segdepth.storage.files import writing
 from segdepth.storage.fingerprint import file_digest
-from segdepth.storage.run_dir import FETCH, open_run_dir
+from segdepth.storage.manifest import FETCH, read_manifest
+from segdepth.storage.run_dir import open_run_dir
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 _MEGABYTE = 10**6
 _TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Download:
+    """A file to download, with its size in bytes and its checksum."""
+
     url: str
     size: int
     sha256: str
@@ -45,7 +48,7 @@ DOWNLOADS = {"nyuv2": NYUV2}
 
 
 def fetch(name: str, out: Path, *, overwrite: bool = False) -> Path:
-    """The file of a dataset in `out`. It gets its name only once it is whole and its checksum is right."""
+    """Download a dataset into `out` and return its file. The file gets its name only once its checksum is right."""
     if name.lower() not in DOWNLOADS:
         raise SegdepthError(
             f"Cannot fetch {name!r}: only {', '.join(DOWNLOADS)} is free to download. "
@@ -56,12 +59,12 @@ def fetch(name: str, out: Path, *, overwrite: bool = False) -> Path:
     if target.is_file() and _sha256(target) == download.sha256:
         return target
     if target.exists() and not overwrite:
-        raise SegdepthError(
-            f"{target} is not the official file: its checksum differs. "
-            "Move it, or pass --overwrite if segdepth wrote it."
-        )
+        manifest = read_manifest(out)
+        ours = manifest is not None and download.name in manifest.files
+        remedy = "Pass --overwrite to download it again" if ours else "Move it, or choose another --out"
+        raise SegdepthError(f"{target} is not the official file: its checksum differs. {remedy}.")
     with open_run_dir(out, FETCH, {"dataset": name.lower()}, overwrite=overwrite) as folder:
-        target, partial = folder.file(download.name), folder.file(download.partial_name)
+        complete, partial = folder.file(download.name), folder.file(download.partial_name)
         _complete(download, partial)
         if (found := _sha256(partial)) != download.sha256:
             partial.unlink()
@@ -69,12 +72,12 @@ def fetch(name: str, out: Path, *, overwrite: bool = False) -> Path:
                 f"What came from {download.url} has the SHA-256 {found}, not {download.sha256}, and was deleted. "
                 "Run the command again."
             )
-        partial.replace(target)
+        partial.replace(complete)
     return target
 
 
 def _complete(download: Download, partial: Path) -> None:
-    """Asks again after a broken connection for as long as each try gets further."""
+    """Download what `partial` lacks. A broken connection is retried for as long as each try gets further."""
     partial.touch()
     missing, free = download.size - partial.stat().st_size, shutil.disk_usage(partial.parent).free
     if missing > free:
@@ -121,5 +124,5 @@ def _require_expected(download: Download, response: HTTPResponse, position: int)
 
 
 def _sha256(path: Path) -> str:
-    logger.info(f"Checking the SHA-256 of {path}")
+    log.info(f"Checking the SHA-256 of {path}")
     return file_digest(path)

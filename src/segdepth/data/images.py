@@ -2,20 +2,17 @@
 
 import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import torch
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.limits import check_pixels
 from segdepth.data.decoding import IMAGE_ENDINGS, UNREADABLE, decode, decoding_errors, file_name
-from segdepth.data.decoding import quiet_pillow as quiet_pillow
 from segdepth.data.listing import natural_key, walk
 
 ImageSource = str | os.PathLike[str] | IO[bytes] | Image.Image | np.ndarray | Tensor
@@ -133,14 +130,3 @@ def _to_8_bits(values: np.ndarray, bits: int | None, name: str) -> np.ndarray:
             f"Give the camera's bits, as in {argument('bits', likely)}, or 16 if the image is really that dark.",
         )
     return (values >> (used - 8)).astype(np.uint8)
-
-
-@contextmanager
-def open_picture(path: Path) -> Iterator[ImageFile.ImageFile]:  # TEMPORARY
-    with decoding_errors(str(path)), Image.open(path) as picture:
-        check_pixels(picture.height, picture.width, path)
-        yield picture
-
-
-def decode_picture(picture: Image.Image, source: object) -> Tensor:  # TEMPORARY
-    return read_image(Path(str(source)))

@@ -10,29 +10,29 @@ from pathlib import Path
 
 from segdepth.core.errors import SegdepthError
 
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+_SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
-    """Sorts frame9 before frame10, so that frames taken one after another stay neighbours."""
+    """Return a sort key that puts frame9 before frame10, so that consecutive frames stay neighbours."""
     pieces = re.split(r"([0-9]{1,100})", name)
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
 def require_file(path: Path) -> None:
-    """Refuses what is missing, and pipes and devices too, which could block a reader for ever."""
+    """Refuse a missing file, and pipes and devices too, which could block a reader for ever."""
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         state = "is not a file" if os.path.exists(path) else "does not exist"  # noqa: PTH110
         raise SegdepthError(f"{path} {state}. Check the path.")
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """The folders directly in `folder`, in natural order."""
+    """Return the folders directly in `folder`, in natural order."""
     return [folder / entry.name for entry in _entries(folder) if os.path.isdir(entry)]  # noqa: PTH112
 
 
 def walk(folder: Path) -> Iterator[str]:
-    """Every file below `folder`, relative to it and with /. Links are followed; a missing folder is empty."""
+    """Yield every file below `folder`, relative to it and with /. Links are followed; a missing folder is empty."""
     return _walk(folder, "", frozenset())
 
 
@@ -50,7 +50,9 @@ def _walk(folder: Path, prefix: str, above: frozenset[str]) -> Iterator[str]:
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in _LITTER]
+            kept = [
+                entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in _SYSTEM_FILES
+            ]
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
@@ -61,36 +63,37 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 # Split ("" if the pattern has none), then id, to the file's name below the pattern's folder.
 Matches = dict[str, dict[str, str]]
 _TOKEN = re.compile(r"(\{id\}|\{split\}|\*)")
-_MOST_TOKENS = 6  # matching time grows with the length of a name to this power
+_MAX_TOKENS = 6  # matching time grows with the length of a name to this power
 
 
-def plain(name: str) -> str:
-    """One spelling for a path as Windows, macOS or Linux wrote it. Bytes that are not UTF-8 become %E9 and so on."""
+def normalise_name(name: str) -> str:
+    """Spell a path from Windows, macOS or Linux in one way. Bytes that are not UTF-8 become %E9 and so on."""
     name = re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 255:X}", name)
     return unicodedata.normalize("NFC", name).replace("\\", "/")
 
 
 def check_path(text: str) -> str:
-    """`text` with /, if it can be a path."""
+    """Validate a path from a dataset.toml, and return it with forward slashes."""
     if re.search(r"[\x00-\x1f]", text):
         raise ValueError("it holds a control character; write a path with / or in 'single quotes'")
     return text.replace("\\", "/")
 
 
 def check_pattern(text: str) -> str:
-    """`text` with /, if it is a pattern."""
+    """Validate a pattern from a dataset.toml, and return it with forward slashes."""
     if "{id}" not in text:
         raise ValueError('it needs {id} where the names of frames differ, as in "images/{id}.png"')
     if unknown := re.search(r"\{\w*\}", _TOKEN.sub("", text)):
         raise ValueError(f"{unknown[0]} means nothing here; use {{id}}, {{split}} and *")
-    if "**" in text or len(_TOKEN.findall(text)) > _MOST_TOKENS:
+    if "**" in text or len(_TOKEN.findall(text)) > _MAX_TOKENS:
         raise ValueError("it has too many wildcards; {id} alone already reaches into subfolders")
     return re.sub(r"(?<=[^/])/+", "/", check_path(text))
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """
+    """A path with placeholders, such as "rgb/{split}/{id}.png".
+
     Attributes:
         root: What `text` is relative to.
         text: `{id}` may span folders; `{split}` and `*` stay within one name. The ending matches in any case.
@@ -103,17 +106,21 @@ class Pattern:
 
     @cached_property
     def folder(self) -> Path:
-        """The deepest folder that holds every match."""
+        """Return the deepest folder that holds every match."""
         return self.root / os.path.expanduser(self._head)  # noqa: PTH111 (Path.expanduser raises on ~unknown)
 
     def expected(self, split: str, id: str) -> Path:
-        """Where a frame's file would be."""
+        """Return where a frame's file would be."""
         return self.folder / self._tail.replace("{split}", split).replace("{id}", id)
 
     def match(self, name: str) -> tuple[str, str] | None:
-        """The split and id of a file below `folder`."""
-        found = self._regex.fullmatch(plain(name))
+        """Return the split and id of a file, named relative to `folder`, if it matches."""
+        found = self._regex.fullmatch(normalise_name(name))
         return found and (found.groupdict().get("split", ""), found["id"])
+
+    def match_path(self, path: Path) -> tuple[str, str] | None:
+        """Return the split and id of any file, if it matches."""
+        return self.match(path.relative_to(self.folder).as_posix()) if path.is_relative_to(self.folder) else None
 
     @property
     def _head(self) -> str:
@@ -125,7 +132,7 @@ class Pattern:
 
     @cached_property
     def _regex(self) -> re.Pattern[str]:
-        stem, ending = plain(self._tail), ""
+        stem, ending = normalise_name(self._tail), ""
         if found := re.search(r"\.(\w+|\*)$", stem):
             endings = self.endings if found[1] == "*" else (found[0],)
             stem, ending = stem[: found.start()], f"(?i:{'|'.join(map(re.escape, endings))})"
@@ -136,13 +143,14 @@ class Pattern:
 
 
 def find_files(patterns: Mapping[str, Pattern]) -> dict[str, Matches]:
-    """The matches of each pattern. A file that fits several, such as `a_mask.png`, goes to the most exact."""
+    """Return the matches of each pattern. A file that fits several, such as `a_mask.png`, goes to the most exact."""
     found: dict[str, Matches] = {}
     for role, pattern in patterns.items():
         matches = found[role] = {}
-        rivals = [other for other in patterns.values() if other is not pattern and _overlap(pattern, other)]
+        others = [other for other in patterns.values() if other is not pattern and _overlap(pattern, other)]
         for name in walk(pattern.folder):
-            if (key := pattern.match(name)) is None or any(_claims(r, pattern.folder / name, key[1]) for r in rivals):
+            key = pattern.match(name)
+            if key is None or any(_fits_better(other, pattern, name, key[1]) for other in others):
                 continue
             earlier = matches.setdefault(key[0], {}).setdefault(key[1], name)
             if earlier != name:
@@ -157,6 +165,7 @@ def _overlap(one: Pattern, other: Pattern) -> bool:
     return one.folder.is_relative_to(other.folder) or other.folder.is_relative_to(one.folder)
 
 
-def _claims(rival: Pattern, path: Path, id: str) -> bool:
-    key = rival.match(path.relative_to(rival.folder).as_posix()) if path.is_relative_to(rival.folder) else None
-    return key is not None and len(key[1]) < len(id)
+def _fits_better(other: Pattern, pattern: Pattern, name: str, id: str) -> bool:
+    """Return whether `other` matches a file of `pattern` with a shorter id, or else with a fixed ending."""
+    key = other.match_path(pattern.folder / name)
+    return key is not None and (len(key[1]), other.text.endswith(".*")) < (len(id), pattern.text.endswith(".*"))

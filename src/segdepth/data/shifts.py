@@ -101,7 +101,7 @@ def _survey(kind: str, split: Split) -> tuple[float, int | None]:
     if split.domain.depth_range is None:
         raise no_depth(kind, f"{split.domain.name} has none")
     where = f"the split {split.name!r} of {split.domain.name}"
-    if lacking := [frame.id for frame in split.frames() if frame.depth is None]:
+    if lacking := [frame.id for frame in split.frames() if not frame.has("depth")]:
         raise no_depth(kind, f"{where} has none for {len(lacking)} of its {len(split)} frames, such as {lacking[0]}")
     median = median_depth(split)
     if median is None:

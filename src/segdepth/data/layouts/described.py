@@ -1,8 +1,10 @@
-"""Any files that a `Description` can name."""
+"""A dataset whose files a `Description` names."""
 
 import logging
+import os
+import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -11,19 +13,21 @@ from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
 from segdepth.data.dataset import Dataset, ExampleFiles, Index, MapFile
+from segdepth.data.decoding import IMAGE_ENDINGS, UNREADABLE
 from segdepth.data.description import Description
-from segdepth.data.images import IMAGE_ENDINGS, read_image
+from segdepth.data.images import MEDIA_ENDINGS, UnknownBitsError, read_image
 from segdepth.data.listing import Matches, Pattern, find_files, natural_key, walk
-from segdepth.data.splits import divide, read_list
+from segdepth.data.splits import divide, find_copies, read_list
 from segdepth.data.truth import MAP_ENDINGS, read_depth
 
 log = logging.getLogger(__name__)
 _Readers = Mapping[str, Callable[[Path], Tensor]]  # by role: images, labels or depth
+_UNUSABLE_MAP_ENDINGS = (".exr", ".jpg", ".jpeg")
 _DEFAULT_SHARES = {"train": 0.8, "test": 0.2}
 
 
 def open_described(root: Path, description: Description, readers: _Readers | None = None, remedy: str = "") -> Dataset:
-    """A layout built on this may bring its own `readers`, and its own `remedy` for a missing file."""
+    """Open the dataset. A known layout passes its own `readers`, and its own `remedy` for a missing file."""
     patterns = {
         role: Pattern(root, text, IMAGE_ENDINGS if role == "images" else MAP_ENDINGS)
         for role in ("images", "labels", "depth")
@@ -33,18 +37,29 @@ def open_described(root: Path, description: Description, readers: _Readers | Non
     if not found["images"]:
         raise _no_images(patterns["images"])
     usual: _Readers = {
-        "images": read_image,
+        "images": partial(_read_image, bits=description.bits),
         "labels": description.label_code().read,
-        "depth": partial(read_depth, unit=description.depth_unit),
+        "depth": partial(read_depth, unit=description.depth_unit, void=description.depth_void),
     }
     files = _Files(patterns, found, {**usual, **(readers or {})}, description.optional, remedy)
-    reading = {} if readers else description.reading()
-    return Dataset(root, description.domain(root.resolve().name), _indexes(root, description, files), reading=reading)
+    dataset = Dataset(root, description.domain(root.resolve().name), _indexes(root, description, files))
+    if readers:  # the layout's conventions are known, so there is nothing to confirm
+        return dataset
+    return replace(dataset, unconfirmed=description.unconfirmed(), reading=description.reading())
+
+
+def _read_image(path: Path, bits: int | None) -> Tensor:
+    try:
+        return read_image(path, bits)
+    except UnknownBitsError as error:
+        raise SegdepthError(
+            f"{error.cause} Give the camera's bits in dataset.toml, as in bits = 12, or 16 if it is really that dark."
+        ) from error
 
 
 @dataclass(frozen=True)
 class _Files:
-    """Every mapping is by role: images, labels or depth."""
+    """The files that were found. Every mapping is by role: images, labels or depth."""
 
     patterns: Mapping[str, Pattern]
     found: Mapping[str, Matches]
@@ -53,7 +68,7 @@ class _Files:
     remedy: str
 
     def folder_index(self, split: str) -> Index:
-        self.warn_of_strays(split)
+        self.warn_of_unpaired_truth(split)
         return self.found["images"][split], partial(self.locate, split)
 
     def list_index(self, path: Path) -> Index:
@@ -67,41 +82,77 @@ class _Files:
         present = [role for role in truths if id in self._names(role, split)]
         # A frame with no truth at all is a mistake, even where each truth is optional.
         wanted = [role for role in truths if role in present or role not in self.optional or not present]
-        parts = {role: self._part(role, split, id) for role in ("images", *wanted)}
+        parts = {role: self._map_file(role, split, id) for role in ("images", *wanted)}
         return ExampleFiles(id, parts["images"], parts.get("labels"), parts.get("depth"))
 
-    def warn_of_strays(self, split: str) -> None:
+    def warn_of_unpaired_truth(self, split: str) -> None:
         images = self.patterns["images"]
         for role, matches in self.found.items():
-            strays = [name for id, name in matches.get(split, {}).items() if id not in self.found["images"][split]]
-            if strays:
+            unpaired = [name for id, name in matches.get(split, {}).items() if id not in self.found["images"][split]]
+            if unpaired:
                 log.warning(
-                    f"{len(strays)} file(s) of {role} have no image that matches {images.text!r} and are left out, "
-                    f"such as {self.patterns[role].folder / strays[0]}."
+                    f"{len(unpaired)} file(s) of {role} have no image that matches {images.text!r} and are left out, "
+                    f"such as {self.patterns[role].folder / unpaired[0]}."
                 )
+
+    def check_skipped_images(self) -> None:
+        """Name the pictures and videos that miss the images' pattern only by their ending. Refuse any with truth."""
+        images = self.patterns["images"]
+        any_ending = Pattern(images.root, re.sub(r"\.\w+$", ".*", images.text), MEDIA_ENDINGS)
+        skipped = []
+        for name in walk(images.folder):
+            key = any_ending.match(name)
+            if key is None or key[1] in self._names("images", key[0]):
+                continue
+            path = images.folder / name
+            if any(pattern.match_path(path) for pattern in self.patterns.values()):
+                continue
+            if any(key[1] in self._names(role, key[0]) for role in self.patterns):
+                what = UNREADABLE.get(path.suffix.lower())
+                remedy = f"It is {what}" if what else "End that pattern with .* to read every kind of image"
+                raise SegdepthError(
+                    f"{path} has ground truth, but does not match images = {images.text!r}. {remedy}. "
+                    'To leave such files out, add accept = ["skipped_images"] to dataset.toml.'
+                )
+            skipped.append(path)
+        if skipped:
+            log.warning(f"{len(skipped)} file(s) do not match {images.text!r} and are left out, such as {skipped[0]}.")
 
     def _names(self, role: str, split: str) -> Mapping[str, str]:
         return self.found[role].get(split) or self.found[role].get("", {})
 
-    def _part(self, role: str, split: str, id: str) -> MapFile:
+    def _map_file(self, role: str, split: str, id: str) -> MapFile:
         pattern, name = self.patterns[role], self._names(role, split).get(id)
         if name is not None:
             return MapFile(pattern.folder / name, self.readers[role])
+        expected = pattern.expected(split, id)
+        if pattern.text.endswith(".*"):
+            for path in map(expected.with_suffix, _UNUSABLE_MAP_ENDINGS):
+                if os.path.exists(path) and not self.patterns["images"].match_path(path):  # noqa: PTH110 (any length)
+                    return MapFile(path, self.readers[role])  # whose error names the format
         remedy = "Add it, or remove the image."
         if len(self.patterns) == 3 and role not in self.optional:
             remedy += f' If some frames have no {role}, set optional = ["{role}"] in dataset.toml.'
-        return MapFile(pattern.expected(split, id), self.readers[role], self.remedy or remedy)
+        return MapFile(expected, self.readers[role], self.remedy or remedy)
 
 
 def _indexes(root: Path, description: Description, files: _Files) -> dict[str, Callable[[], Index]]:
     images = files.found["images"]
-    if "" not in images:
-        return {split: partial(files.folder_index, split) for split in sorted(images, key=_split_order)}
     if lists := {name: root / path for name, path in description.splits.items() if isinstance(path, str)}:
         return {name: partial(files.list_index, path) for name, path in lists.items()}
+    if "skipped_images" not in description.accept:
+        files.check_skipped_images()
+    if "" not in images:
+        return {split: partial(files.folder_index, split) for split in sorted(images, key=_split_order)}
 
-    files.warn_of_strays("")
-    parts = divide(images[""], {name: float(share) for name, share in description.splits.items()} or _DEFAULT_SHARES)
+    files.warn_of_unpaired_truth("")
+    shares = {name: float(share) for name, share in description.splits.items()} or _DEFAULT_SHARES
+    copies = []
+    if len(shares) > 1 and "shared_images" not in description.accept:
+        copies = find_copies({id: files.patterns["images"].folder / name for id, name in images[""].items()})
+    parts = divide(images[""], shares, copies)
+    if copies:
+        log.info(f"{len(copies)} image(s) of {root} have copies, such as {copies[0][0]}. Copies stay in one split.")
     if not description.splits:
         log.info(
             f"{root} names no splits, so {len(parts['train'])} frames are train and {len(parts['test'])} are test. "

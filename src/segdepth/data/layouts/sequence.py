@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from segdepth.core.config import Settings, parse
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.example import VOID, Example
@@ -20,11 +21,12 @@ from segdepth.core.limits import MAX_CLASSES, check_class_limit
 from segdepth.core.progress import track
 from segdepth.data.dataset import Dataset, Split
 from segdepth.data.decoding import drop_single_channel
+from segdepth.data.description import DepthRange
 from segdepth.data.images import UnknownBitsError, read_image
 from segdepth.data.truth import read_map, to_metres, without_markers
 from segdepth.storage.fingerprint import tensors_digest
 
-_KEYS = ("image", "labels", "depth", "id")
+_KEYS = ("image", "labels", "depth", "id", "bits", "depth_range")
 _OTHER_NAMES = {"mask": "labels", "masks": "labels", "target": "labels", "annotation": "labels", "seg": "labels"}
 _WHITE = 255
 _NEGATIVE_VOID = (-1, -100)  # -100 is torch's ignore_index
@@ -36,6 +38,10 @@ class Items(Protocol):
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Any: ...
+
+
+class _Range(Settings):
+    depth_range: DepthRange | None
 
 
 def open_sequence(items: Items, domain: Domain | None = None) -> Dataset:
@@ -53,8 +59,10 @@ def open_sequence(items: Items, domain: Domain | None = None) -> Dataset:
         raise SegdepthError("The data has no examples. Give at least one.")
     entries: dict[str, tuple[int, dict[str, str]]] = {}
     label_sets: set[frozenset[int]] = set()  # which values occur together in a mask
+    depth_range: tuple[float, float] | None = ANY_DEPTH
     for index in track(range(len(items)), "Reading the examples"):
-        id, maps = _read_item(items, index)
+        id, maps, declared_range = _read_item(items, index)
+        depth_range = declared_range or depth_range
         if id in entries:
             raise SegdepthError(f"Examples {entries[id][0]} and {index} both have the id {id!r}. Give each its own.")
         entries[id] = index, {role: tensors_digest({role: values}) for role, values in maps.items()}
@@ -63,7 +71,8 @@ def open_sequence(items: Items, domain: Domain | None = None) -> Dataset:
             label_sets.add(frozenset(np.flatnonzero(counts[1:]).tolist()))
     classes = _classes(label_sets, domain) if label_sets else ()
     colours = domain.colours if domain and domain.classes == classes else ()
-    depth_range = ANY_DEPTH if any("depth" in hashes for _, hashes in entries.values()) else None
+    if not any("depth" in hashes for _, hashes in entries.values()):
+        depth_range = None
     source = _Sequence(items, entries, white_is_void=len(classes) <= _WHITE)
     own_domain = Domain("examples", classes, colours, depth_range)
     split = Split("all", own_domain, tuple(entries), source.locate, in_memory=True)
@@ -109,6 +118,9 @@ class _Item:
     image_name: str
     original: str = ""
 
+    def has(self, role: str) -> bool:
+        return bool(self.content_hash(role))
+
     def missing(self) -> list[str]:
         return []
 
@@ -123,14 +135,14 @@ class _Item:
         return self.sequence.entries[self.id][1].get(role, "")
 
     def _maps(self) -> dict[str, Tensor]:
-        _, maps = _read_item(self.sequence.items, self.sequence.entries[self.id][0])
+        _, maps, _ = _read_item(self.sequence.items, self.sequence.entries[self.id][0])
         if "labels" in maps and self.sequence.white_is_void:
             maps["labels"] = maps["labels"].masked_fill(maps["labels"] == _WHITE, VOID)
         return maps
 
 
-def _read_item(items: Items, index: int) -> tuple[str, dict[str, Tensor]]:
-    """Return an item's id, and its fields as an `Example` holds them, except that a label of 255 is still there."""
+def _read_item(items: Items, index: int) -> tuple[str, dict[str, Tensor], tuple[float, float] | None]:
+    """Return an item's id, its fields as an `Example` holds them but with 255 still in the labels, and its range."""
     with _lock:
         item = items[index]
     item = vars(item) if isinstance(item, Example) else item
@@ -142,12 +154,13 @@ def _read_item(items: Items, index: int) -> tuple[str, dict[str, Tensor]]:
             maps["labels"] = _labels(_as_map(item["labels"], "labels", size))
         if item.get("depth") is not None:
             maps["depth"] = to_metres(without_markers(_as_map(item["depth"], "depth", size)))
+        depth_range = parse(_Range, {"depth_range": item.get("depth_range")}, "Its keys").depth_range
     except UnknownBitsError as error:
         raise SegdepthError(f"Example {index}: {error.cause} Give the camera's bits under the key `bits`.") from error
     except SegdepthError as error:
         raise SegdepthError(f"Example {index}: {error}") from error
-    id = item.get("id")
-    return str(index if id is None else id.tolist() if isinstance(id, Tensor) else id), maps
+    id = index if item.get("id") is None else item["id"]
+    return str(id.tolist() if isinstance(id, Tensor) else id), maps, depth_range
 
 
 def _check_keys(item: object) -> None:

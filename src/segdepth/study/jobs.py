@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 from safetensors import SafetensorError, safe_open
 
 from segdepth.core.batch import Batch
-from segdepth.core.chunked_fusion import fuse_growing
 from segdepth.core.config import as_changes, parse
 from segdepth.core.errors import SegdepthError
 from segdepth.core.example import Example
+from segdepth.core.fusion import fuse_growing
 from segdepth.core.prediction import Prediction
 from segdepth.data.dataset import Split
 from segdepth.data.loader import read_ahead
@@ -28,6 +28,7 @@ from segdepth.metrics.results import SCORES_FILE, read_result
 from segdepth.models import folder as model_folder
 from segdepth.models.hub import CONFIG
 from segdepth.models.model import frame_uses
+from segdepth.storage.defaults import parse_stored
 from segdepth.storage.files import read_json, read_versioned_json, write_json
 from segdepth.storage.fingerprint import fingerprint
 from segdepth.storage.run_dir import RunDir, open_run_dir
@@ -93,10 +94,10 @@ class Train(Job):
     def verify(self, out: Path) -> None:
         # Loading the model would be slow, and would blame the folder for a frozen encoder that cannot be fetched.
         file = out / self.result
-        stored = parse(model_folder.StoredModel, read_versioned_json(file, model_folder.FORMAT), file)
+        stored = parse_stored(model_folder.StoredModel, read_versioned_json(file, model_folder.FORMAT), file)
         for index in range(stored.members):
             file = out / f"member-{index}.json"
-            encoder = parse(model_folder.StoredMember, read_json(file), file).encoder.weights
+            encoder = parse_stored(model_folder.StoredMember, read_json(file), file).encoder.weights
             _verify_weights(file.with_suffix(".safetensors"))
             if isinstance(encoder, str):
                 read_json(out / encoder / CONFIG)

@@ -8,12 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
-from segdepth.core.config import Settings, apply_change, as_changes, parse
+from segdepth.core.config import Settings, apply_change, as_changes
 from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import MAX_SAMPLES
 from segdepth.metrics.settings import Scoring
 from segdepth.models.model import DEFAULT_SAMPLES
 from segdepth.models.network import MAX_HEADS
+from segdepth.storage.defaults import parse_stored
 from segdepth.storage.files import check_format, read_toml
 from segdepth.storage.resources import shipped_plans
 from segdepth.training.distillation.recipe import student_recipe
@@ -182,7 +183,7 @@ def read_plan(name: str | Path, changes: Sequence[str] = ()) -> tuple[Plan, Reci
     source = f"The plan {name}" + (" with --set" if changes else "")
     if keys := sorted(content.keys() & Recipe.model_fields.keys() - {*Plan.model_fields, *PLANNED_KEYS}):
         raise SegdepthError(f"{source}: {keys[0]} is a key of the recipe. Write training.{keys[0]} instead.")
-    plan = parse(Plan, content, source)
+    plan = parse_stored(Plan, content, source)
     with _errors_in_table(source, "training"):
         recipe = read_recipe(plan.recipe, list(as_changes(plan.training | PLAIN_RECIPE)))
     with _errors_in_table(source, "student"):  # or a mistake there would show only after the teacher is trained

@@ -90,7 +90,7 @@ def _run(records: Records, job: Job, lock: Lock) -> None:
     try:
         job.run(records.study, folder, overwrite=bool(record.overwrite))
         record = Record(key=key, state="done", stamp=_output_hash(folder, key), seconds=record.seconds)
-    except Stopped:
+    except (Stopped, LockLostError):
         raise
     except Exception as error:  # whatever else went wrong, the other jobs go on
         if isinstance(error, OSError) and error.errno in DISK_FULL:

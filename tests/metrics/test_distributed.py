@@ -28,10 +28,14 @@ def found(folder):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("plan", [*PLANS, "padded, only the last batch kept"])
+@pytest.mark.parametrize("plan", [*PLANS, "padded with another prediction"])
 def test_each_process_gets_the_scores_of_all_images_counted_once(found, plan):
     assert found[0][plan] == found[1][plan]
     assert_same(found[0][plan], scores(part(BATCH, [0]) if plan.startswith("one") else BATCH))
+
+
+def test_padding_is_subtracted_even_if_only_the_last_batch_is_kept(found):
+    assert [answers["only the last batch kept"] for answers in found] == [5, 5]
 
 
 def test_images_without_ids_are_pooled(found):
@@ -50,3 +54,4 @@ def test_what_cannot_be_pooled_fails_in_every_process(found):
     for answers in found:
         assert "bins was 10 and is now 11" in answers["unlike"]
         assert "Processes 0 and 1 both scored the image '0'" in answers["early twice"]
+        assert "different images under the id 'first'" in answers["same ids"]

@@ -13,10 +13,8 @@ import torch
 from metrics.made_up import assert_same, leaves, only, predictions, scorer, scores
 from pytest import approx
 
-import segdepth.metrics.scorer
+import segdepth.api.scorer
 from segdepth import Scorer
-from segdepth.core import chunked_fusion as fusion
-from segdepth.core import devices as bands
 
 
 def binary(confidence, right):
@@ -207,19 +205,19 @@ class LargestTensor(torch.overrides.TorchFunctionMode):
 
 
 @pytest.mark.parametrize("samples", [1, 2])
-def test_large_probabilities_never_exist_whole(monkeypatch, samples):
-    logits = torch.randn(1, samples, 300, 4, 6, generator=torch.manual_seed(0))
-    batch = {"logits": logits, "labels": torch.arange(64 * 96).view(1, 64, 96) % 300}
-    expected = scores(batch, classes=300, scores=["nll", "miou"])
-    monkeypatch.setattr(fusion, "_MAX_RUNNING_TOTAL", 2**20)
-    monkeypatch.setattr(bands, "_CPU_VALUES", 2**16)
+def test_large_probabilities_never_exist_whole(samples):
+    side = 128 if samples == 1 else 384  # several samples are fused whole up to 2²⁷ values
+    logits = torch.zeros(1, samples, 1000, 4, 4)
+    logits[:, :, 7] = 9
+    batch = {"logits": logits, "labels": 7 + torch.arange(side * side).view(1, side, side) % 2}
     with LargestTensor() as largest:
-        assert_same(scores(batch, classes=300, scores=["nll", "miou"]), expected, 1e-6)
-    assert 0 < largest.values < 300 * 64 * 96 / 3
+        found = scores(batch, classes=1000, scores=["pixel_accuracy"])["segmentation"]
+    assert (found["pixels"], found["pixel_accuracy"]) == (side * side, 0.5)
+    assert 0 < largest.values < 1000 * side * side / 3
 
 
 def test_the_example_in_the_docstring_runs():
-    assert doctest.testmod(segdepth.metrics.scorer) == (0, 3)
+    assert doctest.testmod(segdepth.api.scorer) == (0, 3)
 
 
 def test_scoring_does_not_import_transformers():

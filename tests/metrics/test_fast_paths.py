@@ -9,13 +9,15 @@ import torch
 from metrics import brute_force
 from metrics.made_up import DEPTH_RANGE, assert_same, only, predictions, scores
 from pytest import approx
+from scipy.stats import median_abs_deviation
 
-from segdepth.core import devices as bands
+from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
+from segdepth.core.prediction import Prediction
 from segdepth.metrics import pixels
-from segdepth.metrics import pixels as aside
+from segdepth.metrics.collection import MetricCollection
 from segdepth.metrics.pixels import Buckets
-from segdepth.metrics.thresholds import _deviation
+from segdepth.metrics.settings import Scoring
 
 ODD = [0.0, -0.0, 1e-45, -1e-45, 1e-300, 3e38, 1e300, np.inf, -np.inf, -2.5]
 
@@ -32,33 +34,53 @@ def test_buckets_are_those_of_a_binary_search(cuts, dtype, right):
     assert Buckets(cuts, right)(values).tolist() == expected.tolist()
 
 
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    after = torch.get_num_threads()
+    with ThreadPoolExecutor(1) as pool:
+        of_a_new_thread = pool.submit(torch.get_num_threads).result()
+    torch.set_num_threads(before)
+    assert (after, of_a_new_thread) == (3, 3)
+
+
+@pytest.fixture(scope="module")
+def large():
+    """An image that is counted in several chunks, and on two threads if there are any."""
+    return predictions(images=1, size=(1001, 1050), classes=2)
+
+
 @pytest.mark.parametrize("threads", [2, 3, 8])
 def test_a_sort_that_threads_share_is_a_sort(monkeypatch, threads):
-    monkeypatch.setattr(pixels, "_LEAST_PER_THREAD", 10)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    values = torch.randn(2001, generator=torch.manual_seed(0)).round(decimals=2)
-    chosen = torch.arange(2001) % 7 > 0
+    values = torch.randn(400_001, generator=torch.manual_seed(0)).round(decimals=2)
+    chosen = torch.arange(400_001) % 7 > 0
     first, second = pixels.ordered(values, chosen), pixels.ordered(values, ~chosen)
-    assert first.tolist() == sorted(values[chosen].tolist())
-    assert pixels.merged(first, second).tolist() == sorted(values.tolist())
+    assert np.array_equal(first, np.sort(values[chosen]))
+    assert np.array_equal(pixels.merged(first, second), np.sort(values))
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 10, 99, 1000])
 @pytest.mark.parametrize("shape", [np.exp, np.round, lambda x: -np.exp(3 * x), np.sign])
-def test_the_coarse_search_finds_the_deviation_at_any_rank(count, shape):
-    values = np.sort(shape(np.random.default_rng(count).normal(size=count))).astype(np.float32)
-    centre = np.median(values.astype(np.float64))
-    expected = np.sort(np.abs(values - centre))
-    for rank in {0, count // 3, (count - 1) // 2, count // 2, count - 1}:
-        assert _deviation(torch.from_numpy(values), torch.tensor(centre), rank) == expected[rank]
+def test_the_search_for_the_median_deviation_finds_it(count, shape):
+    values = shape(np.random.default_rng(count).normal(size=count)).astype(np.float32)
+    counting = MetricCollection(Domain(""), Scoring(scores=("thresholds",)))
+    arrays = {"depth": torch.ones(1, count), "depth_uncertainty": torch.from_numpy(values[None])}
+    counting.add("image", Prediction(**arrays), None, torch.ones(1, count))
+    robust1 = counting.compute().rows["depth"]["cuts"][0, 2]
+    assert robust1 == approx(np.median(values) + median_abs_deviation(values) / 0.6745, rel=1e-5, abs=1e-6)
 
 
-@pytest.mark.parametrize("values", [50, 700, 5000])
-def test_the_size_of_the_bands_changes_nothing(monkeypatch, values):
-    batch = predictions(images=2, size=(23, 30))
-    expected = scores(batch)
-    monkeypatch.setattr(bands, "_CPU_VALUES", values)
-    assert_same(scores(batch), expected, 1e-7)
+def test_the_seams_between_chunks_change_nothing(large):
+    found = scores(large, classes=2)
+    assert_same(scores({key: values.swapaxes(-1, -2) for key, values in large.items()}, classes=2), found, 1e-7)
+    for task, score, (_, valid, wrong) in (
+        ("segmentation", "pixel_accuracy", brute_force.classes(large)),
+        ("depth", "delta1", brute_force.depth(large, DEPTH_RANGE)),
+    ):
+        assert found[task][score] == approx(1 - wrong[valid].mean())
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 9), (10, 5)])
@@ -83,44 +105,31 @@ def test_sums_in_copies_of_a_table_are_the_plain_sums(monkeypatch, threads, coun
     assert table.flatten().tolist() == approx(1 + np.bincount(cells, amounts, 6), rel=1e-12)
 
 
-@pytest.fixture
-def three_threads(monkeypatch):
-    monkeypatch.setattr(aside, "_LEAST_PIXELS", 0)
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    after = torch.get_num_threads()
-    with ThreadPoolExecutor(1) as pool:
-        of_a_new_thread = pool.submit(torch.get_num_threads).result()
-    torch.set_num_threads(before)
-    assert (after, of_a_new_thread) == (3, 3)
-
-
 def test_a_second_thread_takes_one_job_at_a_time_on_its_share_of_the_threads(three_threads):
     release, here = threading.Event(), threading.get_ident()
-    with aside.second_thread() as other, ThreadPoolExecutor(1) as users:
-        first = other.offer(lambda: (release.wait(30), threading.get_ident() != here, torch.get_num_threads()))
-        assert other.offer(threading.get_ident)() == here
+    with pixels.second_thread() as other, ThreadPoolExecutor(1) as users:
+        first = other.submit(lambda: (release.wait(30), threading.get_ident() != here, torch.get_num_threads()))
+        assert other.submit(threading.get_ident)() == here
         assert (torch.get_num_threads(), users.submit(torch.get_num_threads).result()) == (2, 3)
         release.set()
         assert first() == (True, True, 1)
-        assert other.offer(threading.get_ident)() != here
+        assert other.submit(threading.get_ident)() != here
 
 
 def test_an_accelerator_is_used_from_one_thread_only(three_threads):
-    assert aside.pays(torch.ones(1), torch.ones(1))
-    assert not aside.pays(torch.ones(1), torch.ones(1, device="meta"))
+    assert pixels.is_worth_a_thread(torch.ones(2**20), torch.ones(2**20))
+    assert not pixels.is_worth_a_thread(torch.ones(2**20), torch.ones(2**20, device="meta"))
 
 
-def test_tasks_counted_side_by_side_give_the_same_scores(three_threads, monkeypatch):
-    found = scores(predictions())
-    monkeypatch.setattr(aside, "_LEAST_PIXELS", 2**30)
-    assert_same(found, scores(predictions()))
+def test_tasks_counted_side_by_side_give_the_same_scores(three_threads, large):
+    found = scores(large, classes=2)
+    torch.set_num_threads(1)
+    expected = scores(large, classes=2)
+    torch.set_num_threads(3)
+    assert_same(found, expected)
 
 
 @pytest.mark.parametrize("key", ["probs", "depth_var"])
-def test_an_error_in_either_task_arrives_and_leaves_the_threads_as_they_were(three_threads, key):
-    batch = predictions(images=1)
-    batch[key][:] = np.nan
+def test_an_error_in_either_task_arrives_and_leaves_the_threads_as_they_were(three_threads, large, key):
     with pytest.raises(SegdepthError, match="uncertainty is NaN"):
-        scores(batch, check=False)
+        scores(large | {key: large[key] * np.nan}, classes=2, scores=["ace", "auroc"], check=False)

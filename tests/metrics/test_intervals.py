@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from metrics import brute_force
-from metrics.made_up import DEPTH_RANGE, assert_same, part, predictions, scores
+from metrics.made_up import DEPTH_RANGE, part, predictions, scores
 from pytest import approx
 from scipy import stats
 
-from segdepth.metrics import rows
+from segdepth.metrics.rows import Rows, resamples
 
 IMAGES = 24
 BATCH = predictions(images=IMAGES, size=(16, 20)) | {"ids": np.array([f"{index:02}" for index in range(IMAGES)])}
@@ -51,6 +51,9 @@ def test_the_worst_images_are_named(found):
     assert int(found["segmentation"]["worst"][0]["id"]) == ((wrong & valid).sum((1, 2)) / valid.sum((1, 2))).argmax()
 
 
-def test_the_draws_do_not_depend_on_how_many_are_made_at_a_time(found, monkeypatch):
-    monkeypatch.setattr(rows, "_MAX_WEIGHTS", 37 * IMAGES)
-    assert_same(scores(BATCH), found, 1e-12)
+def test_draws_that_are_made_in_several_steps_are_those_of_one_step():
+    pools = list(resamples(Rows([str(index) for index in range(600)], {})))
+    draws = np.random.default_rng(0).integers(600, size=(1000, 600))
+    assert len(pools) > 1
+    expected = [np.bincount(draw, minlength=600) for draw in draws]
+    np.testing.assert_array_equal(np.concatenate([pool.weights for pool in pools]), expected)

@@ -9,7 +9,7 @@ from metrics.made_up import DEPTH_RANGE, part, predictions, scorer
 from pytest import approx
 
 from segdepth.evaluation.comparison import compare
-from segdepth.metrics import scores, settings
+from segdepth.metrics import settings
 from segdepth.metrics.results import read_result
 from segdepth.metrics.score import Score, per_pixel
 
@@ -20,8 +20,8 @@ MAE = Score("mae", "lower", lambda pixels, counts: counts.add("mae", pixels.erro
 @pytest.fixture
 def add_score(monkeypatch):
     def add():
-        monkeypatch.setitem(scores.BY_TASK, "depth", (*scores.BY_TASK["depth"], MAE))
-        monkeypatch.setitem(scores.BY_NAME, "mae", MAE)
+        monkeypatch.setitem(settings.BY_TASK, "depth", (*settings.BY_TASK["depth"], MAE))
+        monkeypatch.setitem(settings.BY_NAME, "mae", MAE)
         monkeypatch.setitem(settings.SCORES, "depth", (*settings.SCORES["depth"], "mae"))
 
     return add
@@ -58,8 +58,8 @@ def test_it_is_null_if_some_images_were_counted_before_it_existed(add_score):
 
 
 def test_a_name_that_both_tasks_have_means_the_same_in_each():
-    for task_scores in scores.BY_TASK.values():
+    for task_scores in settings.BY_TASK.values():
         for score in task_scores:
-            named = scores.BY_NAME[score.name]
+            named = settings.BY_NAME[score.name]
             assert score.better == named.better
             assert (score.formula and score.formula.column) == (named.formula and named.formula.column)

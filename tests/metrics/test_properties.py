@@ -9,14 +9,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from metrics.made_up import assert_same, leaves, only, part, predictions, scorer, scores
 
-from segdepth.metrics import collection as scoreboard
-from segdepth.metrics import counting as depth
-from segdepth.metrics import counting as segmentation
 from segdepth.metrics import pixels
 from segdepth.metrics.pixels import Buckets
-from segdepth.metrics.scores import segmentation as ace
+from segdepth.metrics.ranking import FineHistogram
 from segdepth.metrics.settings import SCORES
-from segdepth.metrics.state import FineHistogram
 
 BATCH = predictions(images=5, size=(9, 14))
 NAMED = BATCH | {"ids": np.array(["a", "b", "c", "d", "e"])}
@@ -48,7 +44,7 @@ def test_a_histogram_depends_on_its_values_alone_and_keeps_their_order(groups):
         alone = FineHistogram()
         for histogram in (alone, stepwise):
             histogram.add(values, values[values > everything.median()])
-        merged.absorb(alone.span, *alone.filled())
+        merged.merge(alone.span, *alone.filled())
     keys, counts = whole.filled()
     for other in (stepwise, merged):
         assert [each.tolist() for each in other.filled()] == [keys.tolist(), counts.tolist()]
@@ -161,14 +157,21 @@ def test_the_joint_scores_and_an_interval_are_the_same_alone(expected):
     assert found == only(expected["depth"]["intervals"], "auroc")
 
 
-def test_the_work_for_other_scores_is_skipped(monkeypatch):
-    costly = {
-        ace: ["_odds_bin"],
-        segmentation: ["class_uncertainty"],
-        depth: ["count_ause"],
-        scoreboard: ["count_certain"],
-    }
-    for module, names in costly.items():
-        for name in names:
-            monkeypatch.setattr(module, name, lambda *_, name=name: pytest.fail(f"{name} ran"))
-    assert scores(BATCH, scores=["miou", "ece", "rmse", "nll"])["images"] == 5
+class Operations(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.names.add(function.__name__)
+        return function(*args, **kwargs or {})
+
+
+def test_the_work_for_other_scores_is_skipped():
+    costly = {"log_", "scatter_add_", "searchsorted", "trapezoid"}  # of entropy, ACE, thresholds and AUSE
+    with Operations() as every:
+        scorer().update(**BATCH)
+    with Operations() as few:
+        scorer(scores=["miou", "ece", "rmse"]).update(**BATCH)
+    assert costly <= every.names
+    assert not costly & few.names

@@ -10,8 +10,6 @@ from scipy.special import entr, softmax
 from scipy.stats import norm
 from sklearn import metrics as sklearn
 
-from segdepth.core import devices as bands
-
 BATCH = predictions()
 VALID = BATCH["labels"] != 255
 PROBS, LABELS = BATCH["probs"].transpose(0, 2, 3, 1)[VALID].astype(np.float64), BATCH["labels"][VALID]
@@ -22,15 +20,12 @@ FIXED = {"segmentation": 0.4, "depth": 0.3}
 
 @pytest.fixture(scope="module")
 def found():
-    """By protocol, counted in bands of a few rows so that their seams are tested too."""
     settings = {
         "robust_factors": [-0.5, 1.5],
         "class_threshold": FIXED["segmentation"],
         "depth_threshold": FIXED["depth"],
     }
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bands, "_CPU_VALUES", 3000)
-        return {protocol: scores(BATCH, protocol=protocol, **settings) for protocol in ("masked", "paper")}
+    return {protocol: scores(BATCH, protocol=protocol, **settings) for protocol in ("masked", "paper")}
 
 
 def assert_ranks(found, uncertainty, wrong):

@@ -12,8 +12,7 @@ BATCH = predictions(images=2, size=(8, 12)) | {"ids": ["first", "second"]}
 PROBS, DEPTH = BATCH["probs"], BATCH["depth"]
 
 
-def spoilt(key, value):
-    """Only the last pixel of the second image."""
+def with_last_pixel(key, value):
     values = BATCH[key].copy()
     values.flat[-1] = value
     return values
@@ -24,9 +23,12 @@ def spoilt(key, value):
     [
         ({"probs": PROBS * 1.01}, "probs must sum to 1 over the classes, but at one pixel the sum is 1.01"),
         ({"probs": np.log(PROBS)}, "give them as logits"),
-        ({"probs": spoilt("probs", np.nan)}, "Image 'second': probs contains NaN"),
-        ({"probs": None, "logits": spoilt("probs", np.inf)}, "logits contains an infinite value"),
-        ({"probs": None, "logits": spoilt("probs", -np.inf)[..., 1::2, 1::2]}, "logits contains an infinite value"),
+        ({"probs": with_last_pixel("probs", np.nan)}, "Image 'second': probs contains NaN"),
+        ({"probs": None, "logits": 2 * with_last_pixel("probs", np.inf)}, "logits contains an infinite value"),
+        (
+            {"probs": None, "logits": 2 * with_last_pixel("probs", -np.inf)[..., 1::2, 1::2]},
+            "logits contains an infinite value",
+        ),
         ({"probs": PROBS.transpose(0, 2, 3, 1)}, "(8, 12, 5), so it seems to be channels last"),
         ({"probs": PROBS[:, :4]}, "has 4 classes (the shape is (4, 8, 12)), and the labels have 5"),
         ({"probs": PROBS[:, 0]}, "Expected (C, H, W)"),
@@ -37,14 +39,17 @@ def spoilt(key, value):
         ({"probs": PROBS.astype(str)}, "Give real numbers"),
         ({"probs": [PROBS[0], PROBS[1, :, :4]]}, "Stack the batch"),
         ({"logits": PROBS}, "both probs and logits"),
-        ({"labels": spoilt("labels", 26)}, "labels contains 26, which is neither a class from 0 to 4 nor void ([255])"),
-        ({"labels": spoilt("labels", -1)}, "labels contains -1"),
+        (
+            {"labels": with_last_pixel("labels", 26)},
+            "labels contains 26, which is neither a class from 0 to 4 nor void ([255])",
+        ),
+        ({"labels": with_last_pixel("labels", -1)}, "labels contains -1"),
         ({"labels": BATCH["labels"] / 1}, "Give class indices as integers"),
         ({"labels": BATCH["labels"][0]}, "Expected (B, H, W)"),
-        ({"depth": spoilt("depth", np.inf)}, "depth contains an infinite value"),
+        ({"depth": with_last_pixel("depth", np.inf)}, "depth contains an infinite value"),
         ({"depth": DEPTH.astype(np.uint16)}, "Give float metres"),
         ({"depth": None}, "has depth_var but no depth"),
-        ({"depth_var": spoilt("depth_var", -0.5)}, "depth_var has a negative variance, -0.5"),
+        ({"depth_var": with_last_pixel("depth_var", -0.5)}, "depth_var has a negative variance, -0.5"),
         ({"depth_var": DEPTH[:, ::2, ::2]}, "one variance for each depth"),
         ({"depth_var": None}, "has no uncertainty, but earlier images had the uncertainty 'total'"),
         ({"depth_var": None, "depth_var_epistemic": DEPTH}, "depth_var_epistemic but no depth_var"),

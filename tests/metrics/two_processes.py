@@ -6,11 +6,15 @@ from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from metrics.made_up import part, predictions, scorer
 
-from segdepth import SegdepthError
-from segdepth.metrics import distributed
+from segdepth import Prediction, SegdepthError
+from segdepth.core.domain import Domain
+from segdepth.metrics.collection import MetricCollection, ScoredImage
+from segdepth.metrics.distributed import RecentImages, pool
+from segdepth.metrics.settings import Scoring
 
 BATCH = predictions(images=5, size=(9, 14)) | {"ids": np.arange(5)}
 # The batches of each process.
@@ -33,6 +37,18 @@ def run(batches, counting, **changes):
         return str(error)
 
 
+def count_keeping_one_image(indices):
+    """Return the pooled number of images, or the error."""
+    metrics, recent = MetricCollection(Domain(""), Scoring(scores=("rmse",))), RecentImages(max_bytes=0)
+    for index in indices:
+        depth = torch.full((2, 2), 1.0 + index)
+        recent.add(metrics, ScoredImage(str(index), Prediction(depth=depth), None, depth, ""), keep_at_least=1)
+    try:
+        return pool(metrics, recent).compute().scores["images"]
+    except SegdepthError as error:
+        return str(error)
+
+
 def main(rank, folder):
     dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=120), world_size=2, rank=rank)
     found = {name: run(plan[rank], scorer()) for name, plan in PLANS.items()}
@@ -42,9 +58,14 @@ def main(rank, folder):
     saving = scorer()
     saving.update(**part(BATCH, [rank]))
     saving.save(folder / "result")
-    distributed._RECENT_BYTES = 0
-    found["padded, only the last batch kept"] = run(PLANS["five, padded"][rank], scorer())
-    found["early twice"] = run([[0], [1 + rank]], scorer())
+    padded = scorer()
+    run(PLANS["five, uneven"][rank], padded)
+    if rank == 1:
+        padded.update(**part(BATCH | {"depth": BATCH["depth"] * 2}, [0]))
+    found["padded with another prediction"] = padded.compute()
+    found["same ids"] = run([[rank]], scorer(), ids=["first"])
+    found["only the last batch kept"] = count_keeping_one_image([0, 2, 4] if rank else [1, 3, 4])
+    found["early twice"] = count_keeping_one_image([0, 1 + rank])
     (folder / f"{rank}.json").write_text(json.dumps(found))
     dist.destroy_process_group()
 

@@ -1,4 +1,9 @@
-"""Coverage and risk of a calibrated model's sets, intervals and masks."""
+"""Coverage and risk of a calibrated model's conformal sets, intervals and trusted-pixel masks.
+
+Each column of a row starts with the target that the model was calibrated for, so that it is stored with the counts:
+"cover" is (level, pixels covered, the sum of their set sizes or interval widths), "trust" is (risk, pixels kept, wrong
+ones among them), and "alarm" is (false-alarm rate, 1 if the image is out of distribution).
+"""
 
 import math
 from collections.abc import Mapping
@@ -12,31 +17,26 @@ from segdepth.core.calibration import TrustThreshold, class_sets
 from segdepth.core.devices import row_chunks
 from segdepth.core.example import valid_depth
 from segdepth.core.prediction import Prediction
-from segdepth.metrics.bootstrap import interval
-from segdepth.metrics.counting import fails_delta1
+from segdepth.metrics.depth import fails_delta1
 from segdepth.metrics.pixels import VALUES_PER_PIXEL
-from segdepth.metrics.rows import Array, Pool, Row, Rows, ratio, resamples
+from segdepth.metrics.rows import Array, Pool, Row, Rows, interval, ratio, resamples
 
 _SIZES = {"segmentation": "set_size", "depth": "interval_width"}
 
-# A row's columns, each a pair or a triple that starts with the promise, so that it is stored and resumed with them:
-# "cover" (level, pixels covered, the sum of their sets' sizes or intervals' widths), "trust" (risk, pixels kept, wrong
-# ones among them), and "alarm" (the false-alarm rate, 1 if the image is unfamiliar).
-
 
 def count_class_coverage(prediction: Prediction, labels: Tensor) -> Row:
-    """For an unbatched, calibrated prediction and integer labels (H, W) that are negative where void."""
+    """Count an unbatched, calibrated prediction against integer labels (H, W) that are negative where void."""
     assert prediction.calibration is not None and prediction.labels is not None
     row, valid, device = _alarm(prediction), labels >= 0, labels.device
     if cover := prediction.calibration.class_sets:
         sums, top = torch.zeros(2, dtype=torch.int64, device=device), 0
-        for strip in prediction.prob_chunks():
-            for rows in row_chunks(strip.shape[1], max(len(strip), VALUES_PER_PIXEL) * strip.shape[2], device):
+        for chunk in prediction.prob_chunks():
+            for rows in row_chunks(chunk.shape[1], max(len(chunk), VALUES_PER_PIXEL) * chunk.shape[2], device):
                 own = slice(top + rows.start, top + rows.stop)
-                sets = class_sets(strip[:, rows].to(device), cover) & valid[own]
+                sets = class_sets(chunk[:, rows].to(device), cover) & valid[own]
                 covered = sets.gather(0, labels[None, own].long().clamp(min=0))
                 sums += torch.stack([covered.count_nonzero(), sets.count_nonzero()])
-            top += strip.shape[1]
+            top += chunk.shape[1]
         row["cover"] = np.array([cover.level, *sums.tolist()])
     if (trust := prediction.calibration.class_trust) and prediction.labels_trusted is not None:
         row |= _trust(trust, prediction.labels_trusted.to(device) & valid, prediction.labels.to(device) != labels)
@@ -46,7 +46,7 @@ def count_class_coverage(prediction: Prediction, labels: Tensor) -> Row:
 def count_depth_coverage(
     prediction: Prediction, truth: Tensor, depth_range: tuple[float, float], window: tuple[slice, slice]
 ) -> Row:
-    """Likewise for metres (H, W), inside `window`. An interval's width counts as far as it lies in `depth_range`."""
+    """Count against metres (H, W) inside `window`. An interval's width counts as far as it lies in `depth_range`."""
     assert prediction.calibration is not None
 
     def scored(values: Tensor | None) -> Tensor:
@@ -66,13 +66,13 @@ def count_depth_coverage(
 
 
 def coverage_scores(rows: Rows, task: str, with_intervals: bool) -> dict[str, Any]:
-    """{"calibrated": ...} for a task's scores, or nothing if its model made no promise."""
+    """Return {"calibrated": ...} for a task's scores, or nothing if the model has no sets, intervals or masks."""
     if "cover" not in rows and "trust" not in rows:
         return {}
-    block: dict[str, Any] = {"level": _promise(rows, "cover"), "target_risk": _promise(rows, "trust")}
-    block |= {name: values[0] for name, values in _reached(rows, Pool.whole(len(rows.ids)), task).items()}
+    block: dict[str, Any] = {"level": _target(rows, "cover"), "target_risk": _target(rows, "trust")}
+    block |= {name: values[0] for name, values in _observed(rows, Pool.whole(len(rows.ids)), task).items()}
     if with_intervals:
-        drawn = [_reached(rows, pool, task) for pool in resamples(rows)]
+        drawn = [_observed(rows, pool, task) for pool in resamples(rows)]
         block["intervals"] = {
             name: interval(np.concatenate([part[name] for part in drawn]), rows.group_count) for name in drawn[0]
         }
@@ -80,7 +80,7 @@ def coverage_scores(rows: Rows, task: str, with_intervals: bool) -> dict[str, An
 
 
 def alarm_scores(by_image: Mapping[str, Row], originals: Mapping[str, str] | None) -> dict[str, Any]:
-    """{"unfamiliar": ...} for the top level, or nothing if the model has no alarm."""
+    """Return {"unfamiliar": ...} for the top level, or nothing if the model has no out-of-distribution threshold."""
     alarms = {image: {"alarm": row["alarm"].copy()} for image, row in by_image.items() if "alarm" in row}
     if not alarms:
         return {}
@@ -88,10 +88,10 @@ def alarm_scores(by_image: Mapping[str, Row], originals: Mapping[str, str] | Non
     rows = rows if originals is None else rows.grouped([originals[image] for image in rows.ids])
     flags = rows["alarm"][:, 1]
     drawn = interval(np.concatenate([pool.mean(flags) for pool in resamples(rows)]), rows.group_count)
-    return {"unfamiliar": {"false_alarms": _promise(rows, "alarm"), "share": flags.mean(), "interval": drawn}}
+    return {"unfamiliar": {"false_alarms": _target(rows, "alarm"), "share": flags.mean(), "interval": drawn}}
 
 
-def _reached(rows: Rows, pool: Pool, task: str) -> dict[str, Array]:
+def _observed(rows: Rows, pool: Pool, task: str) -> dict[str, Array]:
     absent, pixels = np.full((len(rows.ids), 3), math.nan), pool.total(rows["pixels"])
     (_, covered, sizes), (_, kept, wrong) = (rows.columns.get(name, absent).T for name in ("cover", "trust"))
     return {
@@ -103,7 +103,7 @@ def _reached(rows: Rows, pool: Pool, task: str) -> dict[str, Array]:
     }
 
 
-def _promise(rows: Rows, column: str) -> float | None:
+def _target(rows: Rows, column: str) -> float | None:
     return float(rows[column][0, 0]) if column in rows else None
 
 

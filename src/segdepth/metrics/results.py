@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from segdepth.core.config import parse
 from segdepth.core.errors import SegdepthError
 from segdepth.metrics.bootstrap import headline_scores
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import SCORES, TASKS, Scoring
 from segdepth.storage.arrays import read_versioned, write_arrays
+from segdepth.storage.defaults import parse_stored
 from segdepth.storage.files import check_format, read_json, write_csv, write_json
 from segdepth.storage.fingerprint import json_digest
-from segdepth.storage.run_dir import RunDir
+from segdepth.storage.run_dir import RunDir, finish_replacement
 
 FORMAT = 1
 SCORES_FILE, _ROWS_FILE, _TABLE_FILE = "scores.json", "images.npz", "images.csv"
@@ -25,7 +25,8 @@ SCORES_FILE, _ROWS_FILE, _TABLE_FILE = "scores.json", "images.npz", "images.csv"
 
 @dataclass(frozen=True)
 class Result:
-    """
+    """The scores of one run, and the per-image rows behind them.
+
     Attributes:
         scores: The content of scores.json.
         rows: By "segmentation", "depth" and "joint", for those that were scored.
@@ -36,10 +37,10 @@ class Result:
 
     @property
     def scoring(self) -> Scoring:
-        return Scoring.model_validate(self.scores["settings"])
+        return parse_stored(Scoring, self.scores["settings"], SCORES_FILE)
 
     def write(self, out: RunDir) -> None:
-        """scores.json comes last, so that it marks a finished result."""
+        """Write the result's files. scores.json comes last, so that it marks a finished result."""
         arrays = {"format": np.array(FORMAT)}
         for part, rows in self.rows.items():
             arrays |= flatten_rows(rows, part)
@@ -77,13 +78,15 @@ def _numbers(block: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, float
 
 
 def read_result(folder: Path) -> Result:
+    """Read a result folder, and refuse one whose files were changed."""
+    finish_replacement(folder)
     if not (folder / SCORES_FILE).is_file():
         raise SegdepthError(
             f"{folder} has no {SCORES_FILE}. Name the --out of a finished `segdepth evaluate` or `segdepth score`."
         )
     scores = read_json(folder / SCORES_FILE)
     check_format(scores.get("format"), FORMAT, folder / SCORES_FILE)
-    parse(Scoring, scores.get("settings", "missing"), f"{folder / SCORES_FILE}, settings")
+    parse_stored(Scoring, scores.get("settings", "missing"), f"{folder / SCORES_FILE}, settings")
     arrays = read_versioned(folder / _ROWS_FILE, FORMAT)
     if str(arrays.pop("seal", None)) != _seal(scores, arrays):
         raise SegdepthError(
@@ -94,7 +97,7 @@ def read_result(folder: Path) -> Result:
 
 
 def _seal(scores: Any, arrays: Mapping[str, Array]) -> str:
-    """A digest of both files' content. Whoever reads a result relies on every key and shape being as it was written."""
+    """Return a digest of both files' content. Readers rely on every key and shape being as it was written."""
     described = {
         name: [each.dtype.str, each.shape, hashlib.sha256(each.tobytes()).hexdigest()] for name, each in arrays.items()
     }
@@ -102,11 +105,12 @@ def _seal(scores: Any, arrays: Mapping[str, Array]) -> str:
 
 
 def flatten_rows(rows: Rows, part: str) -> dict[str, Array]:
+    """Return the rows as named arrays for an .npz file."""
     return {f"{part}/ids": np.array(rows.ids), **{f"{part}/rows/{name}": each for name, each in rows.columns.items()}}
 
 
 def gather_rows(arrays: dict[str, Array], part: str) -> Rows | None:
-    """Undoes `flatten_rows`."""
+    """Undo `flatten_rows`."""
     if f"{part}/ids" not in arrays:
         return None
     prefix = f"{part}/rows/"

@@ -1,8 +1,4 @@
-"""The small row of counts and sums that each image leaves, and ways to pool rows.
-
-As dicts of arrays they would be many small allocations between each image's large temporaries. Those then no longer fit
-into the gaps, and the process grows by far more than the rows.
-"""
+"""The row of counts and sums that is kept for each image, and pooling and resampling of rows."""
 
 import uuid
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -21,16 +17,17 @@ _UNNAMED = "\0"
 
 
 def new_id() -> str:
-    """Stands in for the id of an image that came without one."""
+    """Return a unique id for an image that came without one."""
     return _UNNAMED + uuid.uuid4().hex
 
 
 def is_named(image: str) -> bool:
+    """Return whether the id was given by the user, and not by `new_id`."""
     return not image.startswith(_UNNAMED)
 
 
 def ratio(part: ArrayLike, whole: ArrayLike) -> Array:
-    """float64, and NaN where `whole` is 0."""
+    """Divide in float64, with NaN where `whole` is 0."""
     return np.asarray(np.divide(part, np.where(np.equal(whole, 0), np.nan, whole)))
 
 
@@ -43,9 +40,9 @@ class Rows:
 
     @classmethod
     def of(cls, rows: Mapping[str, Row]) -> "Rows":
-        """Stacks rows in an order that does not depend on their arrival, so that no resampling does."""
+        """Stack rows in an order that does not depend on their arrival, so that no resampling does."""
         ids = sorted(filter(is_named, rows))
-        ids += sorted((image for image in rows if not is_named(image)), key=lambda image: _content(rows[image]))
+        ids += sorted((image for image in rows if not is_named(image)), key=lambda image: _sort_key(rows[image]))
         columns = {name: np.empty((len(ids), *each.shape), each.dtype) for name, each in rows[ids[0]].items()}
         for index, row in enumerate(map(rows.__getitem__, ids)):
             # A run that a later release resumed may have a new column for only some images. That score is then null.
@@ -64,7 +61,7 @@ class Rows:
         return int(self.groups.max()) + 1
 
     def grouped(self, keys: ArrayLike) -> "Rows":
-        """The same rows, with the images that have equal keys in one group."""
+        """Return the same rows, with the images that have equal keys in one group."""
         distinct, groups = np.unique(keys, return_inverse=True)
         return self if len(distinct) == len(self.ids) else Rows(self.ids, self.columns | {"group": groups})
 
@@ -75,7 +72,7 @@ class Rows:
         return name in self.columns
 
 
-def _content(row: Row) -> list[list[float]]:
+def _sort_key(row: Row) -> list[list[float]]:
     # Counts go first because rounding cannot reorder them.
     return [
         row[name].ravel()[:8].tolist() for name in sorted(row, key=lambda name: (row[name].dtype.kind != "i", name))
@@ -97,17 +94,17 @@ class Pool:
         return cls(np.ones((1, images)))
 
     def total(self, values: Array) -> Array:
-        """The float64 sum of (images, ...) over each set."""
+        """Return the float64 sum of (images, ...) over each set."""
         return values.astype(np.float64) if self.weights is None else np.tensordot(self.weights, values, 1)
 
     def mean(self, values: Array) -> Array:
-        """The mean over those images of each set where the value is not NaN."""
+        """Return the mean over those images of each set where the value is not NaN."""
         defined = ~np.isnan(values)
         return ratio(self.total(np.where(defined, values, 0)), self.total(defined))
 
 
 def resamples(rows: Rows) -> Iterator[Pool]:
-    """`REPLICATES` draws of the groups of images with replacement, some at a time. Equal groups give equal draws."""
+    """Yield `REPLICATES` bootstrap draws of the groups of images, some at a time. Equal groups give equal draws."""
     generator, groups, count = np.random.default_rng(0), rows.groups, rows.group_count
     step = max(1, _MAX_WEIGHTS // len(groups))
     for start in range(0, REPLICATES, step):
@@ -115,8 +112,18 @@ def resamples(rows: Rows) -> Iterator[Pool]:
         yield Pool(np.stack([np.bincount(draw, minlength=count)[groups] for draw in draws]).astype(np.float64))
 
 
+def interval(values: Array, groups: int) -> list[float] | None:
+    """Return the middle 95 % of the replicates in which the score is defined, or None for one group of images."""
+    defined = values[np.isfinite(values)]
+    return None if groups < 2 or len(defined) == 0 else np.quantile(defined, [0.025, 0.975]).tolist()
+
+
 class PackedRows(MutableMapping[str, Row]):
-    """Reading a row gives a copy."""
+    """Rows by image id, packed into one buffer. Reading a row gives a copy.
+
+    Dicts of arrays would be many small allocations between each image's large temporaries. That fragments the heap, and
+    the process would grow by far more than the rows.
+    """
 
     def __init__(self) -> None:
         self._buffer = bytearray()

@@ -1,8 +1,8 @@
-"""What a score is: the pixels that it sees, how it counts them, and its formula."""
+"""The definition of a score: how it counts pixels, and how its value follows from the counts."""
 
-import operator
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar
 
@@ -10,189 +10,79 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segdepth.core.devices import row_chunks
-from segdepth.core.fusion import top_class
-from segdepth.metrics.pixels import holds
-from segdepth.metrics.rows import Array, Pool, Rows, ratio
-from segdepth.metrics.state import MetricState
-
-
-class ClassPixels:
-    """Some pixels of one image. What not every score needs is computed on first use. Change nothing in place.
-
-    The void pixels are among them, since removing them costs more than counting them with the weight 0.
-
-    Attributes:
-        classes: Their number, C.
-        probs: float32 (C, N).
-        valid: bool (N,), the pixels that have a label.
-        labels: int32 (N,), and 0 where void.
-        confidence: float32 (N,), the highest probability.
-        predicted: int32 (N,), the first class that has it.
-        wrong: bool (N,), the valid pixels whose predicted class is not their label.
-    """
-
-    def __init__(self, probs: Tensor, labels: Tensor, bins: int) -> None:
-        """From (C, rows, W), and integer (rows, W) labels that are negative where void. `bins` are ECE's."""
-        confidence, predicted = top_class(probs.transpose(0, 1)[:, :, None])  # threads share the rows of a batch
-        self.confidence, self.predicted = confidence.flatten(), predicted.flatten().int()
-        self.classes, self.bins, self.probs = len(probs), bins, probs.flatten(1)
-        self.valid, self.labels = holds(labels.flatten(), operator.ge, 0), labels.flatten().int().clamp(min=0)
-        self.wrong = holds(self.predicted, operator.ne, self.labels) & self.valid
-
-    @cached_property
-    def weights(self) -> Tensor:
-        """int64 (N,): 1 where valid and 0 where void."""
-        return self.valid.long()
-
-    @cached_property
-    def exact_weights(self) -> Tensor:
-        """The same in float64."""
-        return self.valid.view(torch.uint8).double()
-
-    @cached_property
-    def outcome(self) -> Tensor:
-        """int32 (N,), a cell of a (C, bins, 3) table: by predicted class, by confidence, and void, right or wrong."""
-        group = self.predicted
-        if self.bins > 1:
-            group = self.confidence_bin(self.bins).add_(self.predicted, alpha=self.bins)
-        return (self.valid.view(torch.uint8) + self.wrong.view(torch.uint8)).int().add_(group, alpha=3)
-
-    @cached_property
-    def exact_confidence(self) -> Tensor:
-        """float64 (N,)."""
-        return self.confidence.double()
-
-    @cached_property
-    def of_label(self) -> Tensor:
-        """float32 (N,), the probability of the label."""
-        return self.probs.gather(0, self.labels.long()[None])[0]
-
-    def confidence_bin(self, bins: int) -> Tensor:
-        """int32 (N,), a new tensor. The bins are equal and include their lower edge, and the last also includes 1."""
-        return (self.exact_confidence * bins).int().clamp_(0, bins - 1)
-
-    def row_chunks(self) -> Iterator[slice]:
-        """Slices of the N pixels whose probabilities fit the cache, with a few temporaries."""
-        return row_chunks(len(self.labels), self.classes, self.probs.device)
-
-    def over_classes(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-        """(N,), by a function from probabilities (C, n) to (n,), which gets one band at a time."""
-        return torch.cat([reduce(self.probs[:, band]) for band in self.row_chunks()])
-
-    def total(self, values: Tensor) -> Tensor:
-        """float64 (): the sum of finite (N,) values over the valid pixels."""
-        return values.double() @ self.exact_weights
-
-
-DELTA = 1.25
-
-
-@dataclass(frozen=True)
-class DepthPixels:
-    """Some valid pixels of one image. What not every score needs is computed on first use. Change nothing in place.
-
-    Attributes:
-        depth: float (N,), metres, as predicted.
-        truth: float (N,), metres.
-        factor: float (N,), the larger of their two ratios.
-        variance: float (N,), square metres; None if the prediction has none.
-    """
-
-    depth: Tensor
-    truth: Tensor
-    factor: Tensor
-    variance: Tensor | None
-
-    @cached_property
-    def error(self) -> Tensor:
-        """float64 (N,), metres, without its sign."""
-        return (self.depth.double() - self.exact_truth).abs_()
-
-    @cached_property
-    def squared(self) -> Tensor:
-        """float64 (N,), the error's square."""
-        return self.error * self.error
-
-    @cached_property
-    def relative(self) -> Tensor:
-        """float64 (N,), the error ÷ the truth."""
-        return self.error / self.exact_truth
-
-    @cached_property
-    def exact_truth(self) -> Tensor:
-        """float64 (N,), metres."""
-        return self.truth.double()
-
-
-def factor(depth: Tensor, truth: Tensor) -> Tensor:
-    """The larger of the two ratios. It keeps the inputs' precision, in which 1 / 0.8 is 1.25 as its author meant."""
-    return torch.maximum(depth, truth).div_(torch.minimum(depth, truth).clamp_(min=0).abs_())
-
-
-def within(factors: Tensor, power: int = 1) -> Tensor:
-    """bool, shaped as `factors`: where δ of that power is met."""
-    return holds(factors, operator.lt, DELTA**power)
-
+from segdepth.metrics.pixels import select, sort_
+from segdepth.metrics.rows import Array, Pool, Row, Rows, ratio
 
 Pixels = TypeVar("Pixels")
+
+_ROUNDING = 1e-6
 
 
 @dataclass
 class Counts:
-    """Where the scores of one image are counted.
+    """The counters that the scores of one task add to while an image is scored.
 
     Attributes:
-        tally: Its tables run on over all images.
-        edges: Metres, the ends of the distance bands.
-        row: What is kept of this image alone, by the name of the column.
+        tables: Running totals over all images, by name.
+        edges: The ends of the distance bands, in metres.
+        row: The counts of this image alone, by column name.
     """
 
-    tally: MetricState
+    tables: dict[str, Tensor]
     device: torch.device
     edges: tuple[float, ...] = ()
     row: dict[str, Tensor] = field(default_factory=dict)
 
     def add(self, column: str, amount: Tensor) -> None:
-        """Adds a small int64 or float64 tensor to a column of the row."""
+        """Add a small int64 or float64 tensor to a column of the image's row."""
         self.row[column] = self.row[column] + amount if column in self.row else amount
 
     def column(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """A column of the row, to be added to in place. It starts as zeros."""
+        """Return a column of the image's row, to be added to in place. It starts as zeros."""
         if name not in self.row:
             self.row[name] = torch.zeros(shape, dtype=dtype, device=self.device)
         return self.row[name]
 
     def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """The same for a total over all images, which may be large."""
-        return self.tally.table(name, shape, dtype, self.device)
+        """Return a total over all images, to be added to in place. It starts as zeros, and may be large."""
+        table = self.tables[name] if name in self.tables else torch.zeros(shape, dtype=dtype, device=self.device)
+        self.tables[name] = table.to(self.device)
+        return self.tables[name]
+
+
+def host_row(row: dict[str, Tensor]) -> Row:
+    """Copy an image's counts and sums to the host. No image has 2³¹ pixels, so counts are kept in 32 bits."""
+    small = {name: value if value.is_floating_point() else value.int() for name, value in row.items()}
+    return {name: value.cpu().numpy().copy() for name, value in small.items()}
 
 
 @dataclass(frozen=True)
-class Counted:
-    """All that was counted for one task. `edges` are as in `Counts`."""
+class Totals:
+    """Everything that was counted for one task, over all images.
+
+    Attributes:
+        tables, edges: As in `Counts`.
+        ranks: float64 (bins, 2), the right and the wrong pixels from the most certain bin to the least. The pixels of
+            one bin are tied.
+    """
 
     rows: Rows
-    tally: MetricState
+    tables: dict[str, Array]
     edges: tuple[float, ...]
+    ranks: Array
 
     @property
     def pixels(self) -> int:
         return int(self.rows["pixels"].sum(dtype=np.int64))
 
-    @cached_property
-    def ranks(self) -> Array:
-        """float64 (bins, 2): the right and the wrong pixels, from the most certain to the least. A bin is a tie."""
-        return np.asfortranarray(self.tally.histogram.filled()[1].cpu().numpy(), np.float64)
-
 
 @dataclass(frozen=True)
 class Formula:
-    """A number that follows from the rows, and so can be had per image, with an interval and in paired comparisons.
+    """A score as a function of the per-image rows. It gets per-image values, an interval and paired comparisons.
 
     Attributes:
-        column: Where the rows lack it, the number is undefined.
-        value: float64 (sets,), one for each set of images in the pool; NaN where undefined.
+        column: The score is undefined if the rows lack this column.
+        value: Returns float64 (sets,), one value for each set of images in the pool, and NaN where undefined.
     """
 
     column: str
@@ -203,7 +93,7 @@ class Formula:
 
 
 def per_pixel(column: str, index: int | None = None) -> Formula:
-    """The sum of a column, or of its entry `index`, divided by the number of valid pixels."""
+    """Return the formula that divides the sum of a column, or of its entry `index`, by the number of valid pixels."""
 
     def value(rows: Rows, pool: Pool) -> Array:
         return ratio(pool.total(rows[column] if index is None else rows[column][:, index]), pool.total(rows["pixels"]))
@@ -213,14 +103,15 @@ def per_pixel(column: str, index: int | None = None) -> Formula:
 
 @dataclass(frozen=True)
 class Score(Generic[Pixels]):
-    """
+    """One score of segmentation or depth.
+
     Attributes:
-        name: In `scores=` and in scores.json.
-        count: Called for one part of an image after another. Scores that name the same function share its calls.
-        finish: Called once after an image's last part.
-        formula: Gives the entry `name`.
-        entries: Gives further entries of the task's block, or in place of a formula: curves, and what needs a table.
-        ranked: Whether `entries` reads `Counted.ranks`.
+        name: Its name in `scores=` and in scores.json.
+        count: Called for each chunk of an image. A function that several scores share is called only once.
+        finish: Called after the last chunk of an image.
+        formula: Gives the entry `name` of scores.json.
+        entries: Gives further entries, such as curves, or the score itself if it needs more than the rows.
+        ranked: Whether `entries` reads `Totals.ranks`.
     """
 
     name: str
@@ -228,15 +119,68 @@ class Score(Generic[Pixels]):
     count: Callable[[Pixels, Counts], None] | None = None
     finish: Callable[[Counts], None] | None = None
     formula: Formula | None = None
-    entries: Callable[[Counted], dict[str, Any]] | None = None
+    entries: Callable[[Totals], dict[str, Any]] | None = None
     ranked: bool = False
 
 
 def count_scores(scores: Iterable[Score[Pixels]], pixels: Pixels, counts: Counts) -> None:
+    """Call each distinct `count` of the scores on one chunk of an image."""
     for count in dict.fromkeys(score.count for score in scores if score.count):
         count(pixels, counts)
 
 
 def finish_scores(scores: Iterable[Score[Pixels]], counts: Counts) -> None:
+    """Call each distinct `finish` of the scores."""
     for finish in dict.fromkeys(score.finish for score in scores if score.finish):
         finish(counts)
+
+
+@dataclass(frozen=True)
+class PixelErrors:
+    """Which pixels of an image are wrong and how uncertain they are, in one form for both tasks.
+
+    Attributes:
+        uncertainty: float32 (H, W), higher where less certain.
+        valid: bool (H, W), the pixels that have ground truth.
+        wrong: bool (H, W), the valid pixels that are inaccurate.
+    """
+
+    uncertainty: Tensor
+    valid: Tensor
+    wrong: Tensor
+
+    @cached_property
+    def values(self) -> tuple[Tensor, Tensor]:
+        """The uncertainties of the valid pixels and those of the wrong ones, float32 (N,) and (M,), in any order."""
+        return select(self.uncertainty, self.valid), select(self.uncertainty, self.wrong)
+
+    @cached_property
+    def ascending(self) -> tuple[Tensor, Tensor]:
+        """`values`, sorted in place."""
+        return sort_(self.values[0]), sort_(self.values[1])
+
+    def __getitem__(self, window: tuple[slice, slice]) -> "PixelErrors":
+        return PixelErrors(self.uncertainty[window], self.valid[window], self.wrong[window])
+
+    def under(self, protocol: str) -> "PixelErrors":
+        """Apply a protocol. The paper's counts every pixel, and one without truth as inaccurate."""
+        if protocol == "masked":
+            return self
+        return PixelErrors(self.uncertainty, torch.ones_like(self.valid), self.wrong | ~self.valid)
+
+    def without_rounding_noise(self, scale: float, share: float = math.inf) -> "PixelErrors":
+        """Make the uncertainty constant if it varies only by rounding, which would otherwise rank the pixels.
+
+        Args:
+            scale: The magnitude of the numbers that the uncertainty was computed from, if it can be far smaller.
+            share: The most that rounding can change the uncertainty by, relative to itself.
+        """
+        values, _ = self.values
+        if len(values) == 0:
+            return self
+        low, high = torch.stack(values.aminmax()).tolist()
+        rounding = _ROUNDING * (abs(high) + scale)
+        if not 0 < high - low <= rounding or (high - low) / share > abs(high):
+            return self
+        noise = (self.uncertainty - high).abs_() <= rounding
+        return replace(self, uncertainty=self.uncertainty.masked_fill(noise, high))

@@ -6,8 +6,9 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat, field_validator
 
 from segdepth.core.config import Settings, parse
+from segdepth.core.errors import SegdepthError
+from segdepth.metrics import depth, segmentation
 from segdepth.metrics.score import Score
-from segdepth.metrics.scores import BY_TASK
 
 Protocol = Literal["masked", "paper"]
 ClassMeasure = Literal["auto", "total", "aleatoric", "epistemic", "confidence", "own"]
@@ -16,10 +17,14 @@ DepthMeasure = Literal["auto", "total", "aleatoric", "epistemic", "relative", "o
 PROTOCOLS: tuple[Protocol, ...] = ("masked", "paper")
 TASKS = ("segmentation", "depth")
 THRESHOLDED = ("thresholds", "patches", "percentiles")
+BY_TASK: dict[str, tuple[Score[Any], ...]] = {"segmentation": segmentation.SCORES, "depth": depth.SCORES}
+# A name that both tasks have has one formula.
+BY_NAME = {score.name: score for scores in BY_TASK.values() for score in scores}
 # The names that `scores` takes, for each part of scores.json.
 SCORES = {task: (*(score.name for score in BY_TASK[task]), *THRESHOLDED, "intervals") for task in TASKS} | {
     "joint": ("joint",)
 }
+_EIGEN_SIZE, _EIGEN_WINDOW = (480, 640), (slice(45, 471), slice(41, 601))
 
 
 class Scoring(Settings):
@@ -56,36 +61,48 @@ class Scoring(Settings):
         return tuple(sorted(set(values)))
 
     def under(self, protocol: str | None) -> "Scoring":
-        """The same settings with that protocol, if one is given."""
+        """Return the same settings with that protocol, if one is given."""
         return self if protocol is None else parse(Scoring, self.model_dump() | {"protocol": protocol}, "Scoring")
 
     def wanted(self, part: str) -> frozenset[str]:
-        """The names of the scores to compute for "segmentation", "depth" or "joint"."""
+        """Return the names of the scores to compute for "segmentation", "depth" or "joint"."""
         asked = self.scores or SCORES[part]
         return frozenset(name for name in SCORES[part] if name in asked or f"{part}.{name}" in asked)
 
     def chosen(self, task: str) -> list[Score[Any]]:
-        """The wanted ones among the scores of "segmentation" or "depth"."""
+        """Return the wanted scores of "segmentation" or "depth"."""
         wanted = self.wanted(task)
         return [score for score in BY_TASK[task] if score.name in wanted]
 
     def needs(self, task: str) -> bool:
-        """Whether any wanted score rests on the predictions for "segmentation" or "depth"."""
+        """Return whether any wanted score needs the predictions for "segmentation" or "depth"."""
         return bool(self.wanted(task) - {"intervals"} or self.wanted("joint"))
 
     def band_edges(self, depth_range: tuple[float, float]) -> tuple[float, ...]:
-        """Metres, from one end of the range to the other."""
+        """Return the edges of the distance bands in metres, from one end of the range to the other."""
         low, high = depth_range
         return (low, *(edge for edge in self.depth_bands if low < edge < high), high)
 
     def factors(self) -> dict[str, float]:
-        """The factor of each robust rule, by the rule's name."""
+        """Return the factor of each robust rule, by the rule's name."""
         return {f"robust{factor:g}": factor for factor in (1.0, 2.0, *self.robust_factors)}
 
+    def depth_window(self, size: tuple[int, ...], source: str) -> tuple[slice, slice]:
+        """Return the rows and columns in which depth is scored, for an image of that (height, width)."""
+        if not self.eigen_crop:
+            return slice(None), slice(None)
+        if size != _EIGEN_SIZE:
+            raise SegdepthError(
+                f"The Eigen crop is defined for NYUv2's 640×480 pixels, and the truth for {source} has "
+                f"{size[1]}×{size[0]}. Score without it."
+            )
+        return _EIGEN_WINDOW
+
     def fixed(self, task: str) -> float | None:
+        """Return the task's threshold for the rule "fixed", if one is set."""
         return self.class_threshold if task == "segmentation" else self.depth_threshold
 
     def rules(self, part: str) -> list[str]:
-        """The names of the threshold rules, in the order in which they are counted."""
+        """Return the names of the threshold rules, in the order in which they are counted."""
         has_fixed = all(self.fixed(task) is not None for task in (TASKS if part == "joint" else (part,)))
         return ["mean", "median", *self.factors(), *(["fixed"] if has_fixed else [])]

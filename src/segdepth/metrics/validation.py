@@ -1,23 +1,30 @@
-"""Validation of predictions and ground truth before they are scored."""
+"""Checking the arrays that users give as predictions and labels, and turning them into a `Prediction`."""
 
 import math
 import operator
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from segdepth.core.devices import row_chunks
 from segdepth.core.errors import SegdepthError
 from segdepth.core.example import VOID
-from segdepth.metrics.estimate import PLAIN_MAPS, Size
-from segdepth.metrics.pixels import holds, pixel_chunks, select, working_device
-from segdepth.metrics.rows import is_named, new_id
-from segdepth.storage.arrays import CLASS_KEYS, DEPTH_KEYS, to_tensor
+from segdepth.core.fusion import fuse
+from segdepth.core.prediction import Prediction
+from segdepth.core.sample import Sample
+from segdepth.core.transforms import upsample
+from segdepth.metrics.pixels import class_chunks, compare, pixel_chunks, select
 
-_SUM_TOLERANCE, _HALF_SUM_TOLERANCE = 1e-3, 1e-2
+Size = tuple[int, int]
+
+TWO_CLASSES = "For p = sigmoid(x), give probs with the two channels 1 − p and p, or logits with the channels 0 and x."
+_CLASS_SCORES = ("probs", "logits")
+_WITHOUT_SAMPLES = ("entropy_epistemic", "depth_var_epistemic", "class_uncertainty", "depth_uncertainty")
+# A softmax in bfloat16 sums to 1 only within 2⁻⁸, and casting it to float32 does not mend that.
+_SUM_TOLERANCE, _HALF_SUM_TOLERANCE = 2**-7, 1e-2
 _ENTROPY_ROUNDING = 1e-4  # an epistemic part is a difference of two entropies
 _NEEDS = {
     "entropy_epistemic": ("probs", "logits"),
@@ -28,8 +35,72 @@ _NEEDS = {
 }
 
 
+def prediction_from_arrays(
+    arrays: Mapping[str, Tensor], classes: int, size: Size, source: str, *, check: bool = True
+) -> Prediction:
+    """Check the arrays of one image, fuse their samples, and upsample them to the truth's (height, width).
+
+    The keys are those of a saved prediction, and `source` names the image in messages. `check=False` skips the checks
+    of values. The result has only what scoring needs: its probabilities come from `prob_chunks`.
+    """
+    maps = {key: values if key in _CLASS_SCORES else _without_channel(values) for key, values in arrays.items()}
+    _check_shapes(maps, classes, size, source)
+    if check:
+        for key, values in maps.items():
+            _check_values(key, values, size, f"{source}: {key}")
+    given = {key: _resize(maps[key].float(), size) for key in _WITHOUT_SAMPLES if key in maps}
+    return Prediction(**_class_fields(maps, size) | _depth_fields(maps, size) | given)
+
+
+def _without_channel(values: Tensor) -> Tensor:
+    """Turn (1, H, W), (1, 1, H, W) and (S, 1, H, W) into (H, W) or (S, H, W)."""
+    while values.ndim >= 3 and values.shape[-3] == 1:
+        values = values.squeeze(-3)
+    return values
+
+
+def _class_fields(maps: Mapping[str, Tensor], size: Size) -> dict[str, Any]:
+    key = "logits" if "logits" in maps else "probs"
+    if key not in maps:
+        return {}
+    samples = maps[key] if maps[key].ndim == 4 else maps[key][None]
+    if len(samples) == 1:
+        return {"_chunks": partial(_prob_chunks, key, samples, size)}
+    fused = fuse((_sample(key, sample[None]) for sample in samples), size)[0]
+    return {"_chunks": fused.prob_chunks, "entropy_epistemic": fused.entropy_epistemic}
+
+
+def _sample(key: str, scores: Tensor) -> Sample:
+    return Sample(logits=scores.float()) if key == "logits" else Sample(probs=scores.float())
+
+
+def _prob_chunks(key: str, scores: Tensor, size: Size) -> Iterator[Tensor]:
+    """Yield the float32 (C, rows, W) probabilities of one sample (1, C, h, w), so that they never exist whole."""
+    small = None if scores.shape[-2:] == size else _sample(key, scores)
+    for rows in class_chunks(scores.shape[1], size, scores.device):
+        if small is None:
+            yield _sample(key, scores[:, :, rows]).probs_at((rows.stop - rows.start, size[1]))[0]
+        else:
+            yield small.probs_at(size, rows)[0]
+
+
+def _depth_fields(maps: Mapping[str, Tensor], size: Size) -> dict[str, Any]:
+    if "depth" not in maps:
+        return {}
+    if maps["depth"].ndim == 2:
+        return {key: _resize(maps[key], size) for key in ("depth", "depth_var") if key in maps}
+    variances = maps["depth_var"].split(1) if "depth_var" in maps else [None] * len(maps["depth"])
+    pairs = zip(maps["depth"].split(1), variances, strict=True)
+    fused = fuse((Sample(depth=depth, depth_var=variance) for depth, variance in pairs), size)[0]
+    return {"depth": fused.depth, "depth_var": fused.depth_var, "depth_var_epistemic": fused.depth_var_epistemic}
+
+
+def _resize(values: Tensor, size: Size) -> Tensor:
+    return upsample(values.to(torch.promote_types(values.dtype, torch.float32))[None, None], size)[0, 0]
+
+
 def check_keys(keys: Collection[str], source: object) -> None:
-    """Refuses maps that contradict each other or lack what they belong to."""
+    """Refuse maps that contradict each other or lack what they belong to."""
     if "probs" in keys and "logits" in keys:
         raise SegdepthError(f"{source} has both probs and logits. Give only one of them.")
     for key, owners in _NEEDS.items():
@@ -37,16 +108,15 @@ def check_keys(keys: Collection[str], source: object) -> None:
             raise SegdepthError(f"{source} has {key} but no {' or '.join(owners)}. Give both, or neither.")
 
 
-def check_shapes(maps: Mapping[str, Tensor], classes: int, size: Size, source: str) -> None:
-    """For the maps of one image, by their keys in a saved prediction. `size` is the truth's."""
+def _check_shapes(maps: Mapping[str, Tensor], classes: int, size: Size, source: str) -> None:
     for key, values in maps.items():
         name, shape = f"{source}: {key}", tuple(values.shape)
-        axes = "C, H, W" if key in ("probs", "logits") else "H, W"
-        least = axes.count(",") + 1
-        if not least <= len(shape) <= least + (key not in PLAIN_MAPS) or 0 in shape:
-            expected = f"({axes})" + ("" if key in PLAIN_MAPS else f", or (S, {axes}) for S samples")
+        axes = "C, H, W" if key in _CLASS_SCORES else "H, W"
+        allowed = [axes] if key in _WITHOUT_SAMPLES else [axes, f"S, {axes}"]
+        if 0 in shape or len(shape) not in [len(each.split()) for each in allowed]:
+            expected = " or, for S samples, ".join(f"({each})" for each in allowed)
             raise SegdepthError(f"{name} has the shape {shape} for one image. Expected {expected}.")
-        if key in ("probs", "logits"):
+        if key in _CLASS_SCORES:
             _check_channels_first(shape, classes, size, name)
             check_class_count(shape, classes, name)
         _check_size(shape, size, name)
@@ -60,6 +130,7 @@ def check_shapes(maps: Mapping[str, Tensor], classes: int, size: Size, source: s
 
 
 def check_metres(depth: Tensor, name: str) -> None:
+    """Refuse a dtype that cannot hold metres."""
     if depth.dtype in (torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16):
         raise SegdepthError(f"{name} has the type {depth.dtype}, as the raw values of a file do. Give float metres.")
 
@@ -80,10 +151,11 @@ def _check_channels_first(shape: tuple[int, ...], classes: int, size: Size, name
 
 
 def check_class_count(shape: tuple[int, ...], classes: int, name: str) -> None:
+    """Refuse class scores (..., C, H, W) for another number of classes."""
     if shape[-3] != classes:
+        remedy = TWO_CLASSES if shape[-3] == 1 else "Score a model against labels with its own classes."
         raise SegdepthError(
-            f"{name} has {shape[-3]} classes (the shape is {shape}), and the labels have {classes} classes. "
-            "Score a model against labels with its own classes."
+            f"{name} has {shape[-3]} classes (the shape is {shape}), and the labels have {classes} classes. {remedy}"
         )
 
 
@@ -114,45 +186,70 @@ def _check_epistemic(maps: Mapping[str, Tensor], source: str) -> None:
         raise SegdepthError(f"{source} has depth_var_epistemic but no depth_var, of which it is a part. Give both.")
 
 
-def check_values(maps: Mapping[str, Tensor], size: Size, source: str) -> None:
-    """For maps that passed `check_shapes`."""
-    for key, values in maps.items():
-        name = f"{source}: {key}"
-        if key == "logits" and values.shape[-2:] == size:
-            values = values.amax(-3)  # −inf may rule out some classes, as long as nothing interpolates it
-        low, high = torch.stack((values if values.is_floating_point() else values.float()).aminmax()).float().tolist()
-        if not math.isfinite(low + high):
-            cause = "NaN" if math.isnan(low) or math.isnan(high) else "an infinite value"
-            raise SegdepthError(f"{name} contains {cause}. Every pixel needs a finite prediction, with truth or not.")
-        if key == "probs":
-            _check_probabilities(values, low, name)
-        if key in ("depth_var", "depth_var_epistemic") and low < 0:
-            raise SegdepthError(
-                f"{name} has a negative variance, {low:.6g}. Give square metres, not a logarithm or a raw output."
-            )
-        if key == "entropy_epistemic" and low < -_ENTROPY_ROUNDING:
-            raise SegdepthError(f"{name} has a negative value, {low:.6g}. Give total minus mean entropy, in nats.")
+def check_finite(prediction: Prediction, source: str) -> None:
+    """Refuse a model's prediction that has NaN or an infinite value."""
+    for key in ("entropy", "depth", "depth_var"):
+        if (values := getattr(prediction, key)) is not None:
+            _finite_minimum(values, f"{source}: {key}")
+
+
+def _finite_minimum(values: Tensor, name: str) -> float:
+    """Return the least value, and refuse NaN and infinity."""
+    low, high = torch.stack((values if values.is_floating_point() else values.float()).aminmax()).float().tolist()
+    if not math.isfinite(low + high):
+        cause = "NaN" if math.isnan(low) or math.isnan(high) else "an infinite value"
+        raise SegdepthError(f"{name} contains {cause}. Every pixel needs a finite prediction, with truth or not.")
+    return low
+
+
+def _check_values(key: str, values: Tensor, size: Size, name: str) -> None:
+    # A logit of −inf may rule out a class, as long as nothing interpolates it.
+    low = _finite_minimum(values.amax(-3) if key == "logits" and values.shape[-2:] == size else values, name)
+    if key == "probs":
+        _check_probabilities(values, low, name)
+    if key == "logits" and _are_probabilities(values):
+        raise SegdepthError(
+            f"{name} are all ≥ 0 and sum to 1 over the classes, so they are probabilities, and a second softmax would "
+            "flatten them. Give them as probs. If they really are logits, subtract 1, which does not change a softmax."
+        )
+    if key in ("depth_var", "depth_var_epistemic") and low < 0:
+        raise SegdepthError(
+            f"{name} has a negative variance, {low:.6g}. Give square metres, not a logarithm or a raw output."
+        )
+    if key == "entropy_epistemic" and low < -_ENTROPY_ROUNDING:
+        raise SegdepthError(f"{name} has a negative value, {low:.6g}. Give total minus mean entropy, in nats.")
 
 
 def _check_probabilities(probs: Tensor, least: float, name: str) -> None:
-    remedy = "If these are logits, give them as logits."
+    remedy = "If these are logits or log-probabilities, give them as logits."
     if least < 0:
         raise SegdepthError(f"{name} has a negative value, {least:.6g}; probabilities are ≥ 0 and sum to 1. {remedy}")
+    worst = _worst_sum(probs)
+    if abs(worst - 1) > (_HALF_SUM_TOLERANCE if probs.element_size() == 2 else _SUM_TOLERANCE):
+        raise SegdepthError(f"{name} must sum to 1 over the classes, but at one pixel the sum is {worst:.6g}. {remedy}")
+
+
+def _are_probabilities(scores: Tensor) -> bool:
+    """Return whether class scores are probabilities that a softmax would change, as it does all but uniform ones."""
+    # The first row spares real logits a pass over the whole map.
+    if any(abs(_worst_sum(part) - 1) > _HALF_SUM_TOLERANCE for part in (scores[..., :1, :], scores)):
+        return False
+    return bool(0 <= scores.amin() < scores.amax())
+
+
+def _worst_sum(probs: Tensor) -> float:
+    """Return the sum over the classes of (..., C, H, W) that is furthest from 1."""
     height = probs.shape[-2]
-    parts = (probs[..., rows, :] for rows in row_chunks(height, probs.numel() // height, probs.device))
-    extremes = torch.cat([torch.stack(part.sum(-3, dtype=torch.float32).aminmax()) for part in parts])
-    furthest = float(extremes[(extremes - 1).abs().argmax()])
-    if abs(furthest - 1) > (_HALF_SUM_TOLERANCE if probs.element_size() == 2 else _SUM_TOLERANCE):
-        raise SegdepthError(
-            f"{name} must sum to 1 over the classes, but at one pixel the sum is {furthest:.6g}. {remedy}"
-        )
+    chunks = (probs[..., rows, :] for rows in row_chunks(height, probs.numel() // height, probs.device))
+    extremes = torch.cat([torch.stack(chunk.sum(-3, dtype=torch.float32).aminmax()) for chunk in chunks])
+    return float(extremes[(extremes - 1).abs().argmax()])
 
 
 def class_indices(labels: Tensor, classes: int, void: Collection[int], name: str, check: bool) -> Tensor:
-    """int16 (H, W) with `VOID` for void, from integer (H, W) labels. Unchecked, any other stray value is void too."""
+    """Convert integer (H, W) labels to int16 with `VOID` for void. Without `check`, any stray value is void too."""
     if labels.is_floating_point() or labels.is_complex():
         raise SegdepthError(f"{name} has the type {labels.dtype}. Give class indices as integers.")
-    # By the label, with one more entry at each end for all those below and above the classes.
+    # A lookup table, with one more entry at each end for all labels below and above the classes.
     known = torch.arange(-1, classes + 1, dtype=torch.int16, device=labels.device)
     known[[0, -1, *(value + 1 for value in void if 0 <= value < classes)]] = VOID
     indices = torch.empty(labels.shape, dtype=torch.int16, device=labels.device)
@@ -160,13 +257,13 @@ def class_indices(labels: Tensor, classes: int, void: Collection[int], name: str
         values = given.long().flatten()
         torch.index_select(known, 0, values.clamp(-1, classes).int().add_(1), out=part.view(-1))
         if check:
-            _check_void(select(values, holds(part.view(-1), operator.eq, VOID)), classes, void, name)
+            _check_void(select(values, compare(part.view(-1), operator.eq, VOID)), classes, void, name)
     return indices
 
 
 def _check_void(unlabelled: Tensor, classes: int, void: Collection[int], name: str) -> None:
     for value in void:
-        unlabelled = select(unlabelled, holds(unlabelled, operator.ne, value))
+        unlabelled = select(unlabelled, compare(unlabelled, operator.ne, value))
     if len(unlabelled):
         raise SegdepthError(
             f"{name} contains {int(unlabelled[0])}, which is neither a class from 0 to {classes - 1} nor void "
@@ -174,70 +271,9 @@ def _check_void(unlabelled: Tensor, classes: int, void: Collection[int], name: s
         )
 
 
-TRUTHS = ("labels", "true_depth")
-_CALL = "Scorer.update"
+def check_values(maps, size, source):  # OLD
+    for key, values in maps.items():
+        _check_values(key, values, size, f"{source}: {key}")
 
 
-def scorable(given: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The arguments of each task that has both a prediction and a truth, as tensors on the device of a prediction."""
-    present = [key for key, value in given.items() if value is not None]
-    check_keys(present, _CALL)
-    keys: list[str] = []
-    if "labels" in present and ("probs" in present or "logits" in present):
-        keys += [*CLASS_KEYS, "labels"]
-    if "true_depth" in present and "depth" in present:
-        keys += [*DEPTH_KEYS, "true_depth"]
-    if not keys:
-        raise SegdepthError(
-            f"{_CALL} got {', '.join(present) or 'no maps'}, which leaves nothing to score. "
-            "Give probs or logits with labels, or depth with true_depth."
-        )
-    tensors = {key: _tensor(given[key], key) for key in keys if key in present}
-    _check_batch(tensors)
-    device = working_device(next(iter(tensors.values())).device)
-    return {key: tensor.to(device) for key, tensor in tensors.items()}
-
-
-def _tensor(value: Any, key: str) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.detach()
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise SegdepthError(f"{_CALL}: {key} is no tensor or array ({error}). Stack the batch into one.") from error
-    return to_tensor(array, f"{_CALL}: {key}")
-
-
-def _check_batch(tensors: Mapping[str, Tensor]) -> None:
-    shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
-    truths = [key for key in TRUTHS if key in shapes]
-    for key in truths:
-        if len(shapes[key]) != 3 or 0 in shapes[key][1:]:
-            raise SegdepthError(f"{_CALL}: {key} has the shape {shapes[key]}. Expected (B, H, W), batch axis first.")
-    for key, shape in shapes.items():
-        axes = 3 if key in truths else 1
-        if shape[:axes] != shapes[truths[0]][:axes]:
-            remedy = "Give both truths at one size." if key in truths else "Put the same batch axis first in both."
-            raise SegdepthError(f"{_CALL}: {key} has the shape {shape} and {truths[0]} {shapes[truths[0]]}. {remedy}")
-
-
-def image_ids(ids: Any, count: int) -> list[str]:
-    """One text for each image of the batch."""
-    if ids is None:
-        return [new_id() for _ in range(count)]
-    items = ids.tolist() if isinstance(ids, Tensor | np.ndarray) else ids
-    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-        items = [items]
-    names = [str(item.tolist() if isinstance(item, Tensor) else item) for item in items]
-    if len(names) != count:
-        raise SegdepthError(f"{_CALL}: ids has {len(names)} entries, and the batch {count} images. Give one each.")
-    return names
-
-
-def describe(image: str, index: int) -> str:
-    return f"Image {image!r}" if is_named(image) else f"Image {index} of the batch"
-
-
-def metres(true_depth: Tensor) -> Tensor:
-    """At least float32. A float64 truth stays so, since rounding could carry a ratio across 1.25."""
-    return true_depth.to(torch.promote_types(true_depth.dtype, torch.float32))
+check_shapes = _check_shapes

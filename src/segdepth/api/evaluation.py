@@ -44,6 +44,7 @@ def evaluate(
     shift: str | None = None,
     seed: int = 0,
     cache: bool = True,
+    check: bool = True,
     images: bool = True,
     overwrite: bool = False,
     **scoring: Any,
@@ -59,6 +60,7 @@ def evaluate(
         shift: A simulated condition, such as "fog:0.5", "rain:2" or "noise:3".
         seed: For the shift.
         cache: False keeps no features of a frozen encoder on disk.
+        check: False scores predicted depth even if it is evidently not in metres.
         images: False keeps every frame out of the result and its report.
         overwrite: Replace another result in `out`, once the new one is complete.
         **scoring: The settings of the scores, as `Scorer` takes them: `protocol`, `scores`, `class_uncertainty`,
@@ -74,7 +76,7 @@ def evaluate(
     examples = open_split(data, split, domain=predictor.domain)
     simulated = None if shift is None else make_shift(shift, examples, seed)
     evaluation = ModelEvaluation(predictor.engine, examples, settings, simulated, cache)
-    result = _run(evaluation, "evaluate", out, images=images, overwrite=overwrite)
+    result = _run(evaluation, "evaluate", out, check=check, images=images, overwrite=overwrite)
     _warn_of_seen_frames(result)
     return result
 
@@ -85,6 +87,7 @@ def score(
     split: str | None = None,
     out: Path | None = None,
     *,
+    check: bool = True,
     images: bool = True,
     overwrite: bool = False,
     **scoring: Any,
@@ -94,7 +97,7 @@ def score(
     if out is not None:
         require_apart(out, [predictions])
     evaluation = SavedEvaluation(predictions, open_split(data, split), settings)
-    return _run(evaluation, "score", out, images=images, overwrite=overwrite)
+    return _run(evaluation, "score", out, check=check, images=images, overwrite=overwrite)
 
 
 def compare(
@@ -121,12 +124,13 @@ def _run(
     command: str,
     out: str | os.PathLike[str] | None,
     *,
+    check: bool,
     images: bool,
     overwrite: bool,
 ) -> EvaluationResult:
     """Score, in memory or else resumably in the folder `out`, with the report."""
     if out is None:
-        result = evaluation.score()
+        result = evaluation.score(check=check)
         return EvaluationResult(result, evaluation.name, _examples(evaluation, result) if images else [])
     settings = evaluation.identity | result_fingerprint(evaluation.split, evaluation.scoring)
     migrate = partial(migrate_settings, evaluation.split)
@@ -135,7 +139,7 @@ def _run(
             log.info("%s is finished already. Pass %s to score again.", out, argument("overwrite", True))
             result = read_result(folder.path)
         else:
-            result = evaluation.score(folder.file(STATE_FILE))
+            result = evaluation.score(folder.file(STATE_FILE), check)
             result.write(folder)
         if folder.has(STATE_FILE):
             folder.file(STATE_FILE).unlink()

@@ -33,6 +33,7 @@ def evaluate(
     class_threshold: options.ClassThreshold = None,
     depth_threshold: options.DepthThreshold = None,
     eigen_crop: options.EigenCrop = False,
+    no_check: options.NoCheck = False,
     no_cache: options.NoCache = False,
     device: options.Device = "auto",
     size: options.Size = None,
@@ -59,6 +60,7 @@ def evaluate(
         shift=shift,
         seed=seed,
         cache=not no_cache,
+        check=not no_check,
         images=not no_images,
         overwrite=overwrite,
         **_scoring_options(context),
@@ -81,6 +83,7 @@ def score(
     class_threshold: options.ClassThreshold = None,
     depth_threshold: options.DepthThreshold = None,
     eigen_crop: options.EigenCrop = False,
+    no_check: options.NoCheck = False,
     no_images: options.NoImages = False,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -92,7 +95,9 @@ def score(
     from segdepth.api import evaluation
 
     scoring = _scoring_options(context)
-    result = evaluation.score(predictions, data, split, out, images=not no_images, overwrite=overwrite, **scoring)
+    result = evaluation.score(
+        predictions, data, split, out, check=not no_check, images=not no_images, overwrite=overwrite, **scoring
+    )
     _print_result(result.scores, out)
 
 

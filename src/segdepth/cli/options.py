@@ -95,6 +95,7 @@ ClassThreshold = Annotated[
     float | None, Option(metavar="U", help="Also score with labels above this uncertainty as uncertain.")
 ]
 DepthThreshold = Annotated[float | None, Option(metavar="U", help="The same for depths.")]
+NoCheck = Annotated[bool, Option("--no-check", help="Score predicted depth even if it is evidently not in metres.")]
 EigenCrop = Annotated[bool, Option("--eigen-crop", help="Score depth only inside Eigen's window of an NYUv2 frame.")]
 
 

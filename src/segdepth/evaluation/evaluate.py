@@ -56,12 +56,12 @@ class ModelEvaluation:
         for example, prediction in self._engine.predict_each(shifted(examples, self.shift), self._cache):
             yield example if self._with_classes else replace(example, labels=None), prediction
 
-    def score(self, state: Path | None = None) -> Result:
-        """Time the model and score it. The counts are saved in the file `state`, and resumed from it."""
+    def score(self, state: Path | None = None, check: bool = True) -> Result:
+        """Time the model and score it. The arguments are those of `score_split`."""
         models = self._engine.models
         time = time_inference(self._engine, self.split)
         uses = frame_uses([model.frames for model in models])
-        result = score_split(self.split, self.predict, self.scoring, uses=uses, state=state)
+        result = score_split(self.split, self.predict, self.scoring, uses=uses, state=state, check=check)
         details = {"model": self._model, "shift": self.identity["shift"], "recipes": _recipes(models), "time": time}
         return annotate(result, details)
 

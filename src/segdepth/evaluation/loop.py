@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.example import Example
@@ -21,14 +20,12 @@ from segdepth.data.dataset import ExampleFiles, ExampleSource, Split
 from segdepth.evaluation.timing import describe_environment
 from segdepth.metrics.bootstrap import plain_scores
 from segdepth.metrics.collection import MetricCollection
-from segdepth.metrics.estimate import Estimate
-from segdepth.metrics.pixels import working_device
 from segdepth.metrics.results import SCORES_FILE, Result, flatten_rows, gather_rows
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import TASKS, Scoring
 from segdepth.metrics.state import Basis, Snapshot
-from segdepth.metrics.summary import summarise, to_json
-from segdepth.metrics.validation import check_values
+from segdepth.metrics.summary import to_json
+from segdepth.metrics.validation import check_finite
 from segdepth.storage.arrays import read_versioned, write_arrays
 from segdepth.storage.run_dir import RunDir
 
@@ -38,7 +35,7 @@ STATE_FORMAT = 1
 STATE_FILE = "state.npz"
 _SECONDS_BETWEEN_SAVES = 20
 
-Predict = Callable[[Example], Prediction | Estimate]
+Predict = Callable[[Example], Prediction]
 PredictEach = Callable[[Split], Iterable[tuple[Example, Prediction]]]
 PredictMany = Callable[[Split], Iterable[tuple[Example, Iterable[Prediction]]]]
 
@@ -50,6 +47,7 @@ def score_split(
     *,
     uses: Mapping[str, str] | None = None,
     state: Path | None = None,
+    check: bool = True,
 ) -> Result:
     """Score the predictions for a split. Each task is scored on the examples that have its ground truth.
 
@@ -58,12 +56,13 @@ def score_split(
         uses: What the model used an image for, such as "training", by the image's digest. The scores count these
             images under "seen".
         state: A file in which the counts are saved now and then, and from which they are resumed.
+        check: Whether to refuse predicted depth that is evidently not in metres.
     """
 
     def predict_one(subset: Split) -> Iterable[tuple[Example, list[Prediction]]]:
         return ((example, [prediction]) for example, prediction in predict(subset))
 
-    return score_many(split, predict_one, scoring, [state], uses=uses)[0]
+    return score_many(split, predict_one, scoring, [state], uses=uses, check=check)[0]
 
 
 def score_many(
@@ -73,6 +72,7 @@ def score_many(
     states: Sequence[Path | None],
     *,
     uses: Mapping[str, str] | None = None,
+    check: bool = True,
 ) -> list[Result]:
     """Score several models in one pass, as `score_split` does one. `predict` gives a prediction for each state."""
     collections = [MetricCollection(split.domain, scoring) for _ in states]
@@ -88,7 +88,9 @@ def score_many(
     with task("Scoring", len(done) + len(remaining), len(done)) as advance:
         for example, predictions in predict(remaining):
             for collection, prediction in zip(collections, predictions, strict=True):
-                _add(collection, example, prediction)
+                source = f"The prediction for frame {example.id!r}"
+                check_finite(prediction, source)
+                collection.add(example.id, prediction, example.labels, example.depth, source)
             if uses and example.truth() and (use := uses.get(example.digest())):
                 seen[example.id] = use
             advance()
@@ -100,7 +102,7 @@ def score_many(
                 last_save = time.monotonic()
             if stop:
                 raise Stopped("Scoring was saved and stopped.")
-    return [_summarise(collection, split, None if uses is None else seen) for collection in collections]
+    return [_summarise(collection, split, None if uses is None else seen, check) for collection in collections]
 
 
 def annotate(result: Result, details: Mapping[str, Any]) -> Result:
@@ -117,7 +119,9 @@ def score_ensembles(
 ) -> None:
     if not all(out.has(SCORES_FILE) for out in extras):
         states = [out.file(STATE_FILE) for out in extras]
-        results = score_many(split, lambda part: ((each, predict(each)) for each in part), scoring, states, uses=uses)
+        results = score_many(
+            split, lambda part: ((each, predict(each)) for each in part), scoring, states, uses=uses, check=False
+        )
         for (out, extra), result in zip(extras.items(), results, strict=True):
             annotate(result, extra).write(out)
     for out in extras:
@@ -129,27 +133,14 @@ def _may_have_truth(frame: ExampleSource) -> bool:
     return not isinstance(frame, ExampleFiles) or bool(frame.labels or frame.depth)
 
 
-def _add(collection: MetricCollection, example: Example, estimate: Prediction | Estimate) -> None:
-    device = torch.device("cpu")
-    if isinstance(estimate, Prediction):
-        source = f"The prediction for frame {example.id!r}"
-        maps = {
-            key: value for key in ("entropy", "depth", "depth_var") if (value := getattr(estimate, key)) is not None
-        }
-        check_values(maps, (example.image.shape[0], example.image.shape[1]), source)
-        estimate, device = Estimate.of_prediction(estimate, source), working_device(next(iter(maps.values())).device)
-    labels, depth = (None if truth is None else truth.to(device) for truth in (example.labels, example.depth))
-    collection.add(example.id, estimate, labels, depth)
-
-
-def _summarise(collection: MetricCollection, split: Split, seen: Mapping[str, str] | None) -> Result:
+def _summarise(collection: MetricCollection, split: Split, seen: Mapping[str, str] | None, check: bool) -> Result:
     if not collection.images():
         raise SegdepthError(
             f"No frame of the split {split.name!r} has the truth for a task that was predicted and has a score asked "
             f"for; {split.domain.name} has {split.domain.tasks or 'no truth'}. Choose other data, or other scores."
         )
     originals = {frame.id: frame.original or frame.id for frame in split.frames()}
-    result = summarise(collection, collection.scoring, originals)
+    result = collection.compute(originals=originals, check=check)
     for name in TASKS:
         if name in result.rows and (count := len(result.rows[name].ids)) < len(split):
             log.warning("%s is scored on %d of %d frames; the others lack its truth.", name.title(), count, len(split))

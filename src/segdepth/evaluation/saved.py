@@ -15,10 +15,9 @@ from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
 from segdepth.data.dataset import Split, match_classes
 from segdepth.evaluation.loop import annotate, score_split
-from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.results import Result
 from segdepth.metrics.settings import Scoring
-from segdepth.metrics.validation import check_keys, check_shapes, check_values
+from segdepth.metrics.validation import check_keys, prediction_from_arrays
 from segdepth.storage.arrays import CLASS_KEYS, DEPTH_KEYS, list_arrays, read_prediction
 from segdepth.storage.files import read_versioned_json
 from segdepth.storage.fingerprint import json_digest
@@ -51,18 +50,17 @@ class SavedEvaluation:
         """Yield each example with its saved prediction."""
         return ((example, self._read(example)) for example in examples)
 
-    def score(self, state: Path | None = None) -> Result:
-        """Score every file. The counts are saved in the file `state`, and resumed from it."""
-        return annotate(score_split(self.split, self.predict, self.scoring, state=state), {"predictions": self.name})
+    def score(self, state: Path | None = None, check: bool = True) -> Result:
+        """Score every file. The arguments are those of `score_split`."""
+        result = score_split(self.split, self.predict, self.scoring, state=state, check=check)
+        return annotate(result, {"predictions": self.name})
 
     def _read(self, example: Example) -> Prediction:
         path, size = self._files[example.id], (example.image.shape[0], example.image.shape[1])
         with_classes = example.labels is not None and self.scoring.needs("segmentation")
         with_depth = example.depth is not None and self.scoring.needs("depth")
-        maps = read_prediction(path, _keys(with_classes, with_depth))
-        check_shapes(maps, len(self.split.domain.classes), size, str(path))
-        check_values(maps, size, str(path))
-        return Estimate.of_maps(maps, size, str(path))
+        arrays = read_prediction(path, _keys(with_classes, with_depth))
+        return prediction_from_arrays(arrays, len(self.split.domain.classes), size, str(path))
 
 
 def _keys(with_classes: bool, with_depth: bool) -> tuple[str, ...]:

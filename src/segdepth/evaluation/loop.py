@@ -20,14 +20,13 @@ from segdepth.data.dataset import ExampleFiles, ExampleSource, Split
 from segdepth.evaluation.timing import describe_environment
 from segdepth.metrics.bootstrap import plain_scores
 from segdepth.metrics.collection import MetricCollection
-from segdepth.metrics.results import SCORES_FILE, Result, flatten_rows, gather_rows
+from segdepth.metrics.results import Result, flatten_rows, gather_rows
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import TASKS, Scoring
 from segdepth.metrics.state import Basis, Snapshot
 from segdepth.metrics.summary import to_json
 from segdepth.metrics.validation import check_finite
 from segdepth.storage.arrays import read_versioned, write_arrays
-from segdepth.storage.run_dir import RunDir
 
 log = logging.getLogger(__name__)
 
@@ -108,24 +107,6 @@ def score_many(
 def annotate(result: Result, details: Mapping[str, Any]) -> Result:
     """Return the result with `details` added to the top level of its scores."""
     return replace(result, scores=result.scores | to_json(dict(details)))
-
-
-def score_ensembles(
-    split: Split,
-    predict: Callable[[Example], Iterable[Prediction]],
-    scoring: Scoring,
-    extras: Mapping[RunDir, Mapping[str, Any]],
-    uses: Mapping[str, str] | None = None,
-) -> None:
-    if not all(out.has(SCORES_FILE) for out in extras):
-        states = [out.file(STATE_FILE) for out in extras]
-        results = score_many(
-            split, lambda part: ((each, predict(each)) for each in part), scoring, states, uses=uses, check=False
-        )
-        for (out, extra), result in zip(extras.items(), results, strict=True):
-            annotate(result, extra).write(out)
-    for out in extras:
-        out.file(STATE_FILE).unlink(missing_ok=True)
 
 
 def _may_have_truth(frame: ExampleSource) -> bool:

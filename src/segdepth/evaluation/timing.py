@@ -60,7 +60,6 @@ def time_inference(engine: "Engine", examples: Sequence[Example]) -> dict[str, A
 
 def time_in_turns(engines: Sequence["Engine"], examples: Sequence[Example]) -> list[dict[str, Any]]:
     """Time each engine as `time_inference` does, and add the ratio of its time to the first's on the same image."""
-    engines = [getattr(each, "engine", each) for each in engines]
     rounds, times = _rounds(engines, examples), []
     for index, engine in enumerate(engines):
         ratios = [seconds[index] / seconds[0] for seconds in rounds]

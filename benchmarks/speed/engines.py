@@ -9,10 +9,9 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from segdepth import Prediction, Predictor
-from segdepth.core.chunked_fusion import fuse
-from segdepth.core.fusion import Sample
-from segdepth.export.export import export
+from segdepth import Prediction, Predictor, export_onnx
+from segdepth.core.fusion import fuse
+from segdepth.core.sample import Sample
 from segdepth.models.preprocess import to_pixels
 
 from .measuring import Row, Work, in_turns
@@ -50,6 +49,6 @@ def _onnx(setting: Setting, images: Tensor) -> Work:
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads would slow the next turn
     with tempfile.TemporaryDirectory(prefix="segdepth-") as folder:
         file = Path(folder, "model.onnx")
-        export(Predictor(setting.network().cpu()), file, size=setting.size)
+        export_onnx(Predictor(setting.network()), file, size=setting.size)
         session = onnxruntime.InferenceSession(file, options)
     return partial(session.run, None, {"image": images.cpu().numpy()})

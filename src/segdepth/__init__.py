@@ -13,15 +13,19 @@ __all__ = [
     "Scorer",
     "SegdepthError",
     "build",
+    "calibrate",
+    "distill",
     "evaluate",
     "export_onnx",
     "load",
+    "train",
 ]
 
 if TYPE_CHECKING:  # a type checker must not see __getattr__, or it would accept any name
     from segdepth.api.evaluation import evaluate
     from segdepth.api.export import export_onnx
     from segdepth.api.result import EvaluationResult
+    from segdepth.api.training import calibrate, distill, train
     from segdepth.core.prediction import Prediction
     from segdepth.inference.predictor import Predictor, load
     from segdepth.metrics.scorer import Scorer
@@ -31,6 +35,9 @@ else:
     _MODULES = {
         "EvaluationResult": "segdepth.api.result",
         "Prediction": "segdepth.core.prediction",
+        "calibrate": "segdepth.api.training",
+        "distill": "segdepth.api.training",
+        "train": "segdepth.api.training",
         "evaluate": "segdepth.api.evaluation",
         "Predictor": "segdepth.inference.predictor",
         "Scorer": "segdepth.metrics.scorer",

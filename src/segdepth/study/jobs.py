@@ -172,7 +172,7 @@ class Score(Job):
 
         states = [folder.file(STATE_FILE) for folder in folders]
         uses = frame_uses([model.frames for model in engine.models])
-        results = score_many(source.split, predict, study.plan.scoring, states, uses=uses)
+        results = score_many(source.split, predict, study.plan.scoring, states, uses=uses, check=False)
         details = {"shift": source.fingerprint["shift"], "height": study.plan.data.height or None}
         for folder, result, model in zip(folders, results, models, strict=True):
             annotate(result, details | {"model": model}).write(folder)

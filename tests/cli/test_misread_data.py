@@ -16,7 +16,7 @@ depth = "depth/{split}/{id}.png"
 classes = ["background", "crack"]
 depth_range = [0.1, 10]
 """
-MAPPING = "[mapping]\n0 = 0\n255 = 1\n"
+MAPPING = '[mapping]\n0 = "background"\n255 = "crack"\n'
 FAULTS = {
     "black and white masks": (FILES + "depth_unit = 0.001\n", "mapping"),
     "a unit ten times too large": (FILES + "depth_unit = 0.01\n" + MAPPING, "depth_unit"),

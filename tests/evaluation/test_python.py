@@ -7,6 +7,7 @@ from evaluation.scenes import read
 
 import segdepth
 from segdepth import SegdepthError
+from segdepth.core.example import valid_depth
 from segdepth.data.layouts import open_dataset
 
 QUICK = {"scores": ["miou", "rmse", "joint"]}
@@ -24,10 +25,12 @@ def result(predictor, streets):
 
 @pytest.fixture
 def examples(streets):
-    return [
-        {"image": each.image.numpy(), "labels": each.labels.numpy().astype(np.uint8), "depth": each.depth.numpy()}
-        for each in open_dataset(streets).split()
-    ]
+    """The test split as dicts. A sequence has no depth range, so depths outside the dataset's are made unknown."""
+    split, items = open_dataset(streets).split(), []
+    for each in split:
+        depth = each.depth.where(valid_depth(each.depth, split.domain.depth_range), 0)
+        items.append({"image": each.image.numpy(), "labels": each.labels.numpy().astype(np.uint8), "depth": depth})
+    return items
 
 
 def test_without_a_folder_nothing_is_written_or_printed(predictor, streets, tmp_path, monkeypatch, capsys):

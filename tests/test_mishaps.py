@@ -9,6 +9,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -169,15 +170,25 @@ def test_a_result_whose_swap_was_cut_off_is_completed_by_compare(kills, bench, c
     assert "model" in json.loads((out / "scores.json").read_text())
 
 
-@pytest.mark.parametrize("name", ["train", "evaluate", "score", "calibrate", "distill"])
-def test_overwrite_keeps_the_old_work_when_a_late_frame_is_refused(bench, refusal, name, tmp_path):
+@pytest.mark.parametrize("name", ["train", "evaluate", "distill"])
+def test_overwrite_keeps_the_old_work_when_a_mask_is_refused(bench, cli, name, tmp_path):
     out = shutil.copytree(bench.made(name, *bench.command(name)), tmp_path / "out")
-    data, before = shutil.copytree(bench.data, tmp_path / "data"), visible(out)
+    data, before = shutil.copytree(bench.data, tmp_path / "data"), contents(out)
     for split in ("train", "test"):
         Image.new("L", (64, 32), 200).save(max((data / "labels" / split).iterdir()))
     arguments = [data if each == bench.data else each for each in bench.command(name)]
-    split = ["--split", "test"] if name == "calibrate" else []
-    assert "200" in refusal(*arguments, *split, "--out", out, "--overwrite")
+    ended = cli(*arguments, "--out", out, "--overwrite")
+    assert ended.code == 1 and "200" in ended.err and contents(out) == before
+
+
+def test_overwrite_keeps_the_old_result_when_the_last_prediction_is_refused(bench, refusal, tmp_path):
+    command, saved, *options = bench.command("score")
+    out = shutil.copytree(bench.made("score", command, saved, *options), tmp_path / "out")
+    last, before = max(shutil.copytree(saved, tmp_path / "saved").glob("*.npz")), visible(out)
+    arrays = dict(np.load(last))
+    arrays["depth"][5, 5] = np.nan
+    np.savez(last, **arrays)
+    assert last.name in refusal(command, last.parent, *options, "--out", out, "--overwrite")
     assert visible(out) == before
 
 

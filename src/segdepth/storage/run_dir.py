@@ -18,8 +18,7 @@ from segdepth.core.config import differences
 from segdepth.core.errors import SegdepthError, argument, on_command_line
 from segdepth.storage.files import PARTIAL_PREFIX
 from segdepth.storage.locks import Lock, hold, holds_lock_in
-from segdepth.storage.manifest import FETCH as FETCH
-from segdepth.storage.manifest import KIND_OF_MARKER, MANIFEST_FILE, Manifest, read_manifest, record_file
+from segdepth.storage.manifest import FETCH, KIND_OF_MARKER, MANIFEST_FILE, Manifest, read_manifest, record_file
 
 _LOCK = ".segdepth.lease"
 _STAGING = ".segdepth.new"

@@ -13,7 +13,6 @@ from segdepth.core.config import parse
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.data.check import open_split
 from segdepth.data.layouts import Data
-from segdepth.data.shifts import make_shift
 from segdepth.evaluation import comparison
 from segdepth.evaluation.examples import EXAMPLES_FILE, ViewerExample, make_examples, stored_examples, write_examples
 from segdepth.evaluation.identity import migrate_settings, result_fingerprint
@@ -74,8 +73,7 @@ def evaluate(
         raise SegdepthError(f"evaluate takes a Predictor from segdepth.load, and got a {type(predictor).__name__}.")
     settings = _parse_scoring(scoring)
     examples = open_split(data, split, domain=predictor.domain)
-    simulated = None if shift is None else make_shift(shift, examples, seed)
-    evaluation = ModelEvaluation(predictor.engine, examples, settings, simulated, cache)
+    evaluation = ModelEvaluation(predictor.engine, examples, settings, shift=shift, seed=seed, cache=cache)
     result = _run(evaluation, "evaluate", out, check=check, images=images, overwrite=overwrite)
     _warn_of_seen_frames(result)
     return result

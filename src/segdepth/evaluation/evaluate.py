@@ -10,7 +10,7 @@ from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
 from segdepth.data.dataset import Split, match_classes
-from segdepth.data.shifts import Shift
+from segdepth.data.shifts import Shift, make_shift
 from segdepth.evaluation.loop import annotate, score_split
 from segdepth.evaluation.timing import time_inference
 from segdepth.inference.cache import FeatureCache
@@ -29,10 +29,10 @@ class ModelEvaluation:
     """
 
     def __init__(
-        self, engine: Engine, split: Split, scoring: Scoring, shift: Shift | None = None, cache: bool = True
+        self, engine: Engine, split: Split, scoring: Scoring, *, shift: str | None, seed: int, cache: bool
     ) -> None:
         self._engine, self._model, domain = engine, engine.describe(), engine.domain
-        self.name, self.scoring, self.shift = self._model["name"], scoring, shift
+        self.name, self.scoring = self._model["name"], scoring
         self._with_classes = bool(domain.classes and split.domain.classes and scoring.needs("segmentation"))
         with_depth = domain.has_depth and split.domain.has_depth
         if self._with_classes:
@@ -48,7 +48,8 @@ class ModelEvaluation:
                 "so none of the scores can be computed. Choose other data or scores."
             )
         self.split = split
-        self.identity = {"model": self._model["digest"], "shift": shift.settings if shift else None}
+        self.shift = None if shift is None else make_shift(shift, split, seed)
+        self.identity = {"model": self._model["digest"], "shift": self.shift.settings if self.shift else None}
         self._cache = FeatureCache(len(split)) if cache else None
 
     def predict(self, examples: Sequence[Example]) -> Iterator[tuple[Example, Prediction]]:

@@ -16,7 +16,7 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import Stopped, stop_requested, task
-from segdepth.data.dataset import ExampleFiles, ExampleSource, Split
+from segdepth.data.dataset import Split
 from segdepth.evaluation.timing import describe_environment
 from segdepth.metrics.bootstrap import plain_scores
 from segdepth.metrics.collection import MetricCollection
@@ -81,7 +81,9 @@ def score_many(
     if done:
         log.info("Resuming after %d of %d frames.", len(done), len(split))
     remaining = split.subset(
-        index for index, frame in enumerate(split.frames()) if frame.id not in done and _may_have_truth(frame)
+        index
+        for index, frame in enumerate(split.frames())
+        if frame.id not in done and (frame.has("labels") or frame.has("depth"))
     )
     last_save = time.monotonic()
     with task("Scoring", len(done) + len(remaining), len(done)) as advance:
@@ -107,11 +109,6 @@ def score_many(
 def annotate(result: Result, details: Mapping[str, Any]) -> Result:
     """Return the result with `details` added to the top level of its scores."""
     return replace(result, scores=result.scores | to_json(dict(details)))
-
-
-def _may_have_truth(frame: ExampleSource) -> bool:
-    """Return False if it is known without reading the frame that it has neither labels nor depth."""
-    return not isinstance(frame, ExampleFiles) or bool(frame.labels or frame.depth)
 
 
 def _summarise(collection: MetricCollection, split: Split, seen: Mapping[str, str] | None, check: bool) -> Result:

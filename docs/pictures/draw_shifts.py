@@ -17,17 +17,17 @@ ROWS = [
 HEIGHT, WIDTH = 168, 336
 
 
-def panel(name, scene, split):
-    shown = scene if name == "clear" else make_shift(name, split, seed=0)(scene)
+def panel(name, example, split):
+    shown = example if name == "clear" else make_shift(name, split, seed=0)(example)
     return column([text(name, WIDTH), photo(shown.image, (HEIGHT, WIDTH))], gap=3)
 
 
 def main():
-    scene = street_example(3, (2 * HEIGHT, 2 * WIDTH))
+    example = street_example(3, (2 * HEIGHT, 2 * WIDTH))
     with TemporaryDirectory() as folder:
         write_streets(Path(folder), train=0, test=32)
         split = open_dataset(Path(folder)).split("test")
-        panels = grid([[panel(name, scene, split) for name in names] for names in ROWS], across=8, down=8)
+        panels = grid([[panel(name, example, split) for name in names] for names in ROWS], across=8, down=8)
     title = text("Simulated shifts on a generated street", panels.width, size=16, bold=True)
     with_margin(column([title, panels])).save(Path(__file__).with_name("shifts.jpg"), quality=86)
 

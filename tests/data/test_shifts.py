@@ -209,7 +209,7 @@ def test_any_size_and_any_holes_give_an_image(height, width, seed, labelled):
 def test_a_wrong_text_is_named_and_the_choices_are_listed(text, streets):
     with pytest.raises(SegdepthError) as raised:
         make_shift(text, streets, 0)
-    assert all(word in str(raised.value) for word in (repr(text), "fog:beta=", "rain:", "noise", "blur", "jpeg"))
+    assert all(word in str(raised.value) for word in (f'shift="{text}"', "fog:beta=", "rain:", "noise", "blur", "jpeg"))
 
 
 def test_case_and_spaces_do_not_matter(streets):
@@ -224,7 +224,7 @@ def test_weather_without_depth_is_refused_before_any_work(text):
         (split_of([wall(1), flat]), "1 of its 2 frames, such as flat"),
         (split_of([wall(3000)]), "none in depth_range"),
     ]:
-        with pytest.raises(SegdepthError, match=f"--shift {text[:3]}.*{message}.*noise, blur"):
+        with pytest.raises(SegdepthError, match=f"Simulated {text[:3]}.*{message}.*noise, blur"):
             make_shift(text, split, 0)
     with pytest.raises(SegdepthError, match="the frame flat has none"):
         make_shift(text, split_of([wall(1)]), 0)(flat)

@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -6,11 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from segdepth.core.devices import derive_seed
 from segdepth.core.errors import SegdepthError
 from segdepth.core.example import VOID, image_digest
+from segdepth.core.progress import watching
 from segdepth.data.layouts import open_dataset
 from segdepth.data.streets import DOMAIN, street_example, write_streets
-from segdepth.data.streets import dataset as writing
 from segdepth.data.streets.render import rasterise, surface_at
 from segdepth.data.streets.world import CarCamera, Solid, Solids
 
@@ -132,14 +134,13 @@ def test_a_negative_count_is_refused(tmp_path):
         write_streets(tmp_path, train=1, test=-1)
 
 
-def test_the_folder_reads_back_as_the_scenes(tmp_path, monkeypatch, examples):
-    remaining = iter(examples)
-    monkeypatch.setattr(writing, "street_example", lambda seed, size: next(remaining))
-    write_streets(tmp_path, train=3, test=2)
+def test_the_folder_reads_back_as_the_examples(tmp_path):
+    write_streets(tmp_path, train=2, test=1, size=SMALL)
+    expected = [street_example(derive_seed(0, *key), SMALL) for key in [("train", 0), ("train", 1), ("test", 0)]]
 
     dataset = open_dataset(tmp_path)
     assert dataset.domain == DOMAIN
-    for read, made in zip([*dataset.split("train"), *dataset.split("test")], examples[:5], strict=True):
+    for read, made in zip([*dataset.split("train"), *dataset.split("test")], expected, strict=True):
         assert torch.equal(read.image, made.image) and torch.equal(read.labels, made.labels)
         torch.testing.assert_close(read.depth, made.depth, atol=0.00101, rtol=0)
 
@@ -157,23 +158,19 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_an_interrupted_folder_is_no_dataset_until_a_rerun_finishes_it(tmp_path, monkeypatch):
+def test_an_interrupted_folder_is_no_dataset_until_a_rerun_finishes_it(tmp_path):
     write_streets(tmp_path / "whole", train=2, test=2, size=SMALL)
-    made = []
 
-    def two_at_a_time(seed, size):
-        made.append(seed)
-        if len(made) == 3:
-            raise KeyboardInterrupt
-        return street_example(seed, size)
+    def interrupt(amount=1, note=""):
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(writing, "street_example", two_at_a_time)
-    with pytest.raises(KeyboardInterrupt):
+    with watching(lambda *_: nullcontext(interrupt)), pytest.raises(KeyboardInterrupt):
         write_streets(tmp_path / "cut", train=2, test=2, size=SMALL)
     assert not (tmp_path / "cut" / "dataset.toml").exists()
+    finished = {path: path.stat().st_ino for path in (tmp_path / "cut").rglob("*.png")}
     for _ in range(2):
         write_streets(tmp_path / "cut", train=2, test=2, size=SMALL)
-    assert len(made) == 5
+    assert len(finished) == 3 and all(path.stat().st_ino == inode for path, inode in finished.items())
     assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
 
 

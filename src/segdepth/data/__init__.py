@@ -1,1 +1,1 @@
-"""Datasets, read as scenes."""
+"""Reading and checking datasets and images, and simulating distribution shifts."""

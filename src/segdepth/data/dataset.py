@@ -250,7 +250,8 @@ class Dataset:
         root: Where it is, for messages.
         indexes: For each split's name, a function that lists it, or that returns it ready made.
         default_split: The split that is scored when none is named.
-        unconfirmed: The checks of `data.check` that apply, since no key of its dataset.toml has settled them.
+        unconfirmed: The checks of `data.check` that no key of its dataset.toml has settled: any of "void",
+            "first_label", "depth_outside_range" and "shared_images".
         reading: Passed on to each `Split`.
         single: Whether it only wraps one split, which answers to any name.
     """

@@ -10,39 +10,43 @@ from scipy import ndimage
 from segdepth.core.domain import ANY_DEPTH
 from segdepth.core.errors import SegdepthError
 from segdepth.core.example import Example, valid_depth
-from segdepth.data.corruptions import to_bytes
 from segdepth.data.dataset import Split
 
 _SAMPLED_FRAMES = 32
 _SAMPLED_PIXELS = 20_000  # of each frame, roughly
 _OUTDOORS = 8.0  # metres of median depth, from which a dataset is taken to have a sky
-_AROUND = [(math.sin(step * math.pi / 4), math.cos(step * math.pi / 4)) for step in range(8)]
+_DIRECTIONS = [(math.sin(step * math.pi / 4), math.cos(step * math.pi / 4)) for step in range(8)]
+
+
+def to_bytes(values: np.ndarray) -> np.ndarray:
+    """Round and clip floats on the scale of 0 to 255 to uint8. The input is overwritten."""
+    return np.rint(values.clip(0, 255, out=values), out=values).astype(np.uint8)
 
 
 def median_depth(split: Split) -> float | None:
-    """Metres, over the valid pixels of a few evenly spaced frames; None if they have none."""
+    """Return the median valid depth of a few evenly spaced frames, in metres, or None if they have none."""
     by_id = sorted(range(len(split)), key=split.ids.__getitem__)
     count = min(len(split), _SAMPLED_FRAMES)
     samples = [np.empty(0)]
-    for scene in split.subset(by_id[(2 * step + 1) * len(split) // (2 * count)] for step in range(count)):
-        if scene.depth is not None:
-            valid = scene.depth[valid_depth(scene.depth, split.domain.depth_range or ANY_DEPTH)]
+    for example in split.subset(by_id[(2 * step + 1) * len(split) // (2 * count)] for step in range(count)):
+        if example.depth is not None:
+            valid = example.depth[valid_depth(example.depth, split.domain.depth_range or ANY_DEPTH)]
             samples.append(valid[:: 1 + len(valid) // _SAMPLED_PIXELS].numpy().copy())
     values = np.concatenate(samples)
     # Four digits are more than the sample can tell, and they read well where they are recorded.
     return float(f"{np.median(values):.4g}") if values.size else None
 
 
-def dense_depth(scene: Example, sky_class: int | None, median: float) -> np.ndarray:
-    """float32 (H, W), metres: the truth with its holes filled, and infinite in the sky.
+def dense_depth(example: Example, sky_class: int | None, median: float) -> np.ndarray:
+    """Return the true depth with its holes filled and an infinite sky, as float32 (H, W) in metres.
 
-    A frame whose depth is one single hole lies at the dataset's `median`.
+    A frame without any known depth lies at the dataset's `median`.
     """
-    assert scene.depth is not None
-    image, depth = scene.image.numpy(), scene.depth.numpy().copy()
-    known = valid_depth(scene.depth, ANY_DEPTH).numpy()
-    if sky_class is not None and scene.labels is not None:
-        sky = scene.labels.numpy() == sky_class
+    assert example.depth is not None
+    image, depth = example.image.numpy(), example.depth.numpy().copy()
+    known = valid_depth(example.depth, ANY_DEPTH).numpy()
+    if sky_class is not None and example.labels is not None:
+        sky = example.labels.numpy() == sky_class
     else:
         sky = _unlabelled_sky(image, known) if median >= _OUTDOORS else np.zeros_like(known)
     known &= ~sky
@@ -54,13 +58,13 @@ def dense_depth(scene: Example, sky_class: int | None, median: float) -> np.ndar
 
 
 def _unlabelled_sky(image: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """What has no depth, is among the brighter half in blue, and reaches the top edge."""
+    """Return a mask of the regions that have no depth, are among the brighter half in blue, and reach the top edge."""
     regions, _ = ndimage.label(~known & (image[..., 2] >= np.median(image[..., 2])))
     return np.isin(regions, regions[0][regions[0] > 0])
 
 
 def _fill(image: np.ndarray, depth: np.ndarray, known: np.ndarray, holes: np.ndarray) -> np.ndarray:
-    """Depths for the holes, each a mean of known pixels around it that favours the near and the like-coloured.
+    """Return a depth for each hole pixel: a mean of known pixels around it, weighted by distance and colour.
 
     The nearest known pixel alone would give a halo, since a stereo hole beside an object belongs to its background.
     """
@@ -69,10 +73,10 @@ def _fill(image: np.ndarray, depth: np.ndarray, known: np.ndarray, holes: np.nda
     colours = image[rows, columns].astype(np.float32)
     radii = [max(2, share * math.hypot(*depth.shape)) for share in (0.005, 0.02)]
     total, weights = np.zeros((2, len(rows)))
-    for down, across in {(0, 0)} | {(round(radius * y), round(radius * x)) for radius in radii for y, x in _AROUND}:
+    for down, across in {(0, 0)} | {(round(radius * y), round(radius * x)) for radius in radii for y, x in _DIRECTIONS}:
         y, x = nearest[:, (rows + down).clip(0, depth.shape[0] - 1), (columns + across).clip(0, depth.shape[1] - 1)]
-        unlike = np.abs(image[y, x] - colours).sum(1, dtype=np.float64)
-        weight = np.exp(-unlike / 20) / np.hypot(y - rows, x - columns)
+        colour_distance = np.abs(image[y, x] - colours).sum(1, dtype=np.float64)
+        weight = np.exp(-colour_distance / 20) / np.hypot(y - rows, x - columns)
         # Inverse depth is linear across a plane.
         total += weight / depth[y, x]
         weights += weight
@@ -85,7 +89,7 @@ _LAYERS = ((0.022, 0.0005, 0.3, 0.5), (0.045, 0.0008, 0.45, 0.35), (0.09, 0.0014
 
 
 def streaks(size: tuple[int, int], cover: float, rng: np.random.Generator) -> np.ndarray:
-    """float32 (H, W), opacity from 0 to 1. Its mean is about `cover` at any size."""
+    """Draw rain streaks as opacity, float32 (H, W) from 0 to 1. Its mean is about `cover` at any size."""
     scale = min(1, _LARGEST_DIAGONAL / math.hypot(*size))
     canvas = (math.ceil(size[0] * scale), math.ceil(size[1] * scale))
     diagonal, wind = math.hypot(*canvas), rng.uniform(-0.3, 0.3)
@@ -99,7 +103,7 @@ def streaks(size: tuple[int, int], cover: float, rng: np.random.Generator) -> np
 
 
 def _lines(size: tuple[int, int], length: float, wind: float, mean: float, rng: np.random.Generator) -> np.ndarray:
-    """float32 (H, W): lines one pixel wide that fade at both ends, as many as give the picture this mean."""
+    """Draw lines one pixel wide that fade at both ends, as float32 (H, W), enough to give it this mean."""
     height, width = size
     along = np.arange(-math.ceil(length), math.ceil(length) + 1)
     # Lines are also centred beyond the edges, or the edges would get less rain.
@@ -124,16 +128,18 @@ _RAIN = {1: (0.01, 0.005, 45.0, 0.025), 2: (0.02, 0.01, 23.0, 0.05), 3: (0.03, 0
 RAIN_LEVELS = tuple(_RAIN)
 
 
-def no_depth(kind: str, lack: str) -> SegdepthError:
+def no_depth_error(kind: str, lack: str) -> SegdepthError:
+    """Return the error for fog or rain on data without depth."""
     return SegdepthError(
-        f"--shift {kind} is computed from the true depth, and {lack}. "
+        f"Simulated {kind} is computed from the true depth, and {lack}. "
         "Add the depth, or choose noise, blur, dark or jpeg, which need none."
     )
 
 
 @dataclass(frozen=True)
 class Fog:
-    """
+    """Homogeneous fog, by the atmospheric scattering model.
+
     Attributes:
         beta: The attenuation, in 1/m.
         median_depth: The dataset's, in metres.
@@ -144,17 +150,17 @@ class Fog:
     median_depth: float
     sky_class: int | None
 
-    def __call__(self, scene: Example, rng: np.random.Generator) -> np.ndarray:
-        return to_bytes(self._veiled(scene, self._depth(scene)))
+    def __call__(self, example: Example, rng: np.random.Generator) -> np.ndarray:
+        return to_bytes(self._fogged(example, self._depth(example)))
 
-    def _depth(self, scene: Example) -> np.ndarray:
-        if scene.depth is None:
-            raise no_depth(type(self).__name__.lower(), f"the frame {scene.id} has none")
-        return dense_depth(scene, self.sky_class, self.median_depth)
+    def _depth(self, example: Example) -> np.ndarray:
+        if example.depth is None:
+            raise no_depth_error(type(self).__name__.lower(), f"the frame {example.id} has none")
+        return dense_depth(example, self.sky_class, self.median_depth)
 
-    def _veiled(self, scene: Example, depth: np.ndarray) -> np.ndarray:
-        light = airlight(scene.image.numpy())
-        values = scene.image.numpy() - light
+    def _fogged(self, example: Example, depth: np.ndarray) -> np.ndarray:
+        light = airlight(example.image.numpy())
+        values = example.image.numpy() - light
         values *= np.exp(-self.beta * depth.astype(np.float64))[..., None]
         values += light
         return values
@@ -162,7 +168,7 @@ class Fog:
 
 @dataclass(frozen=True)
 class Rain(Fog):
-    """Fog as its veil, with streaks in front.
+    """Fog with rain streaks in front of it.
 
     Attributes:
         alpha: How the streaks fade with depth, in 1/m.
@@ -177,21 +183,21 @@ class Rain(Fog):
 
     @classmethod
     def at_level(cls, level: int, scale: float, median_depth: float, sky_class: int | None) -> "Rain":
-        """One of the paper's levels, with every length multiplied by `scale`."""
+        """Return one of the paper's levels, with every length multiplied by `scale`."""
         alpha, beta, near, cover = _RAIN[level]
         # Without the far end no rain would fall in front of the sky.
         return cls(beta / scale, median_depth, sky_class, alpha / scale, near * scale, 50 * scale, cover)
 
-    def __call__(self, scene: Example, rng: np.random.Generator) -> np.ndarray:
-        depth = self._depth(scene)
-        values = self._veiled(scene, depth)
+    def __call__(self, example: Example, rng: np.random.Generator) -> np.ndarray:
+        depth = self._depth(example)
+        values = self._fogged(example, depth)
         opacity = streaks(depth.shape, self.cover, rng) * np.exp(-self.alpha * depth.clip(self.near, self.far))
         values += (255 - values) * opacity[..., None]
         return to_bytes(values)
 
 
 def airlight(image: np.ndarray) -> np.ndarray:
-    """float32 (3,), 0 to 255: the colour of fog in a uint8 (H, W, 3) image, from its palest patches."""
+    """Estimate the colour of fog, float32 (3,) from 0 to 255, from the dark channel of a uint8 (H, W, 3) image."""
     step = 1 + max(image.shape) // 256
     small = image[::step, ::step]
     dark_channel = ndimage.minimum_filter(small.min(2), size=5, mode="constant")

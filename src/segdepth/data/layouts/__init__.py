@@ -1,4 +1,4 @@
-"""Opening a folder as a dataset: by its dataset.toml, or by recognising its layout."""
+"""Opening data as a dataset: by its dataset.toml, by recognising its layout, or as a sequence."""
 
 import os
 from collections.abc import Sequence
@@ -31,6 +31,8 @@ Data = str | os.PathLike[str] | Dataset | Split | Items  # what every `data` arg
 
 
 class _Choice(Settings):
+    """The keys of a dataset.toml that names a known layout."""
+
     layout: str
     root: PathText = "."
 
@@ -55,7 +57,7 @@ def open_dataset(data: Data, *, domain: Domain | None = None) -> Dataset:
         return _open_toml(toml)
     dataset = _open_first(LAYOUTS, [root], {}, root)
     if dataset is None:
-        raise _unrecognised(root)
+        raise _unrecognised_error(root)
     return dataset
 
 
@@ -88,7 +90,7 @@ def _open_first(
     return None
 
 
-def _unrecognised(root: Path) -> SegdepthError:
+def _unrecognised_error(root: Path) -> SegdepthError:
     if not root.is_dir():
         return SegdepthError(f"{root} is a file. Name the dataset's folder, unpacked, or a TOML file for it.")
     if (root / f"{_TOML}.txt").exists():

@@ -23,6 +23,8 @@ from segdepth.data.listing import require_file, subfolders, walk
 from segdepth.data.truth import LabelCode, read_depth_values, to_metres
 from segdepth.storage.files import read_json
 
+log = logging.getLogger(__name__)
+
 # By label id, in the order of the train ids.
 _SCORED = {
     7: ("road", (128, 64, 128)),
@@ -54,16 +56,14 @@ LABEL_IDS = LabelCode(
 
 
 def read_disparity(path: Path, camera: Path) -> Tensor:
-    """float32 (H, W), metres, and 0 where the match failed (stored 0) or is infinitely far (stored 1)."""
+    """Read depth as float32 (H, W) in metres, with 0 for no match (stored 0) and for infinity (stored 1)."""
     stored = read_depth_values(path)
     if stored.dtype.kind == "f":
         raise SegdepthError(f"{path} holds floats, not 16-bit disparity. Restore it from disparity_trainvaltest.zip.")
     require_file(camera)
     content = read_json(camera)
-    baseline, focal_length = (
-        _number(content, "extrinsic", "baseline", camera),
-        _number(content, "intrinsic", "fx", camera),
-    )
+    baseline = _number(content, "extrinsic", "baseline", camera)
+    focal_length = _number(content, "intrinsic", "fx", camera)
     with np.errstate(divide="ignore"):
         return to_metres(256 / (stored - 1.0), baseline * focal_length)
 
@@ -78,8 +78,6 @@ def _number(content: dict[str, Any], group: str, key: str, camera: Path) -> floa
         )
     return value
 
-
-log = logging.getLogger(__name__)
 
 _CLEAR, _FOG, _RAIN = "leftImg8bit", "leftImg8bit_foggy", "leftImg8bit_rain"
 _ZIPS = {
@@ -123,7 +121,7 @@ def _open(folders: Sequence[Path], options: Options) -> Dataset:
 
 
 def _find_packages(folders: Sequence[Path]) -> dict[str, Path]:
-    """Archive managers unzip a package either in place or into a folder named after the zip."""
+    """Return each package's folder. Archive managers unzip in place, or into a folder named after the zip."""
     packages = {}
     for name, archive in _ZIPS.items():
         places = [place / name for folder in folders for place in (folder, folder / archive.removesuffix(".zip"))]
@@ -138,9 +136,14 @@ def _holds_cities(package: Path) -> bool:
 
 
 def _require_packages(packages: Mapping[str, Path], root: Path) -> None:
-    needed = ["gtFine"] + ["camera"] * ("disparity" in packages) + [_CLEAR] * packages.keys().isdisjoint({_FOG, _RAIN})
+    needed = ["gtFine"]
+    if "disparity" in packages:
+        needed.append("camera")
+    if _FOG not in packages and _RAIN not in packages:
+        needed.append(_CLEAR)
     if missing := [name for name in needed if name not in packages]:
-        apart = ", or name the folder that has it as root in a dataset.toml" * (_CLEAR not in (*packages, *missing))
+        only_weather = _CLEAR not in packages and _CLEAR not in missing
+        apart = ", or name the folder that has it as root in a dataset.toml" if only_weather else ""
         raise SegdepthError(
             f"{root} lacks the Cityscapes folder {' and '.join(missing)}. Get "
             f"{' and '.join(_ZIPS[name] for name in missing)} from cityscapes-dataset.com and unzip it there{apart}."
@@ -151,7 +154,7 @@ def _require_packages(packages: Mapping[str, Path], root: Path) -> None:
 
 
 def _list_images(packages: Mapping[str, Path]) -> dict[str, tuple[str, str, dict[str, str]]]:
-    """For each split's name: the package of its images, the official split of its truth, and its files by id."""
+    """Return for each split the package of its images, the official split of its truth, and its files by id."""
     files: dict[tuple[str, str, str], dict[str, str]] = defaultdict(dict)
     for package in filter(packages.__contains__, (_CLEAR, _FOG, _RAIN)):
         for found in _matches(packages[package]):
@@ -166,14 +169,16 @@ def _list_images(packages: Mapping[str, Path]) -> dict[str, tuple[str, str, dict
 
 
 def _matches(package: Path) -> Iterator[re.Match[str]]:
-    strays = []
+    misnamed = []
     for name in (f"{split}/{name}" for split in _SPLITS for name in walk(package / split)):
         if found := _IMAGE.fullmatch(name):
             yield found
         else:
-            strays.append(name)
-    if strays:
-        log.warning(f"{len(strays)} file(s) have no Cityscapes name and are left out, such as {package / strays[0]}.")
+            misnamed.append(name)
+    if misnamed:
+        log.warning(
+            f"{len(misnamed)} file(s) have no Cityscapes name and are left out, such as {package / misnamed[0]}."
+        )
 
 
 def _variant(image: re.Match[str]) -> str:
@@ -200,23 +205,25 @@ class _Images:
 
     def locate(self, id: str) -> ExampleFiles:
         frame = re.split("_foggy_beta_|_rain_alpha_", id)[0]
-        image = MapFile(self.packages[self.package] / self.files[id], read_image, _unzip(self.package))
+        image = MapFile(self.packages[self.package] / self.files[id], read_image, _unzip_remedy(self.package))
         labels = depth = None
         if self.split != "test":
-            labels = MapFile(self._path("gtFine", frame, "gtFine_labelIds.png"), LABEL_IDS.read, _unzip("gtFine"))
-        if "disparity" in self.packages:
-            disparity, camera = (
-                self._path("disparity", frame, "disparity.png"),
-                self._path("camera", frame, "camera.json"),
+            labels = MapFile(
+                self._path("gtFine", frame, "gtFine_labelIds.png"), LABEL_IDS.read, _unzip_remedy("gtFine")
             )
-            depth = MapFile(disparity, partial(read_disparity, camera=camera), _unzip("disparity", "camera"), (camera,))
+        if "disparity" in self.packages:
+            disparity = self._path("disparity", frame, "disparity.png")
+            camera = self._path("camera", frame, "camera.json")
+            depth = MapFile(
+                disparity, partial(read_disparity, camera=camera), _unzip_remedy("disparity", "camera"), (camera,)
+            )
         return ExampleFiles(id, image, labels, depth, original=frame)
 
     def _path(self, package: str, frame: str, ending: str) -> Path:
         return self.packages[package] / _file_name(self.split, frame, ending)
 
 
-def _unzip(*packages: str) -> str:
+def _unzip_remedy(*packages: str) -> str:
     return f"Unzip {' and '.join(_ZIPS[package] for package in packages)} again."
 
 

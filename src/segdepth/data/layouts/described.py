@@ -35,7 +35,7 @@ def open_described(root: Path, description: Description, readers: _Readers | Non
     }
     found = find_files(patterns)
     if not found["images"]:
-        raise _no_images(patterns["images"])
+        raise _no_images_error(patterns["images"])
     usual: _Readers = {
         "images": partial(_read_image, bits=description.bits),
         "labels": description.label_code().read,
@@ -165,7 +165,7 @@ def _split_order(name: str) -> tuple[bool, object]:
     return name != "train", natural_key(name)
 
 
-def _no_images(pattern: Pattern) -> SegdepthError:
+def _no_images_error(pattern: Pattern) -> SegdepthError:
     others = ", ".join(islice(walk(pattern.folder), 3))
     there = f"holds files such as {others}" if others else "is empty or missing"
     return SegdepthError(

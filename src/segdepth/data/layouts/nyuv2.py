@@ -99,9 +99,13 @@ class Options(Settings):
 
 
 def domain(classes: int, options: Options, *remarks: str) -> Domain:
-    """Its name tells variants apart, because their scores cannot be compared."""
-    notes = ["13 classes"] * (classes == 13) + ["raw depth"] * (options.depth == "raw") + list(remarks)
-    return Domain("NYUv2" + f" ({', '.join(notes)})" * bool(notes), CLASSES[classes], (), options.depth_range)
+    """Return the domain. Its name tells variants apart, because their scores cannot be compared."""
+    notes = ["13 classes"] if classes == 13 else []
+    if options.depth == "raw":
+        notes.append("raw depth")
+    notes += remarks
+    name = f"NYUv2 ({', '.join(notes)})" if notes else "NYUv2"
+    return Domain(name, CLASSES[classes], (), options.depth_range)
 
 
 def require_inpainted(options: Options, root: Path) -> None:
@@ -110,28 +114,28 @@ def require_inpainted(options: Options, root: Path) -> None:
 
 
 def from_forty(classes: int) -> list[int]:
-    """For each of the 40 classes, its index among `classes`."""
+    """Return for each of the 40 classes its index among `classes`."""
     return [index if classes == 40 else CLASSES[13].index(row[0]) for index, row in enumerate(_CLASSES.values())]
 
 
 def from_raw(classes: int) -> dict[int, int]:
-    """For each raw id from 1, its index among `classes`."""
+    """Return for each raw id, from 1, its index among `classes`."""
     indices = from_forty(classes)
     named = {raw: index for index, (_, ids) in zip(indices, _CLASSES.values(), strict=True) for raw in ids}
     return dict.fromkeys(range(1, RAW_CLASSES + 1), indices[-1]) | named
 
 
 def official_splits() -> list[str]:
-    """The split of each frame, in the order of the official file."""
+    """Return the split of each frame, in the order of the official file."""
     return [name for name, length in zip(cycle(("test", "train")), _RUNS) for _ in range(length)]
 
 
-def _recognises(folder: Path) -> bool:
+def _recognises_vainf(folder: Path) -> bool:
     labelled = (folder / "seg40").is_dir() or (folder / "seg13").is_dir()
     return labelled and any(folder.glob("image/t*/[0-9]*.png"))
 
 
-def _open(folders: Sequence[Path], options: Options) -> Dataset:
+def _open_vainf(folders: Sequence[Path], options: Options) -> Dataset:
     root = folders[0]
     require_inpainted(options, root)
     classes = options.classes or (40 if (root / "seg40").is_dir() else 13)
@@ -152,19 +156,19 @@ def _open(folders: Sequence[Path], options: Options) -> Dataset:
     return replace(dataset, domain=domain(classes, options))
 
 
-VAINF_LAYOUT = Layout("nyuv2", _recognises, Options, _open)
+VAINF_LAYOUT = Layout("nyuv2", _recognises_vainf, Options, _open_vainf)
 
 
-_REMEDY = "Download MTAN's NYUv2 arrays again."
+_MTAN_REMEDY = "Download MTAN's NYUv2 arrays again."
 
 
-def _recognises_nyuv2_mtan(folder: Path) -> bool:
+def _recognises_mtan(folder: Path) -> bool:
     return any(
         (folder / name / "label").is_dir() and any(folder.glob(f"{name}/image/*.npy")) for name in ("train", "val")
     )
 
 
-def _open_nyuv2_mtan(folders: Sequence[Path], options: Options) -> Dataset:
+def _open_mtan(folders: Sequence[Path], options: Options) -> Dataset:
     root = folders[0]
     require_inpainted(options, root)
     if options.classes == 40:
@@ -175,22 +179,22 @@ def _open_nyuv2_mtan(folders: Sequence[Path], options: Options) -> Dataset:
         depth="{split}/depth/{id}.npy",
         classes=CLASSES[13],
     )
-    code = LabelCode({index: index for index in range(13)} | {-1: VOID}, _REMEDY)
-    dataset = open_described(root, description, {"images": _read_image, "labels": code.read}, _REMEDY)
+    code = LabelCode({index: index for index in range(13)} | {-1: VOID}, _MTAN_REMEDY)
+    dataset = open_described(root, description, {"images": _read_mtan_image, "labels": code.read}, _MTAN_REMEDY)
     # Its val is the official test split. Under that name, nobody takes it for frames that are free to tune on.
     indexes = {"test" if name == "val" else name: index for name, index in dataset.indexes.items()}
     return replace(dataset, domain=domain(13, options, "MTAN"), indexes=indexes)
 
 
-def _read_image(path: Path) -> Tensor:
+def _read_mtan_image(path: Path) -> Tensor:
     values = read_array(path)
     white = 255 if values.dtype == np.uint8 else 1
     if values.ndim != 3 or not 0 <= values.min() <= values.max() <= white * 1.001:
         raise SegdepthError(
             f"{path} has the shape {values.shape} and values from {values.min()} to {values.max()}, "
-            f"not RGB from 0 to 1. {_REMEDY}"
+            f"not RGB from 0 to 1. {_MTAN_REMEDY}"
         )
     return read_image(np.rint(values * (255 / white)).astype(np.uint8))
 
 
-MTAN_LAYOUT = Layout("nyuv2", _recognises_nyuv2_mtan, Options, _open_nyuv2_mtan)
+MTAN_LAYOUT = Layout("nyuv2", _recognises_mtan, Options, _open_mtan)

@@ -49,7 +49,7 @@ def _open(places: Sequence[Path], options: nyuv2.Options) -> Dataset:
 
 @dataclass(frozen=True)
 class _Frames:
-    """The file is opened for each read: an open HDF5 file survives neither pickling nor a fork."""
+    """The frames of the file. It is opened for each read, since an open HDF5 file cannot be pickled or forked."""
 
     path: Path
     code: LabelCode

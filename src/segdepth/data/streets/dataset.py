@@ -33,37 +33,41 @@ from segdepth.data.streets.world import (
     Integers,
     Solids,
     Street,
-    furnish,
+    build_solids,
     place_camera,
     plan_street,
 )
 from segdepth.storage.files import PARTIAL_PREFIX, atomic, check_format, read_json, write_json, write_text
 
+FORMAT = 1  # of generated.json
 MAX_SIDE = 2048
+_FOLDERS = ("image", "labels", "depth")
+_DEPTH_UNIT = 0.002
+_STORED_VOID = 255
 _FARTHEST = 130.0  # metres; beyond it, depth is missing
 _BASELINE = 0.22  # metres between the two cameras of the stereo rig whose blind spots the depth has
 
 
 def street_example(seed: int, size: tuple[int, int] = (96, 192)) -> Example:
-    """A generated street of `size` (height, width). A seed gives the same street at every size.
+    """Generate a street of `size` (height, width). A seed gives the same street at every size.
 
     Labels and depth are exact at each pixel's centre. Bins and cabinets are void. Depth is missing in the sky, beyond
     130 m, and where the second camera of a stereo pair could not see.
     """
-    check_size(size)
+    _check_size(size)
     rng = Random(f"street {seed}")
     street, weather = plan_street(rng), draw_weather(rng)
     camera = place_camera(rng, street)
-    solids = Solids(sorted(furnish(rng, street), key=lambda solid: solid.material))
+    solids = Solids(sorted(build_solids(rng, street), key=lambda solid: solid.material))
 
     owner, nearness = rasterise(solids, camera.view(size), size)
     image = _photograph(rng, _radiance(street, weather, camera, solids, owner, nearness))
     labels = np.where(owner < 0, SKY, solids.label[owner]).astype(np.int16)
-    depth = _measure(nearness, camera.focal_pixels(size))
+    depth = _stereo_depth(nearness, camera.focal_pixels(size))
     return Example(f"street-{seed}", torch.from_numpy(image), torch.from_numpy(labels), torch.from_numpy(depth))
 
 
-def check_size(size: tuple[int, int]) -> None:
+def _check_size(size: tuple[int, int]) -> None:
     if len(size) != 2 or not all(isinstance(side, int) and 1 <= side <= MAX_SIDE for side in size):
         raise SegdepthError(f"size = {size} cannot be generated. Give a height and a width from 1 to {MAX_SIDE}.")
 
@@ -71,7 +75,7 @@ def check_size(size: tuple[int, int]) -> None:
 def _radiance(
     street: Street, weather: Weather, camera: CarCamera, solids: Solids, owner: Integers, nearness: Floats
 ) -> Floats:
-    """float32 (3, H, W), linear RGB."""
+    """Return the light that reaches each pixel, as float32 (3, H, W) in linear RGB."""
     size = (owner.shape[0], owner.shape[1])
     rays = camera.rays(size)
     # Sorted by solid, the pixels of each material lie side by side.
@@ -82,7 +86,7 @@ def _radiance(
     point = rays.take(hit, axis=1) * depth + np.array([[camera.x], [camera.height], [0]], dtype=np.float32)
     surface = surface_at(solids, counts[1:], point, depth / camera.focal_pixels(size))
 
-    colour, gloss = _finish(street, surface, np.repeat(solids.material, counts[1:]))
+    colour, gloss = _texture(street, surface, np.repeat(solids.material, counts[1:]))
     light = colour * colour * illumination(weather, solids, surface, max(8, size[0] * 2 // 3))
     light += gloss * (weather.horizon + weather.zenith) / 2
     light += (weather.horizon - light) * (1 - np.exp(-depth / 700))
@@ -90,7 +94,7 @@ def _radiance(
     return rays.reshape(3, *size)
 
 
-def _finish(street: Street, surface: Surface, materials: Integers) -> tuple[Floats, Floats]:
+def _texture(street: Street, surface: Surface, materials: Integers) -> tuple[Floats, Floats]:
     colour, gloss = np.empty_like(surface.colour), np.empty_like(surface.blur)
     for material, texture in textures(street).items():
         part = slice(*np.searchsorted(materials, (material, material + 1)))
@@ -99,7 +103,7 @@ def _finish(street: Street, surface: Surface, materials: Integers) -> tuple[Floa
 
 
 def _photograph(rng: Random, radiance: Floats) -> np.ndarray:
-    """uint8 (H, W, 3), with a camera's exposure, colour cast, softness and grain."""
+    """Convert radiance to uint8 (H, W, 3), with a camera's exposure, colour cast, softness and grain."""
     exposure = rng.uniform(0.95, 1.6)
     gain = np.array([exposure * rng.uniform(0.965, 1.035) for _ in range(3)], dtype=np.float32)[:, None, None]
     light = np.maximum(ndimage.gaussian_filter(radiance, 0.5, radius=1, axes=(1, 2)) * gain, 0)
@@ -108,39 +112,34 @@ def _photograph(rng: Random, radiance: Floats) -> np.ndarray:
     return np.ascontiguousarray(np.clip(image, 0, 255).astype(np.uint8).transpose(1, 2, 0))
 
 
-def _measure(nearness: Floats, focal: float) -> Floats:
-    """float32 (H, W), metres, and 0 where a stereo rig would not know."""
+def _stereo_depth(nearness: Floats, focal: float) -> Floats:
+    """Return depth as float32 (H, W) in metres, with 0 where a stereo rig could not measure it."""
     in_right_image = np.arange(nearness.shape[1], dtype=np.float32) - focal * _BASELINE * nearness
     leftmost_after = np.minimum.accumulate(in_right_image[:, ::-1], axis=1)[:, ::-1]
     known = (nearness > 1 / _FARTHEST) & (in_right_image <= leftmost_after) & (in_right_image > -0.5)
     return np.divide(1, nearness, out=np.zeros_like(nearness), where=known)
 
 
-FORMAT = 1  # of generated.json
-_PARTS = ("image", "labels", "depth")
-_DEPTH_UNIT = 0.002
-_STORED_VOID = 255
-
-
 def write_streets(folder: Path, *, train: int, test: int, size: tuple[int, int] = (96, 192), seed: int = 0) -> None:
-    """Writes the splits train and test, then dataset.toml. The same call finishes or keeps its earlier work."""
-    check_size(size)
+    """Write the splits train and test, then dataset.toml. The same call finishes or keeps its earlier work."""
+    _check_size(size)
     counts = {"train": train, "test": test}
     for split, count in counts.items():
         if count < 0:
             raise SegdepthError(f"{split} = {count} is no number of frames. Give 0 or more.")
-    _claim(folder, counts | {"size": list(size), "seed": seed})
+    _open_folder(folder, counts | {"size": list(size), "seed": seed})
 
     frames = [(split, index) for split, count in counts.items() for index in range(count)]
     for split, index in track(frames, "Generating streets"):
-        paths = [folder / part / split / f"{split}-{index:05}.png" for part in _PARTS]
+        paths = [folder / role / split / f"{split}-{index:05}.png" for role in _FOLDERS]
         if not all(path.exists() for path in paths):
-            _write_scene(street_example(derive_seed(seed, split, index), size), paths)
+            _write_example(street_example(derive_seed(seed, split, index), size), paths)
     if not (folder / "dataset.toml").exists():
         write_text(folder / "dataset.toml", _description())
 
 
-def _claim(folder: Path, settings: dict[str, object]) -> None:
+def _open_folder(folder: Path, settings: dict[str, object]) -> None:
+    """Record the settings in a new folder, or check that they are those of the streets that it holds."""
     record = folder / "generated.json"
     if record.exists():
         earlier = read_json(record)
@@ -153,11 +152,11 @@ def _claim(folder: Path, settings: dict[str, object]) -> None:
         write_json(record, {"format": FORMAT, **settings})
 
 
-def _write_scene(scene: Example, paths: list[Path]) -> None:
-    assert scene.labels is not None and scene.depth is not None
-    labels = scene.labels.masked_fill(scene.labels == VOID, _STORED_VOID).numpy().astype(np.uint8)
-    depth = np.round(scene.depth.numpy() / _DEPTH_UNIT).astype(np.uint16)
-    for path, values in zip(paths, (scene.image.numpy(), labels, depth), strict=True):
+def _write_example(example: Example, paths: list[Path]) -> None:
+    assert example.labels is not None and example.depth is not None
+    labels = example.labels.masked_fill(example.labels == VOID, _STORED_VOID).numpy().astype(np.uint8)
+    depth = np.round(example.depth.numpy() / _DEPTH_UNIT).astype(np.uint16)
+    for path, values in zip(paths, (example.image.numpy(), labels, depth), strict=True):
         with atomic(path) as temporary:
             Image.fromarray(values).save(temporary, compress_level=1)
 

@@ -2,6 +2,7 @@
 
 A view is a 4×4 matrix from the street to homogeneous (column, row, nearness, 1). It keeps planes planes and quadrics
 quadrics, so a pixel's ray is a line of constant column and row, and the same code serves the camera and the sun.
+Nearness is inverse depth for the camera, and grows with height for the sun.
 """
 
 import math
@@ -20,14 +21,14 @@ _SIDE = 512
 
 
 def noise(across: Floats, along: Floats) -> Floats:
-    """float32 with mean 0 and deviation 1. Its largest features are about one unit wide."""
+    """Return value noise, float32 with mean 0 and deviation 1. Its largest features are about one unit wide."""
     column = (across * 32 + 2**14).astype(np.int32) & (_SIDE - 1)
     row = (along * 32 + 2**14).astype(np.int32) & (_SIDE - 1)
     return _tile().take(row * _SIDE + column)
 
 
 def smooth_noise(across: Floats, along: Floats) -> Floats:
-    """The same noise interpolated, for where one cell of the tile covers many pixels."""
+    """Return the same noise interpolated, for where one cell of the tile covers many pixels."""
     return ndimage.map_coordinates(_tile().reshape(_SIDE, _SIDE), (along * 32, across * 32), order=1, mode="grid-wrap")
 
 
@@ -45,23 +46,23 @@ _NEAREST = 0.1
 
 
 def rasterise(solids: Solids, view: Floats, size: tuple[int, int]) -> tuple[Integers, Floats]:
-    """The index of the nearest solid, int (H, W), and its nearness, float32 (H, W); −1 and 0 where there is none."""
+    """Return the nearest solid's index, int (H, W), and nearness, float32 (H, W); −1 and 0 where there is none."""
     to_screen = view @ solids.to_world
     bounds = _bounds(to_screen, size)
     seen = (bounds[1] > bounds[0]).all(0)
     best = np.zeros(size[0] * size[1], dtype=np.int64)
     for intersect, chosen in ((_boxes, seen & ~solids.ellipsoid), (_ellipsoids, seen & solids.ellipsoid)):
         index = np.flatnonzero(chosen)
-        cover = _Cover(index, bounds[..., index])
-        nearness = intersect(solids, to_screen[index], cover).astype(np.float32)
+        fragments = _Fragments(index, bounds[..., index])
+        nearness = intersect(solids, to_screen[index], fragments).astype(np.float32)
         # Positive floats sort as their bits do, so one maximum finds both the nearness and its owner.
-        keys = nearness.view(np.int32).astype(np.int64) << 32 | cover.by_solid(index + 1)
-        np.maximum.at(best, cover.by_row(cover.row * size[1]) + cover.column, keys * (nearness > 0))
+        keys = nearness.view(np.int32).astype(np.int64) << 32 | fragments.by_solid(index + 1)
+        np.maximum.at(best, fragments.by_row(fragments.row * size[1]) + fragments.column, keys * (nearness > 0))
     best = best.reshape(size)
     return (best & 0xFFFFFFFF) - 1, (best >> 32).astype(np.int32).view(np.float32)
 
 
-class _Cover:
+class _Fragments:
     """Every pair of a solid and a pixel of its bounding rectangle, row by row."""
 
     def __init__(self, index: Integers, bounds: Integers) -> None:
@@ -83,7 +84,7 @@ def _ranges(starts: Integers, lengths: Integers) -> Integers:
 
 
 def _bounds(to_screen: Floats, size: tuple[int, int]) -> Integers:
-    """int (first and stop, column and row, N), around the part of each solid's cube that lies ahead of the view."""
+    """Return bounding rectangles, int (first and stop, column and row, N), of what is ahead of the view."""
     corners = (to_screen @ _CORNERS).transpose(1, 2, 0)
     start, end = corners[:, _EDGES[0]], corners[:, _EDGES[1]]
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -95,48 +96,53 @@ def _bounds(to_screen: Floats, size: tuple[int, int]) -> Integers:
     return np.clip(np.ceil(extremes), 0, [[size[1]], [size[0]]]).astype(np.int64)
 
 
-def _boxes(solids: Solids, to_screen: Floats, cover: _Cover) -> Floats:
-    planes = solids.planes[cover.index] @ np.linalg.inv(to_screen)
+def _boxes(solids: Solids, to_screen: Floats, fragments: _Fragments) -> Floats:
+    planes = solids.planes[fragments.index] @ np.linalg.inv(to_screen)
     facing = planes[..., 2] > 0
     planes /= np.where(facing, -1, 1)[..., None] * np.maximum(np.abs(planes[..., 2:3]), 1e-9)
     # A ray enters at the last face that looks towards it, and must do so before it passes any of the others.
-    column = cover.column.astype(np.float32)
+    column = fragments.column.astype(np.float32)
     enter, leave = np.full_like(column, np.inf), np.zeros_like(column)
     for (across, down, _, offset), front in zip(planes.transpose(1, 2, 0), facing.T, strict=True):
-        nearness = cover.by_solid(across.astype(np.float32)) * column
-        nearness += cover.by_row((down[cover.owner] * cover.row + offset[cover.owner]).astype(np.float32))
-        mask = cover.by_solid(front)
+        nearness = fragments.by_solid(across.astype(np.float32)) * column
+        nearness += fragments.by_row(
+            (down[fragments.owner] * fragments.row + offset[fragments.owner]).astype(np.float32)
+        )
+        mask = fragments.by_solid(front)
         np.minimum(enter, nearness, out=enter, where=mask)
         np.maximum(leave, nearness, out=leave, where=~mask)
     return np.where((enter > leave) & (enter < np.inf), enter, 0)
 
 
-def _ellipsoids(solids: Solids, to_screen: Floats, cover: _Cover) -> Floats:
+def _ellipsoids(solids: Solids, to_screen: Floats, fragments: _Fragments) -> Floats:
     to_solid = np.linalg.inv(to_screen)
     quadric = to_solid.transpose(0, 2, 1) * (1, 1, 1, -1) @ to_solid
     quadric /= quadric[:, 2:3, 2:3]
     # About the projected centre the terms of the quadratic in nearness are small, and little cancels.
     centre = to_screen[:, :, 3] / to_screen[:, 3:, 3]
     pull = np.einsum("nij,nj->in", quadric, centre)
-    x, y = cover.column - cover.by_solid(centre[:, 0]), cover.by_row(cover.row - centre[cover.owner, 1])
-    xx, xy, yy, xq, yq = (cover.by_solid(quadric[:, i, j]) for i, j in ((0, 0), (0, 1), (1, 1), (0, 2), (1, 2)))
-    px, py, pq, inside = (cover.by_solid(term) for term in (*pull[:3], (pull * centre.T).sum(0)))
+    x, y = (
+        fragments.column - fragments.by_solid(centre[:, 0]),
+        fragments.by_row(fragments.row - centre[fragments.owner, 1]),
+    )
+    xx, xy, yy, xq, yq = (fragments.by_solid(quadric[:, i, j]) for i, j in ((0, 0), (0, 1), (1, 1), (0, 2), (1, 2)))
+    px, py, pq, inside = (fragments.by_solid(term) for term in (*pull[:3], (pull * centre.T).sum(0)))
     middle = xq * x + yq * y + pq
     chord = middle**2 - (x * (xx * x + 2 * (xy * y + px)) + y * (yy * y + 2 * py) + inside)
-    hit = chord > -inside * _gaps(solids, cover, x, y)
-    return np.where(hit, cover.by_solid(centre[:, 2]) - middle + np.sqrt(np.abs(chord)), 0)
+    hit = chord > -inside * _gaps(solids, fragments, x, y)
+    return np.where(hit, fragments.by_solid(centre[:, 2]) - middle + np.sqrt(np.abs(chord)), 0)
 
 
-def _gaps(solids: Solids, cover: _Cover, x: Floats, y: Floats) -> Floats:
-    """The squared share of its diameter below which a ray slips through: foliage is ragged at its rim."""
-    scale = cover.by_solid(8 * np.minimum(solids.half[cover.index, 0], 1.5) / np.maximum(cover.width, 1))
-    leafy = cover.by_solid(solids.material[cover.index] == Material.FOLIAGE)
-    return leafy * np.maximum(0, 0.34 + 0.2 * noise(x * scale + cover.by_solid(cover.index), y * scale))
+def _gaps(solids: Solids, fragments: _Fragments, x: Floats, y: Floats) -> Floats:
+    """Return the squared share of its diameter below which a ray slips through, which makes foliage ragged."""
+    scale = fragments.by_solid(8 * np.minimum(solids.half[fragments.index, 0], 1.5) / np.maximum(fragments.width, 1))
+    leafy = fragments.by_solid(solids.material[fragments.index] == Material.FOLIAGE)
+    return leafy * np.maximum(0, 0.34 + 0.2 * noise(x * scale + fragments.by_solid(fragments.index), y * scale))
 
 
 @dataclass(frozen=True)
 class Surface:
-    """float32 arrays whose last axis runs over N points.
+    """N visible points, as float32 arrays whose last axis runs over them.
 
     Attributes:
         point: (3, N), metres, in the street.
@@ -162,12 +168,12 @@ class Surface:
         return Surface(**{name: values[..., part] for name, values in vars(self).items()})
 
     def across(self, values: Floats) -> Floats:
-        """(N,): of the x and z in (3, N), the one that runs along an upright face."""
+        """Return (N,): whichever of x and z in (3, N) runs along an upright face."""
         return np.where(self.axis == 0, values[2], values[0])
 
 
 def surface_at(solids: Solids, counts: Integers, point: Floats, blur: Floats) -> Surface:
-    """`point` is float32 (3, N), sorted by solid, and `counts` says how many lie on each."""
+    """Return the surface at points, float32 (3, N), that are sorted by solid with `counts` of them on each."""
 
     def spread(values: np.ndarray) -> Floats:
         return np.repeat(np.moveaxis(values, 0, -1).astype(np.float32), counts, axis=-1)
@@ -191,7 +197,8 @@ _SHADOW_START = 8.0  # metres behind the camera from which the shadow map fans o
 
 @dataclass(frozen=True)
 class Weather:
-    """
+    """The sun and the sky.
+
     Attributes:
         sun: The unit vector towards it.
         sunlight, skylight, zenith, horizon: float32 (3, 1), linear RGB.
@@ -227,7 +234,7 @@ def draw_weather(rng: Random) -> Weather:
 
 
 def sky(weather: Weather, rays: Floats) -> Floats:
-    """float32 (3, N), the light that comes from the directions (3, N)."""
+    """Return the light, float32 (3, N), that comes from the directions (3, N)."""
     x, y, z = rays / np.sqrt((rays * rays).sum(0))
     y = np.maximum(y, 0)
     clear = weather.zenith + (weather.horizon - weather.zenith) * np.exp(-4.5 * y)
@@ -238,7 +245,7 @@ def sky(weather: Weather, rays: Floats) -> Floats:
 
 
 def illumination(weather: Weather, solids: Solids, surface: Surface, detail: int) -> Floats:
-    """float32 (3, N), the light that falls on the surface. The shadow map is `detail` cells high."""
+    """Return the light, float32 (3, N), that falls on the surface. The shadow map is `detail` cells high."""
     facing = np.maximum(np.array(weather.sun, dtype=np.float32) @ surface.normal, 0)
     point = surface.point + surface.normal * (0.05 + 3 * surface.blur)
     sunlit = _unshaded(solids, weather.sun, point, detail)
@@ -250,7 +257,7 @@ def illumination(weather: Weather, solids: Solids, surface: Surface, detail: int
 
 
 def _beside_vehicles(solids: Solids, point: Floats) -> Floats:
-    """float32 (N,), the share of skylight that reaches points (3, N) of the road. Without it cars seem to float."""
+    """Return the ambient occlusion, float32 (N,), at points (3, N) of the road. Without it cars seem to float."""
     outside = np.full_like(point[0], np.inf)
     for to_solid in np.linalg.inv(solids.to_world[solids.material == Material.BODYWORK]).astype(np.float32):
         across, along = np.abs(to_solid[:3:2, :3] @ point + to_solid[:3:2, 3:]) - 1
@@ -259,7 +266,7 @@ def _beside_vehicles(solids: Solids, point: Floats) -> Floats:
 
 
 def _unshaded(solids: Solids, sun: Triple, point: Floats, detail: int) -> Floats:
-    """float32 (N,), 0 where something stands between a point of (3, N) and the sun, and 1 where nothing does."""
+    """Return float32 (N,): 0 for points of (3, N) in shadow, and 1 for those in the sun."""
     # Points slide along the sun's rays to the ground, which is mapped in perspective: finest near the camera.
     rows, columns = detail, 2 * detail
     across, along = np.array([[1, -sun[0] / sun[1], 0, 0], [0, -sun[2] / sun[1], 1, _SHADOW_START]])
@@ -278,12 +285,13 @@ def _unshaded(solids: Solids, sun: Triple, point: Floats, detail: int) -> Floats
 
 
 # sRGB (3, N) from 0 to 1, and how much of the sky the surface mirrors.
-Finish = tuple[Floats, Floats | float]
+Appearance = tuple[Floats, Floats | float]
 _GLASS = (0.11, 0.14, 0.17)
 _WHITE = (0.9, 0.9, 0.87)
 
 
-def textures(street: Street) -> dict[Material, Callable[[Surface], Finish]]:
+def textures(street: Street) -> dict[Material, Callable[[Surface], Appearance]]:
+    """Return the texture function of each material."""
     return {
         Material.PLAIN: lambda surface: (surface.colour, 0.02),
         Material.ASPHALT: partial(_asphalt, street),
@@ -299,12 +307,12 @@ def textures(street: Street) -> dict[Material, Callable[[Surface], Finish]]:
 
 
 def _band(offset: Floats, half: Floats | float, blur: Floats | float) -> Floats:
-    """The share of a pixel of width `blur` that lies within `half` of 0."""
+    """Return the share of a pixel of width `blur` that lies within `half` of 0."""
     return np.maximum(np.minimum(np.minimum(half - np.abs(offset) + blur / 2, blur), 2 * half), 0) / blur
 
 
 def _stripes(position: Floats, period: Floats | float, share: Floats | float, blur: Floats) -> Floats:
-    """The share of a pixel that is covered by stripes centred on the multiples of `period`."""
+    """Return the share of a pixel that is covered by stripes centred on the multiples of `period`."""
 
     def integral(at: Floats) -> Floats:
         whole = np.floor(at)
@@ -319,11 +327,11 @@ def _paint(colour: Floats, paint: Triple | Floats, cover: Floats) -> Floats:
 
 
 def _lengthwise(surface: Surface) -> Floats:
-    """Metres of the ground that a pixel covers along the street."""
+    """Return the metres of ground that a pixel covers along the street."""
     return surface.blur * (1 + np.abs(surface.point[2]) / 1.6)
 
 
-def _asphalt(street: Street, surface: Surface) -> Finish:
+def _asphalt(street: Street, surface: Surface) -> Appearance:
     (x, _, z), blur, long = surface.point, surface.blur, _lengthwise(surface)
     shift = 16 * surface.style
     grain = noise(x * 5 + shift, z * 5) / (1 + 40 * blur)
@@ -336,7 +344,7 @@ def _asphalt(street: Street, surface: Surface) -> Finish:
     return _paint(surface.colour * (1 + wear), _WHITE, lines * (0.55 + 0.35 * surface.style + 0.07 * grain)), 0.01
 
 
-def _paving(surface: Surface) -> Finish:
+def _paving(surface: Surface) -> Appearance:
     (x, _, z), blur = surface.point, surface.blur
     joints = _stripes(x, 0.6, 0.06, blur) + _stripes(z, 0.6, 0.06, _lengthwise(surface))
     colour = surface.colour * (1 + 0.04 * noise(x / 2, z / 3) - 0.25 * joints)
@@ -344,19 +352,19 @@ def _paving(surface: Surface) -> Finish:
     return _paint(colour, (0.7, 0.69, 0.67), kerb), 0.0
 
 
-def _lawn(surface: Surface) -> Finish:
+def _lawn(surface: Surface) -> Appearance:
     x, _, z = surface.point
     colour = surface.colour * (1 + 0.12 * noise(x * 3, z * 2) / (1 + 10 * surface.blur))
     return _paint(colour, (0.52, 0.48, 0.3), np.clip(0.25 * noise(x / 4, z / 4), 0, 1)), 0.0
 
 
-def _foliage(surface: Surface) -> Finish:
+def _foliage(surface: Surface) -> Appearance:
     x, y, z = surface.point
     leaves = 0.13 * noise((x + 0.4 * z) * 3, y * 3) / (1 + 4 * surface.blur) + 0.13 * noise((x - 0.4 * z) * 0.7, y)
     return surface.colour * np.maximum(0.3, 0.95 + leaves + 0.14 * surface.local[1]), 0.0
 
 
-def _facade(surface: Surface) -> Finish:
+def _facade(surface: Surface) -> Appearance:
     style, y, blur = surface.style, surface.point[1], surface.blur
     half = surface.across(surface.half)
     along, bay = (surface.across(surface.local) + 1) * half, 2 * half / np.round(2 * half / (2.3 + style))
@@ -378,7 +386,7 @@ def _facade(surface: Surface) -> Finish:
     return colour, glass * (0.07 + 0.02 * room)
 
 
-def _bodywork(surface: Surface) -> Finish:
+def _bodywork(surface: Surface) -> Appearance:
     (x, y, z), blur = surface.local, surface.blur / surface.half
     end, side = surface.axis == 2, surface.axis == 0
     arch = np.hypot((np.abs(z) - 0.62) * surface.half[2], surface.point[1] - 0.32)
@@ -392,7 +400,7 @@ def _bodywork(surface: Surface) -> Finish:
     return _paint(colour, _WHITE, end * _band(x, 0.28, blur[0]) * _band(y + 0.2, 0.17, blur[1])), 0.025 * (1 - dark)
 
 
-def _cabin(surface: Surface) -> Finish:
+def _cabin(surface: Surface) -> Appearance:
     (x, y, z), blur = surface.local, surface.blur / surface.half
     ends = (surface.axis == 2) * _band(x, 0.79 - 0.12 * y, blur[0])
     sides = (surface.axis == 0) * (_band(z, 0.72 - 0.2 * y, blur[2]) - _band(z, 0.03, blur[2]))
@@ -400,12 +408,12 @@ def _cabin(surface: Surface) -> Finish:
     return _paint(surface.colour, _GLASS, glass), 0.025 + glass * (0.05 + 0.04 * y)
 
 
-def _wheel(surface: Surface) -> Finish:
+def _wheel(surface: Surface) -> Appearance:
     _, y, z = surface.local
     return _paint(surface.colour, (0.6, 0.61, 0.63), _band(np.hypot(y, z), 0.58, 3 * surface.blur)), 0.0
 
 
-def _sign(surface: Surface) -> Finish:
+def _sign(surface: Surface) -> Appearance:
     (x, y, _), blur = surface.local, surface.blur / surface.half[0]
     square = _band(x, 0.62, blur) * _band(y, 0.16, blur)
     triangle = _band(x, 0.22 - 0.5 * y, blur) * (y > -0.72)

@@ -49,7 +49,8 @@ class Material(IntEnum):
 
 
 class Solid(NamedTuple):
-    """
+    """A box or an ellipsoid.
+
     Attributes:
         base: The middle of its underside.
         size: Width, height and length.
@@ -107,7 +108,8 @@ def _faces(taper: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class CarCamera:
-    """
+    """A pinhole camera on a car.
+
     Attributes:
         x: Metres to the right of the middle of the road. It stands at z = 0.
         height: Metres above the road.
@@ -126,7 +128,7 @@ class CarCamera:
         return self.focal * math.hypot(*size)
 
     def view(self, size: tuple[int, int]) -> Floats:
-        """float64 (4, 4), from the street to homogeneous (column, row, 1 / depth, 1)."""
+        """Return the matrix, float64 (4, 4), from the street to homogeneous (column, row, 1 / depth, 1)."""
         focal, column, row = self.focal_pixels(size), (size[1] - 1) / 2, self.horizon * size[0] - 0.5
         cos, sin = math.cos(self.yaw), math.sin(self.yaw)
         lens = np.array([[focal, 0, column, 0], [0, -focal, row, 0], [0, 0, 0, 1], [0, 0, 1, 0]])
@@ -134,7 +136,7 @@ class CarCamera:
         return lens @ np.array(pose)
 
     def rays(self, size: tuple[int, int]) -> Floats:
-        """float32 (3, H·W): how far each pixel's ray moves in x, y and z for a metre of depth."""
+        """Return float32 (3, H·W): how far each pixel's ray moves in x, y and z for a metre of depth."""
         row, column = np.indices(size, dtype=np.float32).reshape(2, -1)
         back = np.linalg.inv(self.view(size))[:3].astype(np.float32)
         return back[:, 0:1] * column + back[:, 1:2] * row + back[:, 3:4]
@@ -143,14 +145,16 @@ class CarCamera:
 Parts = Iterator[Solid]
 
 # Colours recur across classes, so that colour alone does not give a class away.
+# fmt: off
 _PAINTS = (
-    *((0.92, 0.92, 0.9), (0.7, 0.72, 0.74), (0.42, 0.44, 0.47), (0.14, 0.14, 0.16), (0.68, 0.13, 0.12)),
-    *((0.14, 0.26, 0.52), (0.2, 0.36, 0.27), (0.85, 0.68, 0.25), (0.45, 0.58, 0.7), (0.45, 0.33, 0.25)),
+    (0.92, 0.92, 0.9), (0.7, 0.72, 0.74), (0.42, 0.44, 0.47), (0.14, 0.14, 0.16), (0.68, 0.13, 0.12),
+    (0.14, 0.26, 0.52), (0.2, 0.36, 0.27), (0.85, 0.68, 0.25), (0.45, 0.58, 0.7), (0.45, 0.33, 0.25),
 )
 _WALLS = (
-    *((0.87, 0.82, 0.7), (0.9, 0.88, 0.84), (0.66, 0.42, 0.33), (0.55, 0.36, 0.3), (0.68, 0.68, 0.67)),
-    *((0.86, 0.74, 0.52), (0.68, 0.75, 0.79), (0.82, 0.66, 0.58), (0.66, 0.71, 0.6), (0.5, 0.51, 0.53)),
+    (0.87, 0.82, 0.7), (0.9, 0.88, 0.84), (0.66, 0.42, 0.33), (0.55, 0.36, 0.3), (0.68, 0.68, 0.67),
+    (0.86, 0.74, 0.52), (0.68, 0.75, 0.79), (0.82, 0.66, 0.58), (0.66, 0.71, 0.6), (0.5, 0.51, 0.53),
 )
+# fmt: on
 _ROOFS = ((0.52, 0.28, 0.21), (0.3, 0.31, 0.34), (0.4, 0.3, 0.26))
 _SKINS = ((0.92, 0.74, 0.62), (0.78, 0.57, 0.42), (0.56, 0.38, 0.27), (0.38, 0.26, 0.19))
 _DARKS = ((0.13, 0.13, 0.15), (0.18, 0.23, 0.35), (0.32, 0.25, 0.19), (0.4, 0.4, 0.42))
@@ -158,7 +162,7 @@ _SIGNS = ((0.8, 0.12, 0.12), (0.1, 0.32, 0.72), (0.93, 0.74, 0.12))
 
 
 def place(parts: Iterable[Solid], where: Triple, turn: float = 0.0) -> Parts:
-    """Turns a thing about the vertical by `turn` radians, then moves it."""
+    """Turn an object about the vertical by `turn` radians, then move it."""
     cos, sin = math.cos(turn), math.sin(turn)
     for (x, y, z), *shape, _, style in parts:
         base = (where[0] + cos * x + sin * z, where[1] + y, where[2] - sin * x + cos * z)
@@ -166,7 +170,7 @@ def place(parts: Iterable[Solid], where: Triple, turn: float = 0.0) -> Parts:
 
 
 def vary(rng: Random, *colours: Triple) -> Triple:
-    """One of the colours, a little lighter or darker and a little off in hue."""
+    """Return one of the colours, a little lighter or darker and a little off in hue."""
     gain = rng.uniform(0.86, 1.08)
     red, green, blue = (min(1.0, value * gain * rng.uniform(0.97, 1.03)) for value in rng.choice(colours))
     return red, green, blue
@@ -231,7 +235,7 @@ def bush(rng: Random, leaves: Triple) -> Parts:
 
 
 def building(rng: Random, length: float, floors: int) -> Parts:
-    """Its front is the plane x = 0, and it extends towards positive x."""
+    """Yield a house. Its front is the plane x = 0, and it extends towards positive x."""
     wall, height, deep = vary(rng, *_WALLS), 3.1 * floors + 0.9, rng.uniform(9, 13)
     yield Solid((deep / 2, 0, 0), (deep, height, length), BUILDING, wall, Material.FACADE, style=rng.random())
     yield Solid((deep / 2, height, 0), (deep + 0.6, 0.25, length + 0.3), BUILDING, vary(rng, wall))
@@ -243,7 +247,7 @@ def building(rng: Random, length: float, floors: int) -> Parts:
 
 
 def street_lamp(height: float, colour: Triple) -> Parts:
-    """Its arm reaches towards negative x."""
+    """Yield a lamp. Its arm reaches towards negative x."""
     yield Solid((0, 0, 0), (0.2, height, 0.2), POLE, colour, taper=(0.6, 0.6))
     yield Solid((-0.75, height, 0), (1.62, 0.09, 0.09), POLE, colour)
     yield Solid((-1.6, height - 0.08, 0), (0.8, 0.2, 0.34), POLE, (0.8, 0.8, 0.78), ellipsoid=True)
@@ -258,7 +262,7 @@ def sign(rng: Random) -> Parts:
 
 
 def clutter(rng: Random) -> Parts:
-    """A bin or a cabinet: it belongs to no class."""
+    """Yield a bin or a cabinet, which belongs to no class."""
     width, height, length = rng.uniform(0.5, 0.7), rng.uniform(0.8, 1.3), rng.uniform(0.5, 1.3)
     yield Solid((0, 0, 0), (width, height, length), VOID, vary(rng, *_PAINTS))
     yield Solid((0, height, 0), (width + 0.08, 0.12, length + 0.08), VOID, vary(rng, *_DARKS), taper=(0.8, 0.8))
@@ -273,7 +277,8 @@ _LEAVES = ((0.3, 0.44, 0.18), (0.24, 0.38, 0.19), (0.4, 0.5, 0.2), (0.34, 0.43, 
 
 @dataclass(frozen=True)
 class Street:
-    """
+    """The plan of a street.
+
     Attributes:
         lanes: How many there are in each direction.
         parking: Whether cars park on the left and on the right.
@@ -288,7 +293,7 @@ class Street:
     leaves: Triple
 
     def kerb(self, side: int) -> float:
-        """Metres from the middle of the road to the left (−1) or right (1) kerb."""
+        """Return the metres from the middle of the road to the left (−1) or right (1) kerb."""
         return self.lanes * LANE + 0.3 + _PARKING * self.parking[side > 0]
 
     def blocks(self) -> tuple[tuple[float, float], ...]:
@@ -307,8 +312,8 @@ def place_camera(rng: Random, street: Street) -> CarCamera:
     return CarCamera(x, rng.uniform(1.3, 1.9), rng.gauss(0, 0.11), rng.uniform(0.46, 0.58), rng.uniform(0.62, 0.72))
 
 
-def furnish(rng: Random, street: Street) -> Parts:
-    """Every solid of the street."""
+def build_solids(rng: Random, street: Street) -> Parts:
+    """Yield every solid of the street."""
     asphalt = vary(rng, (0.36, 0.36, 0.37), (0.44, 0.43, 0.42), (0.5, 0.49, 0.47))
     yield Solid((0, -0.5, 0), (2 * _FAR, 0.5, 2 * _FAR), ROAD, asphalt, Material.ASPHALT, style=rng.random())
     for side in (-1, 1):
@@ -319,8 +324,8 @@ def furnish(rng: Random, street: Street) -> Parts:
     yield from _traffic(rng, street)
 
 
-def _spots(rng: Random, start: float, stop: float, least: float, most: float) -> Iterator[float]:
-    """Positions from `start` to `stop` that are between `least` and `most` apart."""
+def _positions(rng: Random, start: float, stop: float, least: float, most: float) -> Iterator[float]:
+    """Yield positions from `start` to `stop` that are between `least` and `most` apart."""
     z = start + rng.uniform(0, most - least / 2)
     while z < stop:
         yield z
@@ -335,7 +340,7 @@ def _block(rng: Random, street: Street, side: int, start: float, stop: float) ->
     if kind != "town":
         green = vary(rng, (0.38, 0.5, 0.23), (0.48, 0.52, 0.28))
         yield Solid((side * (kerb + walk + 40), 0, middle), (80, _KERB, stop - start), GRASS, green, Material.LAWN)
-        for z in _spots(rng, max(start, 6), stop, 5, 14):
+        for z in _positions(rng, max(start, 6), stop, 5, 14):
             plant = rng.choice((tree, bush))(rng, street.leaves)
             yield from place(plant, (side * (kerb + walk + rng.uniform(1.5, 4 if kind == "gardens" else 12)), 0, z))
     front = kerb + walk + {"town": 0, "gardens": rng.uniform(4, 7), "park": rng.uniform(16, 28)}[kind]
@@ -356,16 +361,16 @@ def _houses(rng: Random, side: int, front: float, start: float, stop: float, det
 def _on_sidewalk(rng: Random, street: Street, side: int, walk: float, start: float, stop: float) -> Parts:
     kerb, near = street.kerb(side), min(stop, 55)
     lamp = list(street_lamp(rng.uniform(5, 7.5), vary(rng, (0.55, 0.57, 0.58), (0.2, 0.24, 0.23))))
-    for z in _spots(rng, start + 3, stop, 18, 24):
+    for z in _positions(rng, start + 3, stop, 18, 24):
         yield from place(lamp, (side * (kerb + 0.4), _KERB, z), math.pi * (side < 0))
-    for z in _spots(rng, start + 2, stop, 8, 14) if rng.random() < 0.4 else ():
+    for z in _positions(rng, start + 2, stop, 8, 14) if rng.random() < 0.4 else ():
         yield from place(tree(rng, street.leaves), (side * (kerb + 0.9), _KERB, z))
-    for z in _spots(rng, start + 2, near, 8, 24):
+    for z in _positions(rng, start + 2, near, 8, 24):
         yield from place(sign(rng), (side * (kerb + rng.uniform(0.3, 0.7)), _KERB, z))
-    for z in _spots(rng, start, near, 1, rng.uniform(10, 30)):
+    for z in _positions(rng, start, near, 1, rng.uniform(10, 30)):
         where = (side * (kerb + rng.uniform(0.7, walk - 0.4)), _KERB, z)
         yield from place(person(rng), where, rng.choice((0, math.pi)) + rng.gauss(0, 0.4))
-    for z in _spots(rng, start, near, 6, 28):
+    for z in _positions(rng, start, near, 6, 28):
         yield from place(clutter(rng), (side * (kerb + walk - 0.5), _KERB, z))
 
 
@@ -375,14 +380,14 @@ def _vehicle(rng: Random, x: float, z: float, turn: float) -> Parts:
 
 def _parked(rng: Random, street: Street, side: int, start: float, stop: float) -> Parts:
     if street.parking[side > 0]:
-        for z in _spots(rng, max(start, 1) + 4, min(stop - 5, 65), 6, rng.uniform(7, 18)):
+        for z in _positions(rng, max(start, 1) + 4, min(stop - 5, 65), 6, rng.uniform(7, 18)):
             yield from _vehicle(rng, side * (street.kerb(side) - 1.1), z, math.pi * (side < 0))
 
 
 def _traffic(rng: Random, street: Street) -> Parts:
     start, stop = street.junction
     for lane in range(-street.lanes, street.lanes):
-        for z in _spots(rng, 7.5, street.end - 8, 8, rng.uniform(25, 70)):
+        for z in _positions(rng, 7.5, street.end - 8, 8, rng.uniform(25, 70)):
             if not start - 7 < z < stop + 2:
                 yield from _vehicle(rng, (lane + 0.5) * LANE + rng.uniform(-0.3, 0.3), z, math.pi * (lane < 0))
     if rng.random() < 0.6:
@@ -395,7 +400,7 @@ def _traffic(rng: Random, street: Street) -> Parts:
 def _far_end(rng: Random, street: Street) -> Parts:
     lawn = vary(rng, (0.38, 0.5, 0.23))
     yield Solid((0, 0, street.end + _FAR / 2), (2 * _FAR, _KERB, _FAR), GRASS, lawn, Material.LAWN)
-    for x in _spots(rng, -70, 70, 14, 20):
+    for x in _positions(rng, -70, 70, 14, 20):
         if rng.random() < 0.7:
             yield from place(building(rng, 16, rng.randint(2, 6)), (x, 0, street.end + 5), -math.pi / 2)
         else:

@@ -1,12 +1,11 @@
 """Store an edition: a small project with an example of every format, made by this version of segdepth.
 
-    python -m tests.released.store              adds one if a format has a number that no edition has
-    python -m tests.released.store --rewrite    replaces the newest, which is right only until it has been released
+    python -m tests.released.store
 
+Run it for each release that stores anything differently. An edition never changes once it has been released.
 The networks are tiny and the images are generated. edition.json has the commands, which the tests run again.
 """
 
-import argparse
 import contextlib
 import io
 import json
@@ -150,23 +149,14 @@ def _trim(project):
         shutil.rmtree(folder)
 
 
-def store(rewrite):
-    stored = editions()
-    known = {(name, each["number"]) for edition in stored for name, each in about(edition)["formats"].items()}
-    if not rewrite and known >= current_numbers().items():
-        return "Every format has its example already."
-    target = stored[-1] if rewrite and stored else EDITIONS / str(len(stored) + 1)
+def store(target):
     with tempfile.TemporaryDirectory() as scratch:
         project = Path(scratch).resolve()
         with inside(project):
             _write_project()
         _trim(project)
-        shutil.rmtree(target, ignore_errors=True)
-        shutil.copytree(project, target)
-    return f"Stored {target}"
+        return shutil.copytree(project, target)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rewrite", action="store_true")
-    print(store(parser.parse_args().rewrite))  # noqa: T201
+    print(f"Stored {store(EDITIONS / str(len(editions()) + 1))}")  # noqa: T201

@@ -16,7 +16,6 @@ import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
-from released import store
 from released.formats import FORMATS, current_numbers, number_in, renumber
 from released.store import IMAGE, about, answers, editions, inside, picked
 
@@ -40,7 +39,7 @@ def edition(request, tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(edition, cli):
-    """Runs the command that made `made` again, by default into that same place."""
+    """Run the command that made `made` again, by default into that same place."""
 
     def run(made, out=None, *more, code=0):
         finished = cli(*shlex.split(edition["commands"][made]), "--out", out or made, *more)
@@ -68,7 +67,7 @@ def assert_same_answers(found, stored, tolerance=ROUNDING):
 
 
 def assert_holds(found, stored, place=""):
-    """All that is stored is found again. A later release may add keys."""
+    """Assert that all that is stored is found again. A later release may add keys."""
     if isinstance(stored, dict):
         for key in stored.keys() - {"format", "time", "environment"}:
             assert key in found, f"{place}/{key}"
@@ -82,7 +81,7 @@ def assert_holds(found, stored, place=""):
 
 
 def headline(result):
-    """Without the curves and tables: on two small frames, one turned pixel can move an entry of those far."""
+    """Return the scores without curves and tables: on two small frames, one pixel can move an entry far."""
     scores = read(Path(result) / "scores.json")
     for task in ("segmentation", "depth"):
         scores[task] = {key: it for key, it in scores[task].items() if not isinstance(it, dict) or key == "thresholds"}
@@ -99,18 +98,6 @@ def test_every_format_has_its_number_listed_and_an_example():
     assert constants == {constant for constant, _ in FORMATS.values()}
     stored = {(name, each["number"]) for edition in editions() for name, each in about(edition)["formats"].items()}
     assert current_numbers().items() - stored == set(), "Run: python -m tests.released.store"
-
-
-def test_the_script_adds_an_edition_for_a_new_number_and_leaves_the_old_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "EDITIONS", shutil.copytree(store.EDITIONS, tmp_path / "editions"))
-    monkeypatch.setattr(store, "_write_project", lambda: Path("edition.json").write_text("{}"))
-    monkeypatch.setattr(store, "_trim", lambda project: None)
-    before, count = stamps(tmp_path), len(editions())
-    store.store(rewrite=False)
-    assert stamps(tmp_path) == before
-    monkeypatch.setattr("segdepth.models.folder.FORMAT", 99)
-    store.store(rewrite=False)
-    assert before.items() < stamps(tmp_path).items() and len(editions()) == count + 1
 
 
 def test_each_example_carries_its_number_and_no_absolute_path(edition):
@@ -137,7 +124,8 @@ def test_finished_work_is_left_as_it_is_under_any_transformers(edition, run, mon
     for made in edition["commands"].keys() - {"comparison"}:  # a comparison is computed anew each time
         before = stamps(made)
         run(made)
-        changed = {file.name for file, stamp in stamps(made).items() if before.get(file) != stamp}
+        files = {file: stamp for file, stamp in stamps(made).items() if "jobs" not in file.parts}  # records migrate
+        changed = {file.name for file, stamp in files.items() if before.get(file) != stamp}
         assert changed <= {"predictions.json"} and before.keys() <= stamps(made).keys(), made
     assert not Path("study/superseded").exists()
 
@@ -158,7 +146,8 @@ def test_finished_work_stays_done_on_a_fresh_copy_of_its_data_until_an_image_cha
     content = Path(IMAGE).read_bytes()
     Path(IMAGE).write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     if made == "study":
-        assert "changed" in run(made, None, "--dry-run").out
+        run(made, None, "--only", "scores/seed-0/joint-single")
+        assert [file.parts[1] for file in before if scores().get(file) != before[file]] == ["scores"]
     else:
         assert "data.images was" in run(made, code=1).err
 

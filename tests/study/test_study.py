@@ -16,7 +16,6 @@ from segdepth.core.progress import Stopped, follow_requests
 from segdepth.data.check import open_split
 from segdepth.data.streets import write_streets
 from segdepth.report.study.outcomes import Outcomes, change_in_weather
-from segdepth.study import jobs as kinds
 from segdepth.study.jobs import list_jobs
 from segdepth.study.run import Selection
 from segdepth.study.scheduler import run_in_process, run_job
@@ -114,17 +113,14 @@ def test_jobs_stopped_after_every_step_end_with_the_same_results(finished, again
 
 
 def test_a_failed_job_stops_no_other_and_shows_in_the_report(again, data, changes, cli, monkeypatch):
-    out, train = again().out, kinds.train
+    def fail(*_, **__):
+        raise ZeroDivisionError(HOSTILE)
 
-    def failing(recipe, *arguments, **keys):
-        if recipe.seed == 2:
-            raise ZeroDivisionError(HOSTILE)
-        train(recipe, *arguments, **keys)
-
+    out = again().out
     for name in ("models/seed-0/joint-member-03", ENSEMBLE, "scores/seed-0/segmentation-single"):
         shutil.rmtree(out / name)
     with monkeypatch.context() as patch:
-        patch.setattr(kinds, "train", failing)
+        patch.setattr(torch.Tensor, "backward", fail)
         ended = cli(*command(data, changes, out, "--no-images"))
     assert ended.code == 1 and "Error: models/seed-0/joint-member-03 failed: ZeroDivisionError" in ended.err
     assert unfinished(again())[ENSEMBLE] == "blocked"

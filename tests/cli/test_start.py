@@ -58,6 +58,10 @@ def test_show_imports_only_what_it_prints_with():
     assert HEAVY & modules_after("run(['show'])")[1] == {"rich"}
 
 
+def test_scoring_and_comparing_need_no_transformers():
+    assert "transformers" not in modules_after("import segdepth.api.evaluation")[1]
+
+
 def test_no_command_s_summary_is_cut_off(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     for group in ([], ["data"], ["cache"]):

@@ -15,6 +15,8 @@ from pytest import approx
 
 import segdepth.api.scorer
 from segdepth import Scorer
+from segdepth.core.fusion import fuse
+from segdepth.core.sample import Sample
 
 
 def binary(confidence, right):
@@ -206,10 +208,13 @@ class LargestTensor(torch.overrides.TorchFunctionMode):
 
 @pytest.mark.parametrize("samples", [1, 2])
 def test_large_probabilities_never_exist_whole(samples):
-    side = 128 if samples == 1 else 384  # several samples are fused whole up to 2²⁷ values
-    logits = torch.zeros(1, samples, 1000, 4, 4)
-    logits[:, :, 7] = 9
-    batch = {"logits": logits, "labels": 7 + torch.arange(side * side).view(1, side, side) % 2}
+    side, logits = 128, torch.zeros(1, 1000, 4, 4)
+    logits[:, 7] = 9
+    batch = {"labels": 7 + torch.arange(side * side).view(1, side, side) % 2}
+    if samples == 1:
+        batch["logits"] = logits
+    else:
+        batch["prediction"] = fuse([Sample(logits=logits)] * samples, (side, side), max_dense_values=2**22)
     with LargestTensor() as largest:
         found = scores(batch, classes=1000, scores=["pixel_accuracy"])["segmentation"]
     assert (found["pixels"], found["pixel_accuracy"]) == (side * side, 0.5)

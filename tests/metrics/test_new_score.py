@@ -27,15 +27,15 @@ def add_score(monkeypatch):
     return add
 
 
-def saved(folder, batch):
-    counting = scorer()
+def saved(folder, batch, name="mae"):
+    counting = scorer(scores=[name, "intervals"])
     counting.update(**batch)
     counting.save(folder)
     return read_result(folder)
 
 
 def test_it_gets_a_value_an_interval_a_column_and_a_verdict(add_score, tmp_path):
-    earlier = saved(tmp_path / "earlier", BATCH)
+    earlier = saved(tmp_path / "earlier", BATCH, "rmse")
     add_score()
     first, second = saved(tmp_path / "first", BATCH), saved(tmp_path / "second", BATCH | {"depth": BATCH["depth"] * 3})
 

@@ -55,7 +55,7 @@ def main(rank, folder):
     found["unnamed"] = run(PLANS["five, uneven"][rank], scorer(), ids=None)
     found["alone"] = run([[0]], scorer(sync=False)) if rank else None
     found["unlike"] = run([[rank]], scorer(bins=10 + rank))
-    saving = scorer()
+    saving = scorer(scores=["pixel_accuracy"])
     saving.update(**part(BATCH, [rank]))
     saving.save(folder / "result")
     padded = scorer()

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import SegdepthError, argument
 from segdepth.metrics.bootstrap import headline_scores
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import SCORES, TASKS, Scoring
@@ -82,7 +82,7 @@ def read_result(folder: Path) -> Result:
     finish_replacement(folder)
     if not (folder / SCORES_FILE).is_file():
         raise SegdepthError(
-            f"{folder} has no {SCORES_FILE}. Name the --out of a finished `segdepth evaluate` or `segdepth score`."
+            f"{folder} has no {SCORES_FILE}. Name the folder of a finished evaluation, or one that a Scorer saved."
         )
     scores = read_json(folder / SCORES_FILE)
     check_format(scores.get("format"), FORMAT, folder / SCORES_FILE)
@@ -91,7 +91,7 @@ def read_result(folder: Path) -> Result:
     if str(arrays.pop("seal", None)) != _seal(scores, arrays):
         raise SegdepthError(
             f"{folder / _ROWS_FILE} does not belong to the {folder / SCORES_FILE} beside it, or one of them has been "
-            "changed. Score again, with --overwrite."
+            f"changed. Score again, with {argument('overwrite', True)}."
         )
     return Result(scores, {part: each for part in SCORES if (each := gather_rows(arrays, part))})
 

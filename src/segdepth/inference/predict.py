@@ -22,7 +22,7 @@ from segdepth.core.example import Example
 from segdepth.core.limits import check_probabilities
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
-from segdepth.data.decoding import image_size, quiet_pillow
+from segdepth.data.decoding import image_size
 from segdepth.data.images import read_image
 from segdepth.data.listing import require_file
 from segdepth.data.loader import read_ahead
@@ -65,8 +65,7 @@ def predict_files(
         todo = {id: file for id, file in images.items() if id not in done}
         if arrays and todo:
             _require_room(engine.domain, todo, folder)
-        # Python's warning filters are shared by all threads, so each must find Pillow silenced already.
-        with closing(index), quiet_pillow(), ThreadPoolExecutor(thread_name_prefix="segdepth-write") as pool:
+        with closing(index), ThreadPoolExecutor(thread_name_prefix="segdepth-write") as pool:
             failed = _Run(engine, todo, kinds, bits, folder, index, pool).predict_all()
     unfamiliar = sum(index.entry(id).get("unfamiliar") is True for id in images)
     return PredictCounts(len(todo) - failed, len(done), failed, unfamiliar)

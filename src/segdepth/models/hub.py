@@ -249,7 +249,10 @@ def _explain_failed_download(name: str, error: Exception) -> str:
         return f"{name} cannot be saved in the hub's cache ({error.strerror}). Set HF_HOME to another folder."
     status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
     if status in (401, 403):
-        return f"The Hugging Face hub denies access to {name}. With a token that may read it, {log_in}."
+        return (
+            f"The Hugging Face hub denies access to {name}. Name a folder with its files, "
+            f"or use a token that may read it: {log_in}."
+        )
     return (
         f"{name} is no folder here, and it could not be downloaded from the Hugging Face hub "
         f"({first_line(error)}). Check the name and the network, or name a folder with its files."

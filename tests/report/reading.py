@@ -1,5 +1,6 @@
 """A report's HTML as a list of elements."""
 
+import base64
 import json
 from dataclasses import dataclass
 from html.parser import HTMLParser
@@ -45,6 +46,11 @@ class Document(HTMLParser):
     def texts(self, tag):
         return [element.text for element in self.all(tag)]
 
-    def exhibits(self):
-        """By result."""
+    def downloads(self):
+        """Return the content of each embedded file by its name."""
+        links = [each.attributes for each in self.all("a") if "download" in each.attributes]
+        return {link["download"]: base64.b64decode(link["href"].partition(";base64,")[2]) for link in links}
+
+    def examples(self):
+        """Return the viewer's examples by result."""
         return dict(pair for each in self.all("script") if each.attributes for pair in json.loads(each.text))

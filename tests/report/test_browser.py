@@ -1,6 +1,7 @@
 """The report of `score`, in a real browser."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,16 +9,14 @@ from evaluation import scenes
 from report.browser import PROGRAM, Browser
 from report.reading import HOSTILE
 
-from segdepth.data.check import open_split
-from segdepth.evaluation.comparison import compare_folders
-from segdepth.evaluation.saved import score_saved
-from segdepth.metrics.settings import Scoring
-from segdepth.report.blocks import Page, Section
+from segdepth.api.evaluation import compare, score
+from segdepth.evaluation.examples import stored_examples
+from segdepth.report.blocks import Finding, Findings, Page, Section, Viewer
 from segdepth.report.page import write_report
 from segdepth.report.table import Column, Measured, Table
 from segdepth.storage.run_dir import open_run_dir
 
-pytestmark = pytest.mark.skipif(PROGRAM is None, reason="chromium is not on the PATH")
+pytestmark = pytest.mark.skipif(PROGRAM is None, reason="neither google-chrome nor chromium is on the PATH")
 
 BATCH, IDS, CLASSES = scenes.frames(), ["<b>&_=1+1", "=1+1", "$x$", "long" * 30], HOSTILE[:5]
 _HIDDEN = """[...document.querySelectorAll('canvas[aria-label=prediction]')].map((canvas) => {
@@ -33,11 +32,10 @@ def reports(tmp_path_factory):
     root = tmp_path_factory.mktemp("reports")
     description = scenes.write_dataset(root / "data", BATCH, IDS) / "dataset.toml"
     description.write_text(description.read_text().replace(json.dumps(scenes.NAMES), json.dumps(CLASSES)))
-    split = open_split(root / "data", None)
-    for name, scoring in (("<b>&_=1+1", Scoring()), ("other", Scoring(scores=("rmse",)))):
-        keys = scenes.PREDICTED if name != "other" else ["depth"]
-        score_saved(scenes.write_predictions(root / "saved" / name, BATCH, IDS, keys), split, scoring, root / name)
-    compare_folders([root / "<b>&_=1+1", root / "other"], root / "both")
+    for name, keys, scoring in (("<b>&_=1+1", scenes.PREDICTED, {}), ("other", ["depth"], {"scores": ["rmse"]})):
+        saved = scenes.write_predictions(root / "saved" / name, BATCH, IDS, keys)
+        score(saved, root / "data", out=root / name, **scoring)
+    compare([root / "<b>&_=1+1", root / "other"], root / "both")
     return root / "<b>&_=1+1/report.html", root / "both/report.html"
 
 
@@ -114,13 +112,62 @@ def test_it_fits_a_phone_works_offline_and_keeps_names_as_text(browser, reports,
     assert "<b>&_=1+1" in texts(browser, "option") and not browser.run("document.querySelector('b b, li > b > *')")
 
 
-def test_the_widest_table_of_a_study_fits_a_laptop(browser, tmp_path):
+def test_the_arrow_keys_read_pixels_and_rounded_values_say_so(browser, reports):
+    browser.open(reports[0], 1300)
+    frame = shown_frame(browser)
+    row, column = (side // 2 for side in BATCH["labels"][frame].shape)
+    browser.run("document.querySelector('input').focus()")
+    browser.press("Tab", 9)
+    for step in range(1, 4):
+        browser.press("ArrowRight", 39)
+        label, depth = (BATCH[key][frame, row, column + step] for key in ("labels", "depth"))
+        values = texts(browser, ".layers figcaption b")
+        assert (
+            values[0] == ("no truth" if label == 255 else CLASSES[label]) and values[0] in texts(browser, ".pixel")[0]
+        )
+        assert values[5][0] in "≈≤≥" and float(values[5].split()[1]) == pytest.approx(depth, rel=0.1)
+
+
+def open_page(browser, folder, width, *blocks):
+    with open_run_dir(folder, "study", {}) as out:
+        browser.open(write_report(Page("", [Section("", blocks)]), out), width)
+
+
+@pytest.mark.parametrize(
+    ("width", "media", "cut"), [(1366, "screen", False), (390, "screen", True), (680, "print", False)]
+)
+def test_the_widest_table_fits_or_says_that_more_follows(browser, tmp_path, width, media, cut):
     titles = ["mIoU", "p(acc|cer)", "p(unc|inacc)", "ECE", "NLL", "AUROC"] * 2
     columns = [Column("members"), *(Column(title, better="higher", signed=True) for title in titles)]
-    table = Table(columns, [["10", *[Measured(-0.123, interval=(-10.234, -0.012))] * len(titles)]])
-    with open_run_dir(tmp_path, "study", {}) as out:
-        browser.open(write_report(Page("", [Section("", [table])]), out), 1366)
-    assert browser.run("{ const it = document.querySelector('.scroll'); it.scrollWidth - it.clientWidth }") == 0
+    browser.call("Emulation.setEmulatedMedia", media=media)
+    open_page(browser, tmp_path, width, Table(columns, [["10", *[Measured(-0.123, interval=(-10.234, -0.012))] * 12]]))
+    browser.run("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    right = browser.run("document.querySelector('table').getBoundingClientRect().right")
+    hint = browser.run("document.querySelector('.more').checkVisibility()")
+    browser.call("Emulation.setEmulatedMedia", media="")
+    assert (right > width, hint) == (cut, cut)
+
+
+def test_worse_stands_out(browser, tmp_path):
+    open_page(browser, tmp_path, 1300, Findings([Finding("", tag=tag) for tag in ("worse", "better", "within noise")]))
+    grounds = browser.run("[...document.querySelectorAll('.tag')].map((tag) => getComputedStyle(tag).backgroundColor)")
+    assert grounds[0] != grounds[1] == grounds[2]
+
+
+def test_switching_the_result_keeps_the_frame(browser, reports, tmp_path):
+    a, b, c = (replace(stored_examples(reports[0].parent)[0], id=name) for name in IDS[:3])
+    open_page(browser, tmp_path, 1300, Viewer({"one": [a, b], "two": [c, b]}))
+
+    def switch(key, code):
+        browser.run("document.querySelector('select').focus()")
+        browser.press(key, code)
+        browser.settle()
+        return shown_frame(browser), len(texts(browser, "canvas"))
+
+    assert switch("ArrowDown", 40) == (0, 0) and texts(browser, ".views p")[0].endswith("only for: one.")
+    assert switch("ArrowUp", 38) == (0, 8)
+    browser.run("document.querySelectorAll('.frames button')[1].click()")
+    assert switch("ArrowDown", 40) == (1, 8) and not browser.errors()
 
 
 def test_a_comparison_switches_to_a_result_without_uncertainty(browser, reports):

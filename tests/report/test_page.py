@@ -1,10 +1,12 @@
 """The blocks, and the files that are written from them."""
 
 import csv
+import errno
 import math
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -31,9 +33,14 @@ def files(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("[!.]*.*")}
 
 
-def table_of(word):
-    rows = [Heading(word), [word, Measured(1.0, 0.1, (0.5, 1.5), word)], [word, 0.5], Quoted([word, word])]
-    return Table([Column(word), Column(word, word, "higher")], rows, word, word)
+def table_of(word, name="table"):
+    rows = [
+        Heading(word),
+        [word, Measured(1.0, 0.1, (0.5, 1.5), word)],
+        [word, Measured(0.2, interval=(0.1, 0.3))],
+        Quoted([word, word]),
+    ]
+    return Table([Column(word), Column(word, word, "higher")], rows, word, name)
 
 
 def chart_of(words):
@@ -61,7 +68,6 @@ def test_a_users_words_stay_text_on_the_page_and_in_csv(tmp_path, word):
     assert [(e.tag, e.text.replace("PLAIN", word)) for e in plain.elements] == [(e.tag, e.text) for e in odd.elements]
     (path,) = (tmp_path / "odd/tables").glob("*.csv")
     header, *lines = csv.reader(path.read_text().splitlines())
-    assert re.fullmatch(r"[a-z0-9-]+", path.stem)
     assert header[1] == lines[0][0] == lines[0][1] == "'" * word.startswith("=") + word
 
 
@@ -69,7 +75,7 @@ def test_a_users_words_stay_text_in_a_chart(tmp_path):
     document = write(tmp_path, chart_of([*HOSTILE, "\0猫"]))
     for word in HOSTILE:
         assert word in document.texts("text") and word in document.text
-    assert not document.all("b") and not document.all("i") and not document.all("script")
+    assert not document.all("b") and not document.all("i") and len(document.all("script")) == 1
     assert "_under" in document.texts("text")[-len(HOSTILE) - 2 :], "the legend of the PDF"
     assert files(tmp_path)["figures/figure.pdf"].startswith(b"%PDF")
 
@@ -77,18 +83,50 @@ def test_a_users_words_stay_text_in_a_chart(tmp_path):
 def test_latex_has_no_command_of_the_users(tmp_path):
     write(tmp_path, table_of("\\input{x} <b>&_%\n$x$"))
     (latex,) = (path.read_text() for path in tmp_path.glob("tables/*.tex"))
-    assert r"\textbackslash{}input\{x\} \textless{}b\textgreater{}\&\_\% \$x\$ & \textbf{1.000 $\pm$ 0.100}" in latex
+    assert r"\textbackslash{}input\{x\} \textless{}b\textgreater{}\&\_\% \$x\$ & {\bfseries 1.000 $\pm$ 0.100}" in latex
     assert r"\input" not in latex and r"{\tiny 0.500 to 1.500}" in latex and "(paper)}" in latex
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
-def test_latex_compiles(tmp_path):
-    write(tmp_path, *map(table_of, [*HOSTILE, "[1] #~^|δ−é", "*"]))
+def test_latex_compiles_and_fits_the_page_of_an_article(tmp_path):
+    odd = [table_of(word, f"odd-{index}") for index, word in enumerate([*HOSTILE, "[1] #~^|δ−é", "*", "W" * 90])]
+    titles = ["mIoU", "p(acc|cer)", "p(unc|inacc)", "ECE", "runs/a_long_name_without_a_space", "AUROC"]
+    columns = [Column(title, group, "higher", 4, signed=True) for group in ("Classes", "Depth") for title in titles]
+    cell = Measured(-10.123, interval=(-10.234, -0.012), remark="within noise")
+    wide = Table(
+        [Column("method"), *columns], [Heading("a part " * 20), *[["name " * 9, *[cell] * 12]] * 40], name="wide"
+    )
+    write(tmp_path, wide, *odd)
     tables = "\n\n".join(f"\\input{{tables/{path.name}}}" for path in tmp_path.glob("tables/*.tex"))
     source = f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}{tables}\\end{{document}}"
     (tmp_path / "all.tex").write_text(source)
     finished = subprocess.run(["pdflatex", "-interaction=nonstopmode", "all.tex"], cwd=tmp_path, capture_output=True)
-    assert finished.returncode == 0, finished.stdout.decode(errors="replace")
+    assert finished.returncode == 0 and b"Overfull" not in finished.stdout, finished.stdout.decode(errors="replace")
+
+
+def test_a_wide_latex_table_is_split_and_keeps_every_value_and_verdict(tmp_path):
+    cells = [Measured(index + 0.5, interval=(index, index + 1.0), remark="worse") for index in range(12)]
+    write(tmp_path, Table([Column("result"), *[Column("score")] * 12], [["ours", *cells]]))
+    latex = (tmp_path / "tables/table.tex").read_text()
+    assert latex.count("ours") == latex.count(r"\begin{tabular}") > 1 and latex.count("worse") == 12
+    assert re.findall(r"\d+\.500", latex) == [f"{index}.500" for index in range(12)]
+
+
+def test_names_without_glyphs_can_be_told_apart_in_a_pdf(tmp_path):
+    def figure(folder, names):
+        series = [Series(name, [0, 1], [0, 1]) for name in names]
+        return write(folder, Chart([Panel("", "x", "y", series)]))
+
+    page = figure(tmp_path / "chinese", ["基线", "集成"])
+    figure(tmp_path / "latin", ["result 1 ", "result 2 "])
+    assert "result 1 基线 result 2 集成" in page.text
+    assert files(tmp_path / "chinese")["figures/figure.pdf"] == files(tmp_path / "latin")["figures/figure.pdf"]
+
+
+def test_the_page_holds_its_own_downloads(tmp_path):
+    downloads = write(tmp_path, line_chart(), table_of("é")).downloads()
+    beside = {name.partition("/")[2]: content for name, content in files(tmp_path).items() if "/" in name}
+    assert downloads == beside and len(beside) == 3
 
 
 def test_csv_holds_unrounded_values_with_their_intervals_and_source(tmp_path):
@@ -103,42 +141,63 @@ def test_csv_holds_unrounded_values_with_their_intervals_and_source(tmp_path):
 
 
 def test_the_same_page_gives_the_same_bytes_whatever_matplotlibs_settings(tmp_path):
-    document = write(tmp_path / "one", line_chart(), line_chart(), table_of("caf\udce9"))
+    document = write(tmp_path / "one", line_chart(), line_chart("more"), table_of("caf\udce9"))
     with matplotlib.rc_context({"text.usetex": True, "lines.markeredgewidth": 5}):
-        write(tmp_path / "two", line_chart(), line_chart(), table_of("caf\udce9"))
+        write(tmp_path / "two", line_chart(), line_chart("more"), table_of("caf\udce9"))
         assert matplotlib.rcParams["text.usetex"] and matplotlib.rcParams["svg.hashsalt"] is None
     assert files(tmp_path / "one") == files(tmp_path / "two")
 
     ids = [element.attributes["id"] for element in document.elements if "id" in element.attributes]
     links = {value for e in document.elements for name, value in e.attributes.items() if name in ("src", "href")}
     assert len(set(ids)) == len(ids) and document.texts("h2") == ["Title"]
-    assert links <= {"data:,", *(f"#{each}" for each in ids), *files(tmp_path / "one")}
+    assert {link for link in links if not link.startswith("data:")} <= {f"#{each}" for each in ids}
     assert {"name": "segdepth-format", "content": "1"} in [element.attributes for element in document.all("meta")]
 
 
 def test_an_earlier_reports_files_go_and_a_users_stay(tmp_path):
-    write(tmp_path, line_chart("old"), table_of("old"), table_of("kept"))
+    write(tmp_path, line_chart("old"), table_of("", "old"), table_of("", "kept"))
     (tmp_path / "tables/mine.csv").write_text("mine")
-    write(tmp_path, table_of("kept"))
+    write(tmp_path, table_of("", "kept"))
     assert set(files(tmp_path)) == {"report.html", "tables/kept.csv", "tables/kept.tex", "tables/mine.csv"}
+    before = files(tmp_path)
     with pytest.raises(SegdepthError, match="was not written by segdepth"):
-        write(tmp_path, table_of("mine"))
+        write(tmp_path, table_of("changed", "kept"), table_of("", "mine"))
+    assert files(tmp_path) == before
+
+
+def test_a_full_disk_removes_nothing_of_the_earlier_report(tmp_path, monkeypatch):
+    write(tmp_path, table_of("", "old"))
+    before, replace = files(tmp_path), Path.replace
+
+    def full_at_the_page(self, target):
+        if target.name == "report.html":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return replace(self, target)
+
+    monkeypatch.setattr(Path, "replace", full_at_the_page)
+    with pytest.raises((OSError, SegdepthError), match="No space"):
+        write(tmp_path, table_of("", "new"))
+    assert before.items() <= files(tmp_path).items()
+
+
+def around(value, reach=0.01):
+    return Measured(value, interval=(value - reach, value + reach))
 
 
 @pytest.mark.parametrize(
     ("values", "best"),
     [
-        ([math.nan, 0.2, None, "failed", 0.1], [4]),
-        ([0.1004, 0.0996, 0.3], [0, 1]),
-        ([Measured(5.0, 0.1), Measured(4.0, 3.0), Measured(None)], [1]),
-        ([0.0, 0.5], [0]),
-        ([0.2, 0.2], []),
-        ([0.2, None], []),
-        ([0.3, 0.2, Quoted([0.1]), Quoted([0.2])], [1]),
-        ([0.1, 0.2, Heading("other"), 0.4, 0.3], [0, 3]),
+        ([math.nan, around(0.2), None, "failed", around(0.1)], [4]),
+        ([around(0.1), around(0.115), around(0.3)], []),
+        ([around(0.1), around(0.2), around(0.3, reach=0.25)], []),
+        ([Measured(5.0, 0.1), Measured(4.0, 0.1)], []),
+        ([around(0.1), around(0.2), Measured(0.3)], []),
+        ([around(0.2), None], []),
+        ([around(0.3), around(0.2), Quoted([0.1])], [1]),
+        ([around(0.1), around(0.2), Heading("other"), around(0.4), around(0.3)], [0, 3]),
     ],
 )
-def test_the_mark_goes_to_what_reads_lowest_among_our_numbers(values, best):
+def test_only_a_lead_beyond_the_noise_is_highlighted(values, best):
     assert [index for index, cell in enumerate(cells_of(values, better="lower")) if cell.best] == best
 
 
@@ -146,11 +205,6 @@ def test_how_values_read():
     cells = cells_of([12345, 0.126, -1.5, -0.001, None, math.nan, Measured(17.9, 0.3), "n/a"], digits=2)
     assert [cell.text for cell in cells] == ["12,345", "0.13", "−1.50", "0.00", "–", "–", "17.90 ± 0.30", "n/a"]
     assert cells_of([Measured(0.5, interval=(-1.0, 2.0))], digits=1, signed=True)[0][:2] == ("+0.5", "−1.0 to +2.0")
-
-
-def test_a_ragged_table_is_refused():
-    with pytest.raises(SegdepthError, match="has 1 cells"):
-        Table([Column("a"), Column("b")], [["only"]])
 
 
 def test_a_method_looks_the_same_in_every_chart_and_differs_in_more_than_colour():

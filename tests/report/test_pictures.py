@@ -45,7 +45,7 @@ def flat(value, size):
     return torch.tensor(value).expand(*size, *np.shape(value))
 
 
-def scene(size=(30, 40), label=0, depth=2.0, name="frame"):
+def example(size=(30, 40), label=0, depth=2.0, name="frame"):
     image = torch.tensor(PHOTO, dtype=torch.uint8).expand(*size, 3)
     return Example(name, image, flat(label, size), flat(depth, size))
 
@@ -99,13 +99,22 @@ def test_any_text_is_one_line_within_its_limit(words, limit):
     assert picture.width <= limit + 1 and picture.height == text("x", limit).height
 
 
+@pytest.mark.parametrize("names", [("道路", "建筑"), ("ถนน", "รถ"), ("car 汽车", "car 卡车"), ("🚗", "🚌")])
+def test_names_without_glyphs_are_drawn_as_numbers(names, written):
+    domain = Domain("", names, (RED, GREEN))
+    examples = [replace(example(label=label, name=name), depth=None) for label, name in enumerate(names)]
+    draw_contact_sheet(examples, domain)
+    assert {"class 0", "class 1", "example 1", "example 2"} <= {" ".join(words.split()[:2]) for words in written}
+    assert "".join(written).isascii()
+
+
 def test_a_long_name_keeps_both_ends(written):
     text("frankfurt_" + "0" * 5000 + "_294", 200)
     assert written[0].startswith("frankfurt_") and written[0].endswith("_294") and "…" in written[0]
 
 
 def test_the_overview_shows_each_map_with_its_key(written):
-    picture = draw_overview(scene().image, prediction(), DOMAIN)
+    picture = draw_overview(example().image, prediction(), DOMAIN)
     panel = area(picture, PHOTO)
     assert panel > 100_000
     assert area(picture, GREEN) == pytest.approx(panel, rel=0.01)
@@ -114,7 +123,7 @@ def test_the_overview_shows_each_map_with_its_key(written):
 
 
 def test_depth_uncertainty_is_drawn_as_a_deviation_in_metres(written):
-    draw_overview(scene().image, Prediction(depth=flat(2.0, (30, 40)), depth_var=flat(900.0, (30, 40))), DOMAIN)
+    draw_overview(example().image, Prediction(depth=flat(2.0, (30, 40)), depth_var=flat(900.0, (30, 40))), DOMAIN)
     assert "30" in written and "900" not in written
 
 
@@ -127,14 +136,14 @@ def test_depth_uncertainty_is_drawn_as_a_deviation_in_metres(written):
     ],
 )
 def test_the_overview_has_the_panels_of_the_tasks_that_exist(absent, titles, written):
-    draw_overview(scene().image, replace(prediction(), **dict.fromkeys(absent)), DOMAIN)
+    draw_overview(example().image, replace(prediction(), **dict.fromkeys(absent)), DOMAIN)
     found = [word for word in written if word.startswith(("Predicted ", "Class ", "Depth "))]
     assert sorted(word.partition("ertainty")[0] for word in found) == sorted(titles)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (900, 400), (1, 50_000), (50_000, 1), (10_000, 10_000)])
 def test_the_overview_keeps_the_proportions_and_a_modest_size(size):
-    picture = draw_overview(scene(size).image, prediction(size), DOMAIN)
+    picture = draw_overview(example(size).image, prediction(size), DOMAIN)
     assert picture.width < 1900 and picture.height < 1300
     rows, columns = np.nonzero((np.asarray(picture) == PHOTO).all(2))
     height, width = np.ptp(rows) + 1, np.ptp(columns) + 1
@@ -144,17 +153,17 @@ def test_the_overview_keeps_the_proportions_and_a_modest_size(size):
 
 @pytest.mark.parametrize("value", [0.0, -1.0, math.nan, math.inf, 1e-30, 1e30])
 def test_a_broken_prediction_is_still_drawn(value):
-    assert area(draw_overview(scene().image, prediction(depth=value, variance=value), DOMAIN), GREEN) > 100_000
+    assert area(draw_overview(example().image, prediction(depth=value, variance=value), DOMAIN), GREEN) > 100_000
 
 
 def test_the_contact_sheet_takes_mixed_sizes_and_missing_truths(written):
-    scenes = [
-        scene((30, 40), label=0, depth=1.0, name="a"),
-        replace(scene((400, 100), depth=5.0, name="b"), labels=None),
-        replace(scene((1, 1), label=2, name="c"), depth=None),
-        scene((30, 40), label=VOID, depth=50.0, name="d"),
+    examples = [
+        example((30, 40), label=0, depth=1.0, name="a"),
+        replace(example((400, 100), depth=5.0, name="b"), labels=None),
+        replace(example((1, 1), label=2, name="c"), depth=None),
+        example((30, 40), label=VOID, depth=50.0, name="d"),
     ]
-    sheet = draw_contact_sheet(scenes, DOMAIN)
+    sheet = draw_contact_sheet(examples, DOMAIN)
     landscape, portrait, square = 192 * 256, 192 * 48, 192 * 192
     assert area(sheet, PHOTO) == 2 * landscape + portrait + square
     for colour, expected in ((RED, landscape), (GREEN, 0), (BLUE, square), (NEAREST, landscape), (FARTHEST, portrait)):
@@ -163,10 +172,10 @@ def test_the_contact_sheet_takes_mixed_sizes_and_missing_truths(written):
 
 
 def test_the_contact_sheet_leaves_out_a_task_that_the_dataset_lacks(written):
-    draw_contact_sheet([replace(scene(), depth=None)], replace(DOMAIN, depth_range=None))
+    draw_contact_sheet([replace(example(), depth=None)], replace(DOMAIN, depth_range=None))
     assert set(written) == {"Room", "frame", "$x$"}
 
 
 def test_an_empty_contact_sheet_says_so(written):
     draw_contact_sheet([], DOMAIN)
-    assert "No scenes" in written
+    assert "No examples" in written

@@ -1,9 +1,9 @@
-"""A result's typical and worst examples, as the report's viewer shows them."""
+"""A result's typical and worst examples for the report's viewer: choosing, drawing and storing them."""
 
 import io
 import json
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,32 +13,31 @@ import torch
 from matplotlib import colormaps
 from torch import Tensor
 
-from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
 from segdepth.data.dataset import Split
 from segdepth.data.shifts import Shift
 from segdepth.evaluation.loop import Predict
 from segdepth.metrics.bootstrap import plain_scores
-from segdepth.metrics.counting import class_basis, count_classes, count_depth, depth_basis, scored_window
-from segdepth.metrics.estimate import Estimate
-from segdepth.metrics.pixel_errors import PixelErrors
-from segdepth.metrics.pixels import BackgroundWorker, ordered, quantiles
+from segdepth.metrics.collection import MetricCollection
+from segdepth.metrics.pixels import at_most, ordered, quantiles
 from segdepth.metrics.results import Result
 from segdepth.metrics.rows import Pool
-from segdepth.metrics.settings import Scoring
-from segdepth.metrics.state import Basis, MetricState
+from segdepth.metrics.score import PixelErrors
 from segdepth.storage.arrays import read_versioned, write_arrays
-from segdepth.storage.run_dir import RunDir
-from segdepth.viz.canvas import Size, fit, photo, pick, true_depth
+from segdepth.viz.canvas import Size, fit, photo, pick
 from segdepth.viz.colours import DEPTH_COLOURS, UNCERTAINTY_COLOURS, scale_for
 
 FORMAT = 1
 EXAMPLES_FILE = "exhibits.npz"
 REPORT_FILE = "report.html"  # named here, since a study reserves it before any report is written
-STEPS = 100
+_PERCENTILES, _DEPTH_LEVELS = 100, 96
+_LARGEST_SIZE = (320, 480)
+_CLASS_ERRORS = {"right": "#c6dbef", "wrong": "#d55e00"}
+_DEPTH_ERRORS = {"too near": "#5e3c99", "right": "#c6dbef", "too far": "#d55e00"}
+_DARKEST = 0.15  # of the uncertainty's colours, so that none looks like a hidden pixel
+_MEASURES_WITH_UNIT = ("total", "aleatoric", "epistemic")  # entropies of the classes, and variances of the depth
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Layer:
     """A map whose pixels are indices into `names` and `colours`.
 
     Attributes:
-        pixels: As made by `pack`.
+        pixels: As made by `_pack`.
         colours: "#rrggbb", or "" for what is unknown, which is hatched.
         bar: The colours of a key that runs from the first name to the last. Without it, the key lists the commonest.
         hides: Whether the slider hides its pixels.
@@ -83,7 +82,8 @@ class View:
 
 @dataclass(frozen=True)
 class ViewerExample:
-    """
+    """One frame with its maps.
+
     Attributes:
         reason: Why it was chosen, such as "worst depth".
         size: The height and width of the photo and of every layer.
@@ -97,24 +97,20 @@ class ViewerExample:
     views: Sequence[View]
 
 
-def pack(indices: np.ndarray) -> bytes:
-    """int (H, W) from 0 to 65,535. Each byte is stored as its step from the last, so smooth maps are small."""
-    planes = np.stack([indices & 255, indices >> 8]).astype(np.uint8).ravel()
-    return zlib.compress(np.diff(planes, prepend=np.uint8(0)).tobytes())
-
-
-def write_examples(path: Path, exhibits: Sequence[ViewerExample]) -> None:
+def write_examples(path: Path, examples: Sequence[ViewerExample]) -> None:
+    """Write an .npz file with an array for each photo and map, and their description as JSON."""
     arrays = {"format": np.array(FORMAT)}
 
     def store(content: bytes) -> str:
         arrays[key := f"bytes/{len(arrays)}"] = np.frombuffer(content, np.uint8)
         return key
 
-    layout = json.dumps([asdict(exhibit) for exhibit in exhibits], default=store).encode()
+    layout = json.dumps([asdict(example) for example in examples], default=store).encode()
     write_arrays(path, arrays | {"layout": np.frombuffer(layout, np.uint8)})
 
 
 def read_examples(path: Path) -> list[ViewerExample]:
+    """Read the file that `write_examples` wrote."""
     arrays = read_versioned(path, FORMAT)
 
     def view(entry: dict[str, Any]) -> View:
@@ -131,191 +127,150 @@ def read_examples(path: Path) -> list[ViewerExample]:
 
 
 def stored_examples(folder: Path) -> list[ViewerExample]:
-    """Those of a result's folder, if it has any."""
+    """Return the examples in a result's folder, if it has any."""
     return read_examples(folder / EXAMPLES_FILE) if (folder / EXAMPLES_FILE).is_file() else []
 
 
-_UNKNOWN = "no truth"
-_DEPTH_LEVELS = 96
-_CLASS_ERRORS = {"right": "#c6dbef", "wrong": "#d55e00"}
-_DEPTH_ERRORS = {"too near": "#5e3c99", "right": "#c6dbef", "too far": "#d55e00"}
-_DARKEST = 0.15  # of the uncertainty's colours, so that none looks like a hidden pixel
-
-
-def class_layers(truth: np.ndarray, predicted: np.ndarray, wrong: np.ndarray, domain: Domain) -> list[Layer]:
-    """int (H, W) labels, of which the truth's are negative where void, and bool (H, W)."""
-    colours = _written(np.array(domain.colours))
-    return [
-        _layer("truth", truth, list(domain.classes), colours),
-        _layer("prediction", predicted, list(domain.classes), colours, hides=True),
-        _errors(np.where(truth < 0, -1, wrong), _CLASS_ERRORS),
-    ]
-
-
-def depth_layers(truth: np.ndarray, predicted: np.ndarray, wrong: np.ndarray) -> list[Layer]:
-    """float (H, W) in metres, with NaN where the truth is not valid, and bool (H, W)."""
-    scale = scale_for([truth, predicted], DEPTH_COLOURS, "m")
-    metres = (np.geomspace if scale.logarithmic else np.linspace)(scale.low, scale.high, _DEPTH_LEVELS)
-    names = [f"{value:.3g} m" for value in metres]
-    names[0], names[-1] = f"≤ {names[0]}", f"≥ {names[-1]}"
-    colours = _sampled(DEPTH_COLOURS, np.linspace(0, 1, _DEPTH_LEVELS))
-    levels = [np.nan_to_num(scale.position(each) * (_DEPTH_LEVELS - 1), nan=-1).round() for each in (truth, predicted)]
-    sides = np.where(wrong, np.where(predicted > truth, 2, 0), 1)
-    return [
-        _layer("truth", levels[0], names, colours, colours[::5]),
-        _layer("prediction", levels[1], names, colours, colours[::5], hides=True),
-        _errors(np.where(np.isnan(truth), -1, sides), _DEPTH_ERRORS),
-    ]
-
-
-def uncertainty_layer(reached: np.ndarray, cuts: np.ndarray, unit: str) -> Layer:
-    """int (H, W), the percentile that each pixel reaches, and the float (101,) uncertainty at each percentile."""
-    # The greatest value may be far out, and would leave all others in one colour.
-    low, high = float(cuts[0]), float(cuts[-2])
-    positions = np.clip((cuts.astype(np.float64) - low) / (high - low or 1), 0, 1)
-    names = [f"{value:.3g} {unit}".strip() for value in cuts[:-1]]
-    names.append(f"≥ {names[-1]}")
-    colours = _sampled(UNCERTAINTY_COLOURS, _DARKEST + (1 - _DARKEST) * positions)
-    bar = _sampled(UNCERTAINTY_COLOURS, np.linspace(_DARKEST, 1, 20))
-    return _layer("uncertainty", reached, names, colours, bar)
-
-
-def _errors(indices: np.ndarray, kinds: dict[str, str]) -> Layer:
-    return _layer("error", indices, list(kinds), list(kinds.values()), hides=True)
-
-
-def _layer(
-    title: str, indices: np.ndarray, names: list[str], colours: list[str], bar: Sequence[str] = (), hides: bool = False
-) -> Layer:
-    """A negative index is unknown."""
-    indices = np.where(indices < 0, len(names), indices).astype(np.int64)
-    return Layer(title, pack(indices), [*names, _UNKNOWN], [*colours, ""], list(bar), hides)
-
-
-def _sampled(colours: str, positions: np.ndarray) -> list[str]:
-    return _written(colormaps[colours](positions, bytes=True)[:, :3])
-
-
-def _written(colours: np.ndarray) -> list[str]:
-    return [f"#{red:02x}{green:02x}{blue:02x}" for red, green, blue in colours.tolist()]
-
-
-_BARE = Scoring(scores=("pixel_accuracy", "delta1"))
-_WITH_A_UNIT = ("total", "aleatoric", "epistemic")  # entropies of the classes, and variances of the depth
-
-
-@torch.inference_mode()
-def class_view(estimate: Estimate, scene: Example, domain: Domain, scoring: Scoring, size: Size) -> View:
-    assert scene.labels is not None and estimate.probs is not None
-    basis = class_basis(estimate, scoring)
-    _, verdicts = count_classes(
-        estimate, scene.labels, len(domain.classes), _BARE, _tally(basis), judge=True, aside=BackgroundWorker()
-    )
-    assert verdicts is not None
-    top = torch.cat([strip.max(0).indices.cpu() for strip in estimate.probs()])
-    truth, predicted = (pick(labels, size).long().numpy() for labels in (scene.labels, top))
-    maps = class_layers(truth, predicted, pick(verdicts.wrong, size).numpy(), domain)
-    view = _counted("Classes", maps, verdicts, "have the right class")
-    return _ranked(view, verdicts, size, "nats" if basis.measure in _WITH_A_UNIT else "")
-
-
-@torch.inference_mode()
-def depth_view(estimate: Estimate, scene: Example, domain: Domain, scoring: Scoring, size: Size) -> View:
-    assert scene.depth is not None and estimate.depth is not None
-    depth, measure, depths = estimate.depth, depth_basis(estimate, scoring).measure, domain.depth_range or ANY_DEPTH
-    truth, window = torch.zeros_like(scene.depth), scored_window(scene.depth.shape, scoring, estimate.source)
-    truth[window] = scene.depth[window]
-    if measure is None:  # the scorer judges pixels only if they have an uncertainty
-        estimate = replace(estimate, depth_uncertainty=torch.zeros_like(truth))
-    _, verdicts = count_depth(estimate, truth, depths, _BARE, _tally(Basis(measure or "own")), judge=True)
-    assert verdicts is not None
-    small = true_depth(truth, depths, size), pick(depth, size).float().numpy(), pick(verdicts.wrong, size).numpy()
-    view = _counted("Depth", depth_layers(*small), verdicts, "are within a factor of 1.25")
-    if measure is None:
-        return view
-    return _ranked(view, verdicts, size, "m" if measure in _WITH_A_UNIT else "", root=measure in _WITH_A_UNIT)
-
-
-def _tally(basis: Basis) -> MetricState:
-    tally = MetricState()
-    tally.basis = basis
-    return tally
-
-
-def _counted(title: str, maps: list[Layer], verdicts: PixelErrors, right_means: str) -> View:
-    pixels = int(verdicts.valid.count_nonzero())
-    return View(title, maps, pixels, pixels - int(verdicts.wrong.count_nonzero()), [], [], right_means)
-
-
-def _ranked(view: View, verdicts: PixelErrors, size: Size, unit: str, root: bool = False) -> View:
-    """Adds the uncertainty. With `root`, a variance is shown as a deviation."""
-    if not view.pixels:
-        return view
-    ascending = ordered(verdicts.uncertainty, verdicts.valid)
-    cuts = quantiles(ascending, STEPS)
-    kept, wrong = (_at_most(cuts, group) for group in (ascending, ordered(verdicts.uncertainty, verdicts.wrong)))
-    reached = torch.searchsorted(cuts, pick(verdicts.uncertainty, size).contiguous()).clamp_(max=STEPS).numpy()
-    uncertainty = uncertainty_layer(reached, (cuts.sqrt() if root else cuts).numpy(), unit)
-    return replace(view, layers=[*view.layers, uncertainty], kept=kept.tolist(), kept_right=(kept - wrong).tolist())
-
-
-def _at_most(cuts: Tensor, ascending: Tensor) -> np.ndarray:
-    return torch.searchsorted(ascending, cuts, right=True).numpy()
-
-
-_BOX = (320, 480)
-_RANKED_BY = {"segmentation": ("classes", "pixel_accuracy", 1), "depth": ("depth", "rmse", -1)}
-
-
 def make_examples(split: Split, predict: Predict, result: Result, shift: Shift | None = None) -> list[ViewerExample]:
-    """For each task a typical frame and the two worst, the most telling first.
+    """Return each task's typical frame and its two worst, and the frame in the middle of the split.
 
-    `predict` is the one that made the result. If it changes a scene first, `shift` does so for the picture.
+    `predict` is the function that made the result. If it shifts an image first, `shift` does the same for the photo.
     """
-    exhibits = []
-    for image, reasons in track(_chosen(result).items(), "Drawing typical and worst frames"):
-        scene = split[split.ids.index(image)]
-        estimate = predict(scene)
-        if isinstance(estimate, Prediction):
-            estimate = Estimate.of_prediction(estimate, f"The prediction for frame {image!r}")
-        height, width = scene.image.shape[:2]
-        size = fit((height, width), (min(height, _BOX[0]), min(width, _BOX[1])))
+    metrics, examples = MetricCollection(split.domain, result.scoring), []
+    for frame, reasons in track(_choose_frames(result).items(), "Drawing typical and worst frames"):
+        example = split[split.ids.index(frame)]
+        prediction = predict(example)
+        height, width = example.image.shape[:2]
+        size = fit((height, width), (min(height, _LARGEST_SIZE[0]), min(width, _LARGEST_SIZE[1])))
         views = [
-            view(estimate, scene, split.domain, result.scoring, size)
-            for task, view in (("segmentation", class_view), ("depth", depth_view))
-            if task in result.rows and image in result.rows[task].ids
+            view(metrics, prediction, truth, size)
+            for task, view, truth in (
+                ("segmentation", class_view, example.labels),
+                ("depth", depth_view, example.depth),
+            )
+            if truth is not None and task in result.rows and frame in result.rows[task].ids
         ]
         jpeg = io.BytesIO()
-        photo((shift(scene) if shift else scene).image, size).save(jpeg, "JPEG", quality=82)
-        exhibits.append(ViewerExample(image, ", ".join(reasons), size, jpeg.getvalue(), views))
-    return exhibits
+        photo((shift(example) if shift else example).image, size).save(jpeg, "JPEG", quality=82)
+        examples.append(ViewerExample(frame, ", ".join(reasons), size, jpeg.getvalue(), views))
+    return examples
 
 
-def keep_examples(out: RunDir, make: Callable[[], list[ViewerExample]] | None) -> list[ViewerExample]:
-    """Those that `out` holds, made first if need be. Without `make` there are none, and stored ones are removed."""
-    if make is None:
-        if out.has(EXAMPLES_FILE):
-            out.file(EXAMPLES_FILE).unlink()
-        return []
-    if not out.has(EXAMPLES_FILE):
-        write_examples(out.file(EXAMPLES_FILE), make())
-    return stored_examples(out.path)
+@torch.inference_mode()
+def class_view(metrics: MetricCollection, prediction: Prediction, labels: Tensor, size: Size) -> View:
+    """Return the maps of the classes at `size`, from int (H, W) true labels that are negative where void."""
+    errors, measure = metrics.pixel_errors("segmentation", prediction, labels)
+    top = torch.cat([chunk.max(0).indices.cpu() for chunk in prediction.prob_chunks()])
+    truth, predicted, wrong = (pick(each, size).long().numpy() for each in (labels, top, errors.wrong))
+    names, colours = metrics.domain.classes, _hex_colours(np.array(metrics.domain.colours))
+    layers = [
+        _layer("truth", truth, names, colours),
+        _layer("prediction", predicted, names, colours, hides=True),
+        _error_layer(np.where(truth < 0, -1, wrong), _CLASS_ERRORS),
+    ]
+    view = _view("Classes", layers, errors, "have the right class")
+    return _with_uncertainty(view, errors, size, "nats" if measure in _MEASURES_WITH_UNIT else "")
 
 
-def _chosen(result: Result) -> dict[str, list[str]]:
+@torch.inference_mode()
+def depth_view(metrics: MetricCollection, prediction: Prediction, depth: Tensor, size: Size) -> View:
+    """Return the maps of the depth at `size`, from float (H, W) true depths in metres."""
+    assert prediction.depth is not None
+    errors, measure = metrics.pixel_errors("depth", prediction, depth)
+    truth = np.where(pick(errors.valid, size).numpy(), pick(depth, size).float().numpy(), np.nan)
+    predicted = pick(prediction.depth, size).float().numpy()
+    scale = scale_for([truth, predicted], DEPTH_COLOURS, "m")
+    names = [f"{metres:.3g} m" for metres in scale.steps(_DEPTH_LEVELS)]
+    names[0], names[-1] = f"≤ {names[0]}", f"≥ {names[-1]}"
+    colours = _sample_colours(DEPTH_COLOURS, np.linspace(0, 1, _DEPTH_LEVELS))
+    levels = [np.nan_to_num(scale.position(each) * (_DEPTH_LEVELS - 1), nan=-1).round() for each in (truth, predicted)]
+    sides = np.where(pick(errors.wrong, size).numpy(), np.where(predicted > truth, 2, 0), 1)
+    layers = [
+        _layer("truth", levels[0], names, colours, colours[::5]),
+        _layer("prediction", levels[1], names, colours, colours[::5], hides=True),
+        _error_layer(np.where(np.isnan(truth), -1, sides), _DEPTH_ERRORS),
+    ]
+    view = _view("Depth", layers, errors, "are within a factor of 1.25")
+    if measure is None:
+        return view
+    return _with_uncertainty(view, errors, size, "m" if measure in _MEASURES_WITH_UNIT else "")
+
+
+def _choose_frames(result: Result) -> dict[str, list[str]]:
+    """Return the reasons for which each frame is shown, with the most important frame first."""
     chosen: dict[str, list[str]] = {}
-    for _, image, reason in sorted(_candidates(result), key=lambda candidate: candidate[0]):
-        chosen.setdefault(image, []).append(reason)
+    for _, frame, reason in sorted(_candidates(result), key=lambda candidate: candidate[0]):
+        chosen.setdefault(frame, []).append(reason)
+    # Results differ in their typical and worst frames, so a comparison needs one that they all show.
+    ids = sorted({frame for rows in result.rows.values() for frame in rows.ids})
+    chosen.setdefault(ids[len(ids) // 2], []).append("middle of the split")
     return chosen
 
 
 def _candidates(result: Result) -> Iterator[tuple[int, str, str]]:
-    for task, (noun, score, sign) in _RANKED_BY.items():
-        if (rows := result.rows.get(task)) is not None:
-            values = plain_scores(rows, Pool(None), frozenset([score]))[score]
-            order = [rows.ids[i] for i in np.argsort(sign * values, kind="stable") if not np.isnan(values[i])]
-            # When few exhibits fit, they are typical for one task and worst for the other.
-            places = {"typical": (len(order) // 2, 0 if sign > 0 else 2), "worst": (0, 1), "second worst": (1, 3)}
-            for word, (place, turn) in places.items():
-                if place < len(order) and (word == "typical" or place < len(order) // 2):
-                    yield turn, order[place], f"{word} {noun}"
+    """Yield the priority, id and reason of each task's typical and worst frames."""
+    for task, noun, score, sign in (("segmentation", "classes", "pixel_accuracy", 1), ("depth", "depth", "rmse", -1)):
+        if (rows := result.rows.get(task)) is None:
+            continue
+        values = plain_scores(rows, Pool(None), [score])[score]
+        order = [rows.ids[i] for i in np.argsort(sign * values, kind="stable") if not np.isnan(values[i])]
+        middle = len(order) // 2
+        if order:
+            yield (0 if task == "segmentation" else 2), order[middle], f"typical {noun}"
+        for priority, frame, word in zip((1, 3), order[:middle], ("worst", "second worst"), strict=False):
+            yield priority, frame, f"{word} {noun}"
+
+
+def _view(title: str, layers: list[Layer], errors: PixelErrors, right_means: str) -> View:
+    pixels = int(errors.valid.count_nonzero())
+    return View(title, layers, pixels, pixels - int(errors.wrong.count_nonzero()), [], [], right_means)
+
+
+def _with_uncertainty(view: View, errors: PixelErrors, size: Size, unit: str) -> View:
+    """Add the map of the uncertainty's percentiles. With the unit "m", a variance is shown as a deviation."""
+    if not view.pixels:
+        return view
+    ascending = ordered(errors.uncertainty, errors.valid)
+    cuts = quantiles(ascending, _PERCENTILES)
+    kept, wrong = at_most(cuts, ascending), at_most(cuts, ordered(errors.uncertainty, errors.wrong))
+    percentiles = torch.searchsorted(cuts.cpu(), pick(errors.uncertainty, size).contiguous()).clamp_(max=_PERCENTILES)
+
+    values = (cuts.sqrt() if unit == "m" else cuts).cpu().numpy().astype(np.float64)
+    low, high = values[0], values[-2]  # the greatest may be far out, and would leave all others in one colour
+    positions = np.clip((values - low) / (high - low or 1), 0, 1)
+    names = [f"{value:.3g} {unit}".strip() for value in values[:-1]]
+    colours = _sample_colours(UNCERTAINTY_COLOURS, _DARKEST + (1 - _DARKEST) * positions)
+    bar = _sample_colours(UNCERTAINTY_COLOURS, np.linspace(_DARKEST, 1, 20))
+    layer = _layer("uncertainty", percentiles.numpy(), [*names, f"≥ {names[-1]}"], colours, bar)
+    return replace(view, layers=[*view.layers, layer], kept=kept.tolist(), kept_right=(kept - wrong).tolist())
+
+
+def _error_layer(indices: np.ndarray, colours: dict[str, str]) -> Layer:
+    return _layer("error", indices, list(colours), list(colours.values()), hides=True)
+
+
+def _layer(
+    title: str,
+    indices: np.ndarray,
+    names: Sequence[str],
+    colours: Sequence[str],
+    bar: Sequence[str] = (),
+    hides: bool = False,
+) -> Layer:
+    """Return a layer in which the negative indices stand for pixels without truth."""
+    indices = np.where(indices < 0, len(names), indices).astype(np.int64)
+    return Layer(title, _pack(indices), [*names, "no truth"], [*colours, ""], list(bar), hides)
+
+
+def _pack(indices: np.ndarray) -> bytes:
+    """Compress int (H, W) from 0 to 65,535. Each byte is stored as its step from the last, so smooth maps are small."""
+    planes = np.stack([indices & 255, indices >> 8]).astype(np.uint8).ravel()
+    return zlib.compress(np.diff(planes, prepend=np.uint8(0)).tobytes())
+
+
+def _sample_colours(colour_map: str, positions: np.ndarray) -> list[str]:
+    return _hex_colours(colormaps[colour_map](positions, bytes=True)[:, :3])
+
+
+def _hex_colours(colours: np.ndarray) -> list[str]:
+    return [f"#{red:02x}{green:02x}{blue:02x}" for red, green, blue in colours.tolist()]

@@ -1,4 +1,4 @@
-"""What a page is made of, as plain data. Every string stays text."""
+"""The blocks that a page is made of, as plain data. Every string is text, never markup."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ Intervals = Sequence[Sequence[float] | None]
 
 @dataclass(frozen=True)
 class Series:
-    """Its `name` decides its colour, marker and dashes, which are the same in every chart of a page.
+    """A curve, a point or a set of bars. Its `name` decides its style, which is the same throughout a page.
 
     Attributes:
         x: For bars, the category of each.
         intervals: The low and high end for each y: a band around a line, or error bars.
         x_intervals: The same for each x of points.
         quoted: These are the paper's figures: drawn hollow and dotted, and named as the paper's.
-        bound: Names what this is instead of the method's own curve, such as "oracle". It is drawn thin and dotted.
+        bound: The name of the reference curve that this is, such as "oracle". It is drawn thin and dotted.
     """
 
     name: str
@@ -32,15 +32,11 @@ class Series:
     quoted: bool = False
     bound: str = ""
 
-    @property
-    def label(self) -> str:
-        """In a legend."""
-        return self.name + (f", {self.bound}" if self.bound else "") + (" (paper)" if self.quoted else "")
-
 
 @dataclass(frozen=True)
 class Panel:
-    """
+    """One pair of axes.
+
     Attributes:
         kind: Bars lie on their side, so that their names can be read: `y_label` then stands below them.
         log_x: A logarithmic x axis.
@@ -71,10 +67,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class Finding:
-    """A claim in a few words, the figures behind it, and perhaps a `tag` such as "held" or "did not hold".
-
-    Its `parts` are the smaller claims that it rests on.
-    """
+    """A short claim, the figures behind it, a verdict as its `tag`, and the smaller claims that it rests on."""
 
     claim: str
     evidence: str = ""
@@ -102,6 +95,7 @@ class Facts:
     entries: Mapping[str, object]
 
     def flat(self) -> Iterator[tuple[str, str]]:
+        """Yield each dotted name with its value as text."""
         for name, value in self.entries.items():
             if isinstance(value, Mapping) and value:
                 yield from ((f"{name}.{inner}", text) for inner, text in Facts(value).flat())
@@ -111,9 +105,9 @@ class Facts:
 
 @dataclass(frozen=True)
 class Viewer:
-    """The exhibits of each named result."""
+    """The interactive viewer, with the examples of each named result."""
 
-    exhibits: Mapping[str, Sequence[ViewerExample]]
+    examples: Mapping[str, Sequence[ViewerExample]]
 
 
 @dataclass(frozen=True)
@@ -130,10 +124,15 @@ Block = str | Findings | Caution | Facts | Table | Chart | Viewer | Details
 
 @dataclass(frozen=True)
 class Section:
-    """It is left out if it has no blocks."""
+    """A titled part of a page. It is left out if it has no blocks.
+
+    Attributes:
+        in_paper: The paper's tables or figure that it corresponds to, such as "Table 5".
+    """
 
     title: str
     blocks: Sequence[Block]
+    in_paper: str = ""
 
 
 @dataclass(frozen=True)
@@ -141,9 +140,10 @@ class Page:
     title: str
     sections: Sequence[Section]
     subtitle: str = ""
+    introduction: str = ""
 
     def blocks(self) -> Iterator[Block]:
-        """In the order of reading, with those that are folded away."""
+        """Yield all blocks in reading order, including those that are folded away."""
         return _unfolded([block for section in self.sections for block in section.blocks])
 
 

@@ -1,33 +1,32 @@
-"""The curves that show how good an uncertainty is, and what it costs."""
+"""The charts that show how good an uncertainty is, and what it costs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from segdepth.metrics.bootstrap import certainty_scores, interval
 from segdepth.metrics.results import Result
-from segdepth.metrics.rows import Array, ratio, resamples
+from segdepth.metrics.rows import Array, interval, ratio, resamples
 from segdepth.metrics.settings import TASKS
-from segdepth.metrics.thresholds import PERCENTILES
+from segdepth.metrics.thresholds import PERCENTILES, certainty_scores
 from segdepth.report.blocks import Block, Chart, Panel, Series
-from segdepth.report.labels import ARROWS, TASK_LABELS, THRESHOLD_LABELS, TRIPLE
-from segdepth.report.lookup import Results, Times, column, having, label, measured
-from segdepth.report.paper import quotation_note, quoted_row, quotes_beside
+from segdepth.report.labels import ARROWS, PAPER_THRESHOLD_SCORES, TASK_LABELS, THRESHOLD_LABELS, score_label
+from segdepth.report.lookup import Results, Times, better, find_all, score_column
+from segdepth.report.paper import quotation_note, quotes_for
 from segdepth.report.table import Column, Measured, Row, Table
-from segdepth.report.tables import filled
+from segdepth.report.tables import finish_table
 
 _QUALITIES = ("segmentation/miou", "segmentation/ece", "segmentation/auroc", "depth/rmse", "depth/auroc", "depth/ause")
 _RARE = 1e-3  # a bin with a smaller share of the pixels is mostly noise
 
 
 def percentile_curves(results: Results) -> list[Block]:
-    """The paper's Figure 3, and a table of the areas."""
+    """Return the threshold scores at every percentile, as in the paper's Figure 3, and a table of the areas."""
     panels, areas = [], dict[str, dict[str, Measured]]()
     for task in TASKS:
-        found = having(results, f"{task}/percentiles")
+        found = find_all(results, f"{task}/percentiles")
         drawn = {result: _percentile_draws(results[result], task) for result in found}
-        for score in TRIPLE:
+        for score in PAPER_THRESHOLD_SCORES:
             series = []
             for result, curves in found.items():
                 draws = drawn[result].get(score)
@@ -42,36 +41,44 @@ def percentile_curves(results: Results) -> list[Block]:
         "are compared at an equal share kept."
     )
     chart = _chart(panels, caption, "percentiles")
-    return chart and [*chart, *_area_table(results, areas)]
+    return chart + _area_table(results, areas) if chart else []
 
 
 def calibration_curves(results: Results) -> list[Block]:
-    """The reliability diagram of the classes, and the coverage of the depth's intervals."""
-    reliability = [_reliability(each, results[each]) for each in having(results, "segmentation/reliability")]
-    coverage = [Series(each, it["level"], it["observed"]) for each, it in having(results, "depth/coverage").items()]
+    """Return the reliability diagram of the classes, and the coverage of the depth's intervals."""
+    reliability = [_reliability(name, results[name]) for name in find_all(results, "segmentation/reliability")]
+    coverage = [
+        Series(name, curve["level"], curve["observed"]) for name, curve in find_all(results, "depth/coverage").items()
+    ]
     below = "Below the diagonal is overconfident."
     panels = [
         Panel("Classes: reliability", "confidence", "accuracy", reliability, diagonal=True, note=below),
         Panel(
-            "Depth: interval coverage", "promised share", "share of truths inside", coverage, diagonal=True, note=below
+            "Depth: interval coverage",
+            "level of the interval",
+            "share of truths inside",
+            coverage,
+            diagonal=True,
+            note=below,
         ),
     ]
     caption = "A calibrated model follows the diagonal."
-    bins = " Confidence bins with under 0.1 % of the pixels are left out."
-    return _chart(panels, caption + bins * bool(reliability), "calibration")
+    if reliability:
+        caption += " Confidence bins with under 0.1 % of the pixels are left out."
+    return _chart(panels, caption, "calibration")
 
 
 def ranking_curves(results: Results) -> list[Block]:
-    """Risk against coverage for each task, and the depth's sparsification."""
+    """Return risk against coverage for each task, and the depth's sparsification."""
     panels = []
     for task, error in zip(TASKS, ("share with a wrong class", "share that fails δ1"), strict=True):
-        found = having(results, f"{task}/risk_coverage")
-        series = [Series(each, it["coverage"], it["risk"]) for each, it in found.items()]
+        found = find_all(results, f"{task}/risk_coverage")
+        series = [Series(name, curve["coverage"], curve["risk"]) for name, curve in found.items()]
         panels.append(Panel(f"{TASK_LABELS[task]}: risk and coverage", "share of pixels kept", error, series))
     series = [
-        Series(each, it["removed"], it[curve], bound="oracle" * (curve == "oracle"))
-        for curve in ("rmse", "oracle")
-        for each, it in having(results, "depth/sparsification").items()
+        Series(name, curve["removed"], curve[key], bound=bound)
+        for key, bound in (("rmse", ""), ("oracle", "oracle"))
+        for name, curve in find_all(results, "depth/sparsification").items()
     ]
     note = "The oracle removes the largest errors first."
     panels.append(
@@ -80,27 +87,27 @@ def ranking_curves(results: Results) -> list[Block]:
     return _chart(panels, "The error that remains when the least certain pixels go first. Lower is better.", "ranking")
 
 
-def quality_against_time(results: Results, times: Times, unit: str = "ms") -> list[Block]:
-    """`times` may be ratios, with a `unit` such as "× single pass"."""
+def quality_against_time(times: Times, score: Callable[[str, str], Measured | None], unit: str = "ms") -> list[Block]:
+    """Return a panel for each main score. `score` takes the name of a timed result and a score's key."""
     panels = []
     for key in _QUALITIES:
-        points = [
-            _point(each, times[each], measured(results[each], key)) for each in having(results, key) if each in times
-        ]
-        title = f"{column(key).group}: {label(key)}{ARROWS[column(key).better]}"
+        scores = {name: score(name, key) for name in times}
+        points = [_point(name, times[name], each) for name, each in scores.items() if each and each.value is not None]
+        title = f"{score_column(key).group}: {score_label(key)}{ARROWS[better(key)]}"
         if len(points) > 1:
-            panels.append(Panel(title, f"time per image ({unit})", label(key), points, "points", log_x=True))
+            panels.append(Panel(title, f"time per image ({unit})", score_label(key), points, "points", log_x=True))
     return _chart(panels, "Bars to the sides show the deviation of the time.", "time")
 
 
 def _chart(panels: Sequence[Panel], caption: str, name: str) -> list[Block]:
-    """Without the series and panels that have nothing to show."""
+    """Return a chart without the series and panels that have nothing to show."""
     kept = []
     for panel in panels:
         series = [each for each in panel.series if any(value is not None for value in each.y)]
-        kept += [replace(panel, series=series)] if series else []
+        if series:
+            kept.append(replace(panel, series=series))
     if any(any(each.intervals or ()) for panel in kept for each in panel.series):
-        caption += f" {'Bands' if kept[0].kind == 'lines' else 'Upright bars'} are 95 % intervals over images."
+        caption += f" {'Bands' if kept[0].kind == 'lines' else 'Upright bars'} are 95 % intervals."
     return [Chart(kept, caption, name)] if kept else []
 
 
@@ -109,13 +116,13 @@ def _has_intervals(result: Result, task: str) -> bool:
 
 
 def _percentile_draws(result: Result, task: str) -> dict[str, Array]:
-    """float64 (replicates, 101) for each curve."""
+    """Return the bootstrap replicates of each curve, float64 (replicates, 101)."""
     if not _has_intervals(result, task):
         return {}
     rows, first = result.rows[task], len(result.scoring.rules(task))
     cuts = slice(first, first + PERCENTILES + 1)
     parts = [certainty_scores(rows, pool, result.scoring.protocol, 0, cuts) for pool in resamples(rows)]
-    return {score: np.concatenate([part[score] for part in parts]) for score in TRIPLE}
+    return {score: np.concatenate([part[score] for part in parts]) for score in PAPER_THRESHOLD_SCORES}
 
 
 def _bands(draws: Array | None) -> list[list[float] | None] | None:
@@ -123,12 +130,12 @@ def _bands(draws: Array | None) -> list[list[float] | None] | None:
 
 
 def _area_table(results: Results, areas: dict[str, dict[str, Measured]]) -> list[Block]:
-    quotes = quotes_beside(results, "areas")
+    quotes = quotes_for(list(results.values()), "areas")
     names = [result for result in results if any(result in each for each in areas.values())]
     rows: list[Row] = [[result, *(each.get(result) for each in areas.values())] for result in names]
-    rows += [quoted_row(quote.method, quote, list(areas)) for quote in quotes]
-    caption = "The areas under these curves." + quotation_note(results, quotes)
-    return filled(Table([Column("result"), *map(column, areas)], rows, caption, "percentiles-areas"))
+    rows += [quote.row(list(areas)) for quote in quotes]
+    caption = "The areas under these curves." + quotation_note(quotes)
+    return finish_table(Table([Column("result"), *map(score_column, areas)], rows, caption, "percentiles-areas"))
 
 
 def _reliability(name: str, result: Result) -> Series:

@@ -1,10 +1,12 @@
 """Drawing a chart as a PDF file and as SVG."""
 
 import io
+import math
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import count, cycle
 from typing import Any
 from xml.etree import ElementTree
 
@@ -14,11 +16,12 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from matplotlib.transforms import Bbox
 
 from segdepth.report.blocks import Chart, Intervals, Panel, Series
-from segdepth.viz.canvas import FAINT, INK, printable
+from segdepth.viz.canvas import FAINT, INK, drawable, numbered, printable
 
 # Okabe and Ito's colours without the yellow, which is too faint on white, and a wine red and an indigo of Tol's.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#332288", "#555555")
@@ -29,8 +32,9 @@ _DOTS = (1, 2)
 
 @dataclass(frozen=True)
 class Style:
-    """`marker` is matplotlib's or "", and `dashes` are in line widths."""
+    """How a series looks. `marker` is matplotlib's or "", and `dashes` are in line widths."""
 
+    label: str
     colour: str
     marker: str
     dashes: tuple[float, ...]
@@ -39,44 +43,47 @@ class Style:
 
 
 def styles_for(charts: Iterable[Chart]) -> dict[str, Style]:
-    """By the series' names, in the order in which they first come."""
+    """Return a style for each name of a series, in the order in which they first appear."""
     names = dict.fromkeys(series.name for chart in charts for panel in chart.panels for series in panel.series)
     return {
-        name: Style(_COLOURS[i % len(_COLOURS)], _MARKERS[i % len(_MARKERS)], _DASHES[i % len(_DASHES)])
-        for i, name in enumerate(names)
+        name: Style(numbered(name, f"result {number}"), colour, marker, dashes)
+        for number, name, colour, marker, dashes in zip(count(1), names, *map(cycle, (_COLOURS, _MARKERS, _DASHES)))
     }
 
 
-def style_of(series: Series, styles: Mapping[str, Style]) -> Style:
+def _style_of(series: Series, styles: Mapping[str, Style]) -> Style:
     style = styles[series.name]
     if series.bound:
-        return replace(style, marker="", dashes=_DOTS, width=1.1)
-    return replace(style, dashes=_DOTS, width=1.1, hollow=True) if series.quoted else style
+        return replace(style, label=f"{style.label}, {series.bound}", marker="", dashes=_DOTS, width=1.1)
+    if series.quoted:
+        return replace(style, label=f"{style.label} (paper)", dashes=_DOTS, width=1.1, hollow=True)
+    return style
 
 
 _MOST_MARKERS = 20  # a longer line gets only a few
 _LONGEST_CATEGORY = 18
 
 
-def draw_panel(axes: Axes, panel: Panel, styles: Mapping[str, Style]) -> None:
+def _draw_panel(axes: Axes, panel: Panel, styles: Mapping[str, Style]) -> None:
     for index, series in enumerate(panel.series):
         if panel.kind == "bars":
-            _bars(axes, series, style_of(series, styles), categories(panel), index, len(panel.series))
+            _bars(axes, series, _style_of(series, styles), _categories(panel), index, len(panel.series))
         elif panel.kind == "points":
-            _points(axes, series, style_of(series, styles))
+            _points(axes, series, _style_of(series, styles))
         else:
-            _line(axes, series, style_of(series, styles), index)
-    (_bar_axes if panel.kind == "bars" else _number_axes)(axes, panel)
-    if panel.y_range:
-        (axes.set_xlim if panel.kind == "bars" else axes.set_ylim)(panel.y_range)
+            _line(axes, series, _style_of(series, styles), index)
+    if panel.kind == "bars":
+        _bar_axes(axes, panel)
+    else:
+        _number_axes(axes, panel)
 
 
-def categories(panel: Panel) -> list[str]:
+def _categories(panel: Panel) -> list[str]:
     return list(dict.fromkeys(str(name) for series in panel.series for name in series.x))
 
 
-def line_settings(style: Style, kind: str) -> dict[str, Any]:
-    """For a Line2D that stands for a series in a panel of that kind."""
+def _line_settings(style: Style, kind: str) -> dict[str, Any]:
+    """Return the arguments of a Line2D for a series in a panel of that kind."""
     return {
         "color": style.colour,
         "linewidth": style.width,
@@ -87,7 +94,8 @@ def line_settings(style: Style, kind: str) -> dict[str, Any]:
     }
 
 
-def shortened(words: str, limit: int) -> str:
+def shortened(words: str, limit: int = _LONGEST_CATEGORY) -> str:
+    """Return `words` on one line of at most `limit` characters, with the middle left out if need be."""
     words = printable(words)
     return words if len(words) <= limit else words[: limit // 2] + "…" + words[-((limit - 1) // 2) :]
 
@@ -104,7 +112,7 @@ def _line(axes: Axes, series: Series, style: Style, index: int) -> None:
     x, y = _numbers(series.x), _numbers(series.y)
     # Curves often lie on each other, so their markers take turns.
     step = 1 if len(x) <= _MOST_MARKERS else len(x) // 5
-    axes.plot(x, y, markevery=((1 + 2 * index) * step // 11 % step, step), **line_settings(style, "lines"))
+    axes.plot(x, y, markevery=((1 + 2 * index) * step // 11 % step, step), **_line_settings(style, "lines"))
     if series.intervals is not None:
         axes.fill_between(x, *_ends(series.intervals), color=style.colour, alpha=0.14, linewidth=0)
 
@@ -115,35 +123,35 @@ def _points(axes: Axes, series: Series, style: Style) -> None:
         axes.vlines(x, *_ends(series.intervals), color=style.colour, linewidth=1)
     if series.x_intervals is not None:
         axes.hlines(y, *_ends(series.x_intervals), color=style.colour, linewidth=1)
-    axes.plot(x, y, **line_settings(style, "points"))
+    axes.plot(x, y, **_line_settings(style, "points"))
     axes.margins(0.14)
 
 
-def _bars(axes: Axes, series: Series, style: Style, names: list[str], index: int, count: int) -> None:
-    thickness = 0.76 / count
+def _bars(axes: Axes, series: Series, style: Style, names: list[str], index: int, total: int) -> None:
+    thickness = 0.76 / total
     tops = _numbers([names.index(str(name)) for name in series.x]) - 0.38 + index * thickness
     boxes = [
         [(0, top), (length, top), (length, top + thickness), (0, top + thickness)]
         for top, length in zip(tops, np.nan_to_num(_numbers(series.y)), strict=True)
     ]
     face = "white" if style.hollow else style.colour
-    bars = PolyCollection(boxes, facecolors=face, edgecolors=style.colour, linewidths=0.8 * style.hollow)
+    bars = PolyCollection(boxes, facecolors=face, edgecolors=style.colour, linewidths=0.8 if style.hollow else 0)
     bars.sticky_edges.x.append(0)
     axes.add_collection(bars)
-    if count > 1:
-        axes.plot(_numbers(series.y), tops + thickness / 2, **line_settings(style, "bars"))
+    if total > 1:
+        axes.plot(_numbers(series.y), tops + thickness / 2, **_line_settings(style, "bars"))
     if series.intervals is not None:
         axes.hlines(tops + thickness / 2, *_ends(series.intervals), color=INK, linewidth=1)
 
 
 def _bar_axes(axes: Axes, panel: Panel) -> None:
-    names = categories(panel)
+    names = _categories(panel)
     axes.autoscale_view()
-    axes.set(xlabel=printable(panel.y_label), ylim=(len(names) - 0.4, -0.6), yticks=[])
+    axes.set(xlabel=printable(panel.y_label), xlim=panel.y_range, ylim=(len(names) - 0.4, -0.6), yticks=[])
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
     # Plain text costs a fraction of what a tick does.
     for row, name in enumerate(names):
-        label = shortened(name, _LONGEST_CATEGORY)
+        label = shortened(name)
         axes.text(-0.025, row, label, transform=axes.get_yaxis_transform(), ha="right", va="center", fontsize=8)
 
 
@@ -159,6 +167,8 @@ def _number_axes(axes: Axes, panel: Panel) -> None:
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
     else:
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=bool((x == x.round()).all())))
+    if panel.y_range:
+        axes.set_ylim(panel.y_range)
     if panel.diagonal:
         axes.plot([0, 1], [0, 1], color="#8a939e", linewidth=0.8, zorder=1)
         axes.set(xlim=(0, 1), ylim=(0, 1))
@@ -203,7 +213,7 @@ class DrawnPanel:
 
 @dataclass(frozen=True)
 class Drawing:
-    """`svg` is markup that defines the parts: one for each panel, and a swatch for each label of the legend."""
+    """A drawn chart. `svg` defines an element for each panel, and a swatch for each label of the legend."""
 
     pdf: bytes
     svg: str
@@ -211,37 +221,38 @@ class Drawing:
     legend: dict[str, DrawnPanel]
 
 
-def draw_chart(chart: Chart, styles: Mapping[str, Style], prefix: str) -> Drawing:
-    """Every id in the SVG starts with `prefix`."""
+def draw_chart(chart: Chart, styles: Mapping[str, Style]) -> Drawing:
+    """Draw a chart for the page and as a PDF file."""
+    prefix = f"figure-{chart.name}"
     # The context keeps a user's matplotlibrc out, and puts it back afterwards.
     defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
     with matplotlib.rc_context(defaults | _SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure, panels, legend = _figure(chart, styles, prefix)
         pdf, svg = io.BytesIO(), io.BytesIO()
-        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
         figure.savefig(svg, format="svg", metadata={"Date": None})
+        for text in figure.findobj(Text):  # a browser has fonts for every script, but the PDF has only ours
+            text.set_text(drawable(text.get_text()))
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return Drawing(pdf.getvalue(), _definitions(svg.getvalue(), prefix), panels, legend)
 
 
 def _figure(
     chart: Chart, styles: Mapping[str, Style], prefix: str
 ) -> tuple[Figure, list[DrawnPanel], dict[str, DrawnPanel]]:
-    entries = {
-        series.label: line_settings(style_of(series, styles), panel.kind)
-        for panel in chart.panels
-        for series in panel.series
-    }
+    used = [(_style_of(series, styles), panel.kind) for panel in chart.panels for series in panel.series]
+    entries = {style.label: _line_settings(style, kind) for style, kind in used}
     across, pitch = min(len(chart.panels), _ACROSS), _TITLE + max(map(_height, chart.panels))
-    legend_top = pitch * -(-len(chart.panels) // across) + 4
-    figure = Figure(((across * _WIDTH) / 72, (legend_top + _ENTRY * -(-len(entries) // across) + 4) / 72), dpi=72)
+    legend_top = pitch * math.ceil(len(chart.panels) / across) + 4
+    bottom = legend_top + _ENTRY * math.ceil(len(entries) / across) + 4
+    figure = Figure((across * _WIDTH / 72, bottom / 72), dpi=72)
     panels, legend = [], {}
     for index, panel in enumerate(chart.panels):
         left, top, height = index % across * _WIDTH, index // across * pitch + _TITLE, _height(panel)
         panels.append(DrawnPanel(f"{prefix}-panel-{index}", f"{left} {top} {_WIDTH} {height}"))
         inset = _LEFT_OF_BARS if panel.kind == "bars" else _LEFT
         corners = [_at(figure, left + inset, top + height - _BELOW), _at(figure, left + _WIDTH - _RIGHT, top + _ABOVE)]
-        draw_panel(figure.add_axes(Bbox(corners).bounds, gid=panels[-1].id), panel, styles)
+        _draw_panel(figure.add_axes(Bbox(corners).bounds, gid=panels[-1].id), panel, styles)
         figure.text(*_at(figure, left + 8, top - 4), shortened(panel.title, 42), weight="bold")
     for index, (label, settings) in enumerate(entries.items()):
         left, top = index % across * _WIDTH + 8, legend_top + index // across * _ENTRY
@@ -255,15 +266,16 @@ def _figure(
 def _height(panel: Panel) -> int:
     if panel.kind != "bars":
         return _HEIGHT
-    return _ABOVE + _BELOW + max(len(categories(panel)), 2) * max(11, 3 + 4 * len(panel.series))
+    return _ABOVE + _BELOW + max(len(_categories(panel)), 2) * max(11, 3 + 4 * len(panel.series))
 
 
 def _at(figure: Figure, right: float, down: float) -> tuple[float, float]:
+    """Convert points from the top left corner to matplotlib's figure coordinates."""
     return right / figure.bbox.width, 1 - down / figure.bbox.height
 
 
 def _definitions(svg: bytes, prefix: str) -> str:
-    """Without namespaces, which HTML does not need, and with no id that another chart of the page has too."""
+    """Return the SVG's elements without namespaces, and with `prefix` on each id to keep it unique in the page."""
     root = ElementTree.fromstring(svg)
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2]

@@ -1,4 +1,4 @@
-"""What scores are called where people read them."""
+"""The names of scores in reports and in the terminal. The command line imports this, so it must not import torch."""
 
 from collections.abc import Sequence
 
@@ -25,14 +25,14 @@ LABELS = {
     "aurc": "AURC",
     "ause": "AUSE (m)",
 }
-TRIPLE = ("p_accurate_certain", "p_uncertain_inaccurate", "pavpu")  # the paper's three scores at a threshold
+PAPER_THRESHOLD_SCORES = ("p_accurate_certain", "p_uncertain_inaccurate", "pavpu")
 THRESHOLD_LABELS = {
     "p_accurate_certain": "p(acc|cer)",
     "p_uncertain_inaccurate": "p(unc|inacc)",
     "pavpu": "PAvPU",
     "p_certain": "share certain",
 }
-# Each score of a calibrated model: its label, and the relation to the key that holds its promise.
+# For each score of a calibrated model: its label, its relation to its target, and the key that holds the target.
 COVERAGE_LABELS = {
     "coverage_per_image": ("coverage, mean over images", "≥", "level"),
     "coverage": ("coverage, pooled", "", ""),
@@ -45,9 +45,26 @@ ARROWS = {"higher": " ↑", "lower": " ↓", None: ""}
 
 
 def rule_label(rule: str) -> str:
+    """Return the label of a threshold rule, such as "robust, f = 1"."""
     return rule.replace("robust", "robust, f = ")
 
 
+def score_label(key: str) -> str:
+    """Return the label of the score at `key` in scores.json, such as "RMSE (m)" for "depth/rmse"."""
+    return (LABELS | THRESHOLD_LABELS)[key.rpartition("/")[2]]
+
+
+def score_name(key: str) -> str:
+    """Return a name that also says the task and the threshold rule, such as "depth PAvPU (median)"."""
+    task, *steps = key.split("/")
+    name = score_label(key).removesuffix(" (m)")
+    if name not in ("mIoU", "pixel accuracy"):
+        name = f"{'depth' if task == 'depth' else 'class'} {name}"
+    if steps[0] == "thresholds":
+        name += f" ({rule_label(steps[1])})"
+    return name
+
+
 def listing(words: Sequence[str]) -> str:
-    """Such as "a, b and c"."""
-    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+    """Join words as in "a, b and c"."""
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"

@@ -1,73 +1,64 @@
-"""A page as one HTML file that needs nothing beside it, with its tables and figures as files of their own."""
+"""Writing a page as one self-contained HTML file, with its tables and figures also as files of their own."""
 
 import base64
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from segdepth.core.progress import track
 from segdepth.evaluation.examples import REPORT_FILE
 from segdepth.report.blocks import Chart, Page, Viewer
-from segdepth.report.figures import Drawing, draw_chart, styles_for
-from segdepth.report.table import Table, write_table_csv, write_table_latex
-from segdepth.storage.files import atomic, write_text
+from segdepth.report.figures import draw_chart, styles_for
+from segdepth.report.latex import table_latex
+from segdepth.report.table import Table, csv_columns
+from segdepth.storage.files import atomic, csv_text, write_text
 from segdepth.storage.run_dir import RunDir
 
 FORMAT = 1
 
 
 def write_report(page: Page, out: RunDir) -> Path:
-    """Writes report.html, tables/ and figures/, and removes what only an earlier report had. Returns its path."""
-    tables = _named([block for block in page.blocks() if isinstance(block, Table)])
-    charts = _named([block for block in page.blocks() if isinstance(block, Chart)])
-    styles, drawings = styles_for(charts.values()), dict[str, Drawing]()
-    for name, table in tables.items():
-        write_table_csv(out.file(f"tables/{name}.csv"), table)
-        write_table_latex(out.file(f"tables/{name}.tex"), table)
-    for name, chart in track(charts.items(), "Drawing the report"):
-        drawings[name] = draw_chart(chart, styles, f"figure-{len(drawings)}")
-        with atomic(out.file(f"figures/{name}.pdf")) as temporary:
-            temporary.write_bytes(drawings[name].pdf)
-    _remove_others(out, "tables", set(tables))
-    _remove_others(out, "figures", set(charts))
+    """Write report.html, tables/ and figures/, and return the page's path.
 
-    names = {id(block): name for named in (tables, charts) for name, block in named.items()}
+    All is rendered before any file is replaced, and what only an earlier report had is removed last.
+    """
+    charts = [block for block in page.blocks() if isinstance(block, Chart)]
+    styles = styles_for(charts)
+    drawings = {chart.name: draw_chart(chart, styles) for chart in track(charts, "Drawing the report")}
+    files = {f"figures/{name}.pdf": drawing.pdf for name, drawing in drawings.items()}
+    for table in (block for block in page.blocks() if isinstance(block, Table)):
+        header, values = zip(*csv_columns(table), strict=True)
+        files[f"tables/{table.name}.csv"] = csv_text(header, zip(*values, strict=True)).encode()
+        files[f"tables/{table.name}.tex"] = table_latex(table).encode()
     html = _template().render(
         page=page,
         sections=[section for section in page.sections if section.blocks],
         format=FORMAT,
-        name_of=lambda block: names[id(block)],
         drawings=drawings,
+        files={name: _base64(content) for name, content in files.items()},
         has_viewer=any(isinstance(block, Viewer) for block in page.blocks()),
     )
-    write_text(out.file(REPORT_FILE), html)
-    return out.path / REPORT_FILE
+
+    paths = {name: out.file(name) for name in (*files, REPORT_FILE)}  # refuses the names of a user's own files
+    for name, content in files.items():
+        with atomic(paths[name]) as temporary:
+            temporary.write_bytes(content)
+    write_text(paths[REPORT_FILE], html)
+    _remove_outdated(out, current=files)
+    return paths[REPORT_FILE]
 
 
-def _named(blocks: Sequence[Any]) -> dict[str, Any]:
-    """By names that are distinct, and safe on any file system and in \\input."""
-    named: dict[str, Any] = {}
-    for block in {id(block): block for block in blocks}.values():
-        name = stem = re.sub(r"[^a-z0-9]+", "-", block.name.lower())[:60].strip("-") or "unnamed"
-        number = 1
-        while name in named:
-            name = f"{stem}-{(number := number + 1)}"
-        named[name] = block
-    return named
-
-
-def _remove_others(out: RunDir, folder: str, names: set[str]) -> None:
-    for path in (out.path / folder).glob("*"):
-        if path.stem not in names and out.has(f"{folder}/{path.name}"):
-            path.unlink()
-    with suppress(OSError):  # it holds something, or never existed
-        (out.path / folder).rmdir()
+def _remove_outdated(out: RunDir, current: Iterable[str]) -> None:
+    for folder in ("tables", "figures"):
+        found = {f"{folder}/{path.name}" for path in (out.path / folder).glob("*")}
+        for name in filter(out.has, found.difference(current)):
+            out.file(name).unlink()
+        with suppress(OSError):  # it holds something, or never existed
+            (out.path / folder).rmdir()
 
 
 @cache
@@ -75,9 +66,14 @@ def _template() -> Template:
     loader = PackageLoader("segdepth.report")
     templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     templates.filters["kind"] = lambda block: type(block).__name__
-    templates.filters["plain"] = lambda viewer: [[name, [*map(asdict, each)]] for name, each in viewer.exhibits.items()]
+    templates.filters["viewer_data"] = _viewer_data
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": _base64}
     return templates.get_template("page.html.jinja")
+
+
+def _viewer_data(viewer: Viewer) -> list[object]:
+    # Pairs, since JavaScript would reorder the keys of an object that look like numbers.
+    return [[name, [asdict(example) for example in examples]] for name, examples in viewer.examples.items()]
 
 
 def _base64(content: bytes) -> str:

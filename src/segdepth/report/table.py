@@ -1,24 +1,15 @@
-"""A table of results: its cells, and its CSV and LaTeX files."""
+"""A table of results: its cells as text, and its columns for a CSV file."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
-from pathlib import Path
 from typing import Literal, NamedTuple
-
-from segdepth.core.errors import SegdepthError
-from segdepth.report.labels import ARROWS
-from segdepth.storage.files import write_csv, write_text
-from segdepth.viz.canvas import printable
 
 
 @dataclass(frozen=True)
 class Measured:
-    """Reads as "value ± spread" above its 95 % `interval`, with whichever it has, and is ranked by its value.
-
-    A `remark`, such as "within noise", stands below it on the page.
-    """
+    """A value that is shown as "value ± spread", above its 95 % `interval` and a `remark` such as "within noise"."""
 
     value: float | None
     spread: float | None = None
@@ -36,7 +27,7 @@ class Quoted(tuple[Value, ...]):
 
 @dataclass(frozen=True)
 class Heading:
-    """Among the rows, it starts a part of the table. Each part has its own best cells."""
+    """A row that starts a part of the table. Each part is ranked by itself."""
 
     title: str
 
@@ -49,7 +40,7 @@ class Column:
     """
     Attributes:
         group: A heading shared with its neighbours of the same group.
-        better: The direction in which the best cell lies; None marks no cell.
+        better: The direction in which the best cell lies. With None, no cell is highlighted.
         digits: After the decimal point. An int has none.
         signed: Whether positive numbers get a plus, as differences do.
     """
@@ -62,8 +53,11 @@ class Column:
 
 
 class Cell(NamedTuple):
+    """A value as text. It is `best` if its interval lies wholly beyond those of the other rows."""
+
     text: str
     interval: str
+    remark: str
     best: bool
 
 
@@ -78,37 +72,37 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """The first column names the rows. `name` is that of its CSV and LaTeX files, as far as a file name allows."""
+    """The first column names the rows. `name` is that of its CSV and LaTeX files."""
 
     columns: Sequence[Column]
     rows: Sequence[Row]
     caption: str = ""
     name: str = "table"
 
-    def __post_init__(self) -> None:
-        for row in self._values():
-            if len(row) != len(self.columns):
-                raise SegdepthError(f"The row {row!r} has {len(row)} cells. Give one per column: {len(self.columns)}.")
-
     def groups(self) -> list[tuple[str, int]]:
-        """Each run of columns in one group, as its heading and its length."""
+        """Return the heading and the length of each run of columns in one group."""
         return [(group, len(list(run))) for group, run in groupby(column.group for column in self.columns)]
 
     def holds_text(self, index: int) -> bool:
-        return all(row[index] is None or isinstance(row[index], str) for row in self._values())
+        return all(isinstance(row[index], str | None) for row in self.rows if not isinstance(row, Heading))
+
+    def with_columns(self, indices: Sequence[int]) -> "Table":
+        """Return the table with only these columns."""
+
+        def narrowed(row: Sequence[Value]) -> Sequence[Value]:
+            values = [row[index] for index in indices]
+            return Quoted(values) if isinstance(row, Quoted) else values
+
+        rows = [row if isinstance(row, Heading) else narrowed(row) for row in self.rows]
+        return replace(self, columns=[self.columns[index] for index in indices], rows=rows)
 
     def without_empty_columns(self) -> "Table":
-        """Leaves out the columns in which only quoted rows have a value, or none has."""
-        ours = [row for row in self._values() if not isinstance(row, Quoted)]
-        kept = [index for index in range(len(self.columns)) if any(_is_defined(row[index]) for row in ours)]
-        rows = [
-            row if isinstance(row, Heading) else (Quoted if isinstance(row, Quoted) else list)(row[i] for i in kept)
-            for row in self.rows
-        ]
-        return Table([self.columns[index] for index in kept], rows, self.caption, self.name)
+        """Return the table without the columns in which none of our own rows has a value."""
+        ours = [row for row in self.rows if not isinstance(row, Heading | Quoted)]
+        return self.with_columns([i for i in range(len(self.columns)) if any(_is_defined(row[i]) for row in ours)])
 
     def lines(self) -> list[Line]:
-        """Values that read the same share the mark, and a column in which all do has none."""
+        """Return the rows with their formatted cells."""
         parts: list[tuple[str, list[Sequence[Value]]]] = [("", [])]
         for row in self.rows:
             if isinstance(row, Heading):
@@ -117,133 +111,78 @@ class Table:
                 parts[-1][1].append(row)
         lines = []
         for title, rows in parts:
-            cells = zip(*(_cells(column, rows, index) for index, column in enumerate(self.columns)), strict=True)
-            lines += [Line(title, isinstance(row, Quoted), row, each) for row, each in zip(rows, cells, strict=True)]
+            by_column = [_cells(column, [row[i] for row in rows]) for i, column in enumerate(self.columns)]
+            for row, cells in zip(rows, zip(*by_column, strict=True), strict=True):
+                lines.append(Line(title, isinstance(row, Quoted), row, cells))
         return lines
 
-    def _values(self) -> list[Sequence[Value]]:
-        return [row for row in self.rows if not isinstance(row, Heading)]
 
-
-def number_of(value: Value) -> float | None:
-    """None for text and for what is undefined."""
-    number = value.value if isinstance(value, Measured) else value
-    return None if number is None or isinstance(number, str) or math.isnan(number) else number
-
-
-def written(value: Value, digits: int = 3, signed: bool = False) -> str:
-    """As it stands in a cell or a sentence, without its interval."""
+def format_value(value: Value, digits: int = 3, signed: bool = False) -> str:
+    """Return a value as it stands in a cell or a sentence, without its interval."""
     if isinstance(value, str):
         return value
-    if (number := number_of(value)) is None:
+    if (number := _number(value)) is None:
         return "–"
-    sign = "+" * signed
-    text = (f"{number:{sign},}" if isinstance(number, int) else f"{number:{sign}z,.{digits}f}").replace("-", "−")
-    spread = number_of(value.spread) if isinstance(value, Measured) else None
-    return text if spread is None else f"{text} ± {written(spread, digits)}"
+    sign = "+" if signed else ""
+    text = f"{number:{sign},}" if isinstance(number, int) else f"{number:{sign}z,.{digits}f}"
+    if isinstance(value, Measured) and _number(value.spread) is not None:
+        text += f" ± {format_value(value.spread, digits)}"
+    return text.replace("-", "−")
 
 
 def percent(share: float) -> str:
     return f"{100 * share:.1f} %"
 
 
+def _number(value: Value) -> float | None:
+    number = value.value if isinstance(value, Measured) else value
+    return None if number is None or isinstance(number, str) or math.isnan(number) else number
+
+
 def _is_defined(value: Value) -> bool:
-    return isinstance(value, str) or number_of(value) is not None
+    return isinstance(value, str) or _number(value) is not None
 
 
-def _cells(column: Column, rows: list[Sequence[Value]], index: int) -> list[Cell]:
-    numbers = [None if isinstance(row, Quoted) else number_of(row[index]) for row in rows]
-    ranks = [None if number is None else round(float(number), column.digits) for number in numbers]
-    distinct = {rank for rank in ranks if rank is not None}
-    best = (max if column.better == "higher" else min)(distinct) if column.better and len(distinct) > 1 else math.nan
-    return [
-        Cell(written(row[index], column.digits, column.signed), _interval(row[index], column), rank == best)
-        for row, rank in zip(rows, ranks, strict=True)
-    ]
+def _cells(column: Column, values: Sequence[Value]) -> list[Cell]:
+    best, cells = _clear_leader(column, values), []
+    for index, value in enumerate(values):
+        interval, remark = "", ""
+        if isinstance(value, Measured) and _is_defined(value):
+            interval = " to ".join(format_value(end, column.digits, column.signed) for end in value.interval or ())
+            remark = value.remark
+        cells.append(Cell(format_value(value, column.digits, column.signed), interval, remark, index == best))
+    return cells
 
 
-def _interval(value: Value, column: Column) -> str:
-    if not isinstance(value, Measured) or value.interval is None or number_of(value) is None:
-        return ""
-    return " to ".join(written(end, column.digits, column.signed) for end in value.interval)
+def _clear_leader(column: Column, values: Sequence[Value]) -> int | None:
+    """Return the index of the value whose interval lies wholly on the better side of all the others."""
+    ours = {i: value for i, value in enumerate(values) if isinstance(value, Measured) and _is_defined(value)}
+    sign = 1 if column.better == "higher" else -1
+    merits = {i: sorted(sign * end for end in value.interval) for i, value in ours.items() if value.interval}
+    if column.better is None or len(merits) < 2 or len(merits) < len(ours):
+        return None
+    leader, *others = sorted(merits, key=lambda index: merits[index][0], reverse=True)
+    return leader if all(merits[leader][0] > merits[other][1] for other in others) else None
 
 
-FORMAT = 1
-_GREEK = {"α": "alpha", "β": "beta", "δ": "delta", "σ": "sigma", "Δ": "Delta"}
-_MATHS = {"±": "pm", "×": "times", "↑": "uparrow", "↓": "downarrow", "≤": "leq", "≥": "geq", "≈": "approx"}
-_WORDS = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
-_LATEX = str.maketrans(
-    {letter: f"\\{letter}" for letter in "#$%&_{}"}
-    # After \\ a bracket or a star would be an argument, and the others form ligatures.
-    | {letter: f"{{{letter}}}" for letter in "[]*`'"}
-    | {letter: f"\\text{name}{{}}" for letter, name in _WORDS.items()}
-    | {letter: f"$\\{name}$" for letter, name in (_GREEK | _MATHS).items()}
-    | {"-": "-{}", "−": "$-$", "–": "--", "²": "$^2$", '"': '\\texttt{"}'}
-)
-
-
-def write_table_csv(path: Path, table: Table) -> None:
-    """Unrounded, with columns of their own for spreads and intervals, the parts' titles and what is the paper's."""
-    lines, columns = table.lines(), list[tuple[str, list[object]]]()
+def csv_columns(table: Table) -> list[tuple[str, list[object]]]:
+    """Return each CSV column's title and unrounded values. Spreads, intervals and remarks get columns of their own."""
+    lines = table.lines()
+    columns: list[tuple[str, list[object]]] = []
     if any(line.part for line in lines):
         columns.append(("part", [line.part for line in lines]))
     for index, column in enumerate(table.columns):
         title = f"{column.group}: {column.title}" if column.group else column.title
-        pieces = [_pieces(line.values[index]) for line in lines]
-        for place, ending in enumerate(("", " spread", " low", " high", " remark")):
-            if not ending or any(each[place] is not None for each in pieces):
-                columns.append((title + ending, [each[place] for each in pieces]))
+        fields = [_csv_fields(line.values[index]) for line in lines]
+        for place, suffix in enumerate(("", " spread", " low", " high", " remark")):
+            if not suffix or any(each[place] is not None for each in fields):
+                columns.append((title + suffix, [each[place] for each in fields]))
     if any(line.quoted for line in lines):
         columns.append(("source", ["paper" if line.quoted else "measured" for line in lines]))
-    write_csv(path, [title for title, _ in columns], zip(*(values for _, values in columns), strict=True))
+    return columns
 
 
-def write_table_latex(path: Path, table: Table) -> None:
-    """A tabular for the package booktabs, to be put in a table with \\input."""
-    alignment = "".join("l" if table.holds_text(index) else "r" for index in range(len(table.columns)))
-    head = [f"% segdepth table, format {FORMAT}. Needs \\usepackage{{booktabs}}.", f"% {_escaped(table.caption)}"]
-    body = [f"\\begin{{tabular}}{{{alignment}}}", "\\toprule", *_header(table), *_body(table), "\\bottomrule"]
-    write_text(path, "\n".join([*head, *body, "\\end{tabular}", ""]))
-
-
-def _pieces(value: Value) -> tuple[object, ...]:
+def _csv_fields(value: Value) -> tuple[object, ...]:
     if isinstance(value, Measured):
         return value.value, value.spread, *(value.interval or (None, None)), value.remark or None
     return value, None, None, None, None
-
-
-def _escaped(text: str) -> str:
-    return printable(text).translate(_LATEX)
-
-
-def _header(table: Table) -> Iterator[str]:
-    if any(column.group for column in table.columns):
-        yield _row([f"\\multicolumn{{{span}}}{{c}}{{{_escaped(group)}}}" for group, span in table.groups()])
-        end = 0
-        for group, span in table.groups():
-            end += span
-            if group:
-                yield f"\\cmidrule(lr){{{end - span + 1}-{end}}}"
-    # The braces keep a bracket from being read as an argument of \cmidrule.
-    yield _row([f"{{{_escaped(column.title + ARROWS[column.better])}}}" for column in table.columns])
-
-
-def _body(table: Table) -> Iterator[str]:
-    for part, lines in groupby(table.lines(), lambda line: line.part):
-        yield "\\midrule"
-        if part:
-            yield _row([f"\\multicolumn{{{len(table.columns)}}}{{l}}{{\\textsc{{{_escaped(part)}}}}}"])
-        for line in lines:
-            has_intervals = any(cell.interval for cell in line.cells)
-            yield _row([_cell(cell, line, index) for index, cell in enumerate(line.cells)]) + "[-4pt]" * has_intervals
-            if has_intervals:
-                yield _row([f"{{\\tiny {_escaped(cell.interval)}}}" if cell.interval else "" for cell in line.cells])
-
-
-def _cell(cell: Cell, line: Line, index: int) -> str:
-    text = _escaped(cell.text + (" (paper)" if line.quoted and index == 0 else ""))
-    return f"\\textit{{{text}}}" if line.quoted else f"\\textbf{{{text}}}" if cell.best else text
-
-
-def _row(cells: list[str]) -> str:
-    return " & ".join(cells) + " \\\\"

@@ -1,203 +1,203 @@
 """The tables of a result or a comparison."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from segdepth.metrics.settings import TASKS
-from segdepth.report.blocks import Block, Chart, Details, Finding, Panel, Series
-from segdepth.report.labels import ARROWS, COVERAGE_LABELS, LABELS, TASK_LABELS, THRESHOLD_LABELS, rule_label
-from segdepth.report.lookup import Results, Times, better, column, difference_column, find, having, label, measured
-from segdepth.report.paper import MODELS, quotation_note, quoted_row, quotes_beside
-from segdepth.report.table import Column, Heading, Measured, Quoted, Row, Table, Value, percent
+from segdepth.report.blocks import Block, Chart, Details, Panel, Series
+from segdepth.report.figures import shortened
+from segdepth.report.labels import (
+    ARROWS,
+    COVERAGE_LABELS,
+    LABELS,
+    TASK_LABELS,
+    THRESHOLD_LABELS,
+    rule_label,
+    score_label,
+    score_name,
+)
+from segdepth.report.lookup import Difference, Results, Times, better, find, find_all, measured, score_column
+from segdepth.report.paper import quotation_note, quotes_for
+from segdepth.report.table import Column, Heading, Measured, Quoted, Row, Table
+from segdepth.viz.canvas import numbered
 
 _HEADLINE = (
     *(f"segmentation/{name}" for name in ("miou", "ece", "auroc")),
     *(f"depth/{name}" for name in ("rmse", "delta1", "auroc", "ause")),
 )
-_INTERVALS = "The small figures are 95 % intervals over images."
-TRIPLE_MEANS = (
+_CLASSES_PER_PANEL, _CLASS_PANELS = 14, 3
+IMAGE_INTERVALS = "Below each score is its 95 % interval over images."
+THRESHOLD_DEFINITIONS = (
     "p(acc|cer) is the share of the certain pixels that are right, p(unc|inacc) the share of the wrong pixels that are "
     "uncertain, and PAvPU the share of all pixels that are right and certain, or wrong and uncertain."
 )
 
 
+def finish_table(table: Table, intervals: str = IMAGE_INTERVALS) -> list[Block]:
+    """Return the table without its empty columns, if any score is left, and explain its marks in the caption."""
+    table = table.without_empty_columns()
+    cells = [cell for line in table.lines() for cell in line.cells] if table.columns else []
+    sentences = [table.caption]
+    if any(cell.interval for cell in cells):
+        sentences.append(intervals)
+    if any(cell.best for cell in cells):
+        sentences.append("A score in bold is the best, with an interval that overlaps no other.")
+    return [replace(table, caption=" ".join(filter(None, sentences)))] if len(table.columns) > 1 else []
+
+
+def folded(title: str, blocks: Sequence[Block]) -> list[Block]:
+    """Return the blocks folded away under a title, or nothing if there are none."""
+    return [Details(title, blocks)] if blocks else []
+
+
 def headline_table(results: Results, times: Times) -> list[Block]:
-    """A row for each result, and one for each method of the paper's model with the same tasks."""
+    """Return a row for each result, and one for each method of the paper's model with the same tasks."""
     rows: list[Row] = [
         [name, *(measured(result, key) for key in _HEADLINE), times.get(name)] for name, result in results.items()
     ]
-    tasks = [task for task in TASKS if having(results, task)]
-    model = MODELS[tasks[0] if len(tasks) == 1 else "joint"]
-    quotes = [quote for quote in quotes_beside(results, "methods") if quote.model == model]
-    rows += [Quoted([*quoted_row(quote.method, quote, _HEADLINE), None]) for quote in quotes]
-    columns = [Column("result"), *map(column, _HEADLINE), Column("time (ms)", better="lower", digits=1)]
+    tasks = [task for task in TASKS if find_all(results, task)]
+    quotes = quotes_for(list(results.values()), "methods", kind=tasks[0] if len(tasks) == 1 else "joint")
+    rows += [Quoted([*quote.row(_HEADLINE), None]) for quote in quotes]
+    columns = [Column("result"), *map(score_column, _HEADLINE), Column("time (ms)", digits=1)]
     caption = (
         "ECE is the gap between confidence and accuracy. AUROC is the chance that a wrong pixel is less "
         "certain than a right one. δ1 is the share of depths within a factor of 1.25 of the truth. AUSE is how far the "
         "uncertainty is from removing the largest errors first."
     )
-    return filled(Table(columns, rows, caption + quotation_note(results, quotes), "headline"))
-
-
-def threshold_table(results: Results) -> list[Block]:
-    """No cell is marked as best: a threshold that keeps fewer pixels always finds more of the errors."""
-    rules = dict.fromkeys(
-        rule for task in TASKS for each in having(results, f"{task}/thresholds").values() for rule in each
-    )
-    quotes = quotes_beside(results, "thresholds") or quotes_beside(results, "methods")
-    rows: list[Row] = []
-    shown, alone = [], len(results) == 1 and not quotes
-    for rule in rules:
-        keys = _threshold_keys(rule)
-        quoted = [quote for quote in quotes if not quote.values.keys().isdisjoint(keys)]
-        rows += [] if alone else [Heading(f"threshold: {rule_label(rule)}")]
-        for name, result in results.items():
-            rows.append([rule_label(rule) if alone else name, *(measured(result, key) for key in keys)])
-        rows += [quoted_row(quote.method, quote, keys) for quote in quoted]
-        shown += quoted
-    columns = [
-        Column("threshold" if alone else "result"),
-        *(replace(column(key), better=None) for key in _threshold_keys("mean")),
-    ]
-    caption = (
-        f"A pixel is uncertain if it lies above its image's threshold. {TRIPLE_MEANS} A lower threshold always raises "
-        "p(unc|inacc), so read it together with the share certain."
-    )
-    return filled(Table(columns, rows, caption + quotation_note(results, shown), "thresholds"))
+    if times:
+        caption += " A time is the mean ± the deviation over the images of one run; another run may differ by more."
+    return finish_table(Table(columns, rows, caption + quotation_note(quotes), "headline"))
 
 
 def all_scores_table(results: Results) -> list[Block]:
-    """A column for each result."""
+    """Return a row for each score and a column for each result."""
     rows: list[Row] = []
     for task in TASKS:
-        keys = [key for name in LABELS if having(results, key := f"{task}/{name}")]
-        rows += [Heading(TASK_LABELS[task])] * bool(keys)
-        rows += [
-            [label(key) + ARROWS[better(key)], *(measured(each, key) for each in results.values())] for key in keys
-        ]
-    table = Table([Column("score"), *(Column(name, digits=4) for name in results)], rows, name="all-scores")
-    return [Details("All scores", filled(table))] if rows else []
+        if keys := [f"{task}/{name}" for name in LABELS if find_all(results, f"{task}/{name}")]:
+            rows.append(Heading(TASK_LABELS[task]))
+        for key in keys:
+            rows.append([score_label(key) + ARROWS[better(key)], *(measured(each, key) for each in results.values())])
+    columns = [Column("score"), *(Column(name, digits=4) for name in results)]
+    return folded("All scores", finish_table(Table(columns, rows, name="all-scores")))
 
 
-def differences_table(compared: Mapping[str, Any]) -> list[Block]:
-    """Each pair of `compared_scores` on the headline scores."""
-    pairs: dict[str, dict[str, dict[str, Value]]] = {}
-    for key in _HEADLINE:
-        for pair in compared.get(key, {}).get("differences", ()):
-            cells = pairs.setdefault(pair["baseline"], {}).setdefault(pair["result"], {})
-            cells[key] = Measured(pair["difference"], interval=pair["interval"], remark=pair["verdict"] or "")
-    rows: list[Row] = []
-    for baseline, others in pairs.items():
-        rows += [Heading(f"against {baseline}"), *([name, *map(each.get, _HEADLINE)] for name, each in others.items())]
-    columns = [difference_column(key, digits=4) for key in _HEADLINE]
-    caption = (
-        "Each result minus the one that it is set against. The intervals are paired, and a difference whose interval "
-        "holds 0 is within the noise."
-    )
-    return filled(Table([Column("result"), *columns], rows, caption, "differences"))
+def differences_tables(differences: Sequence[Difference]) -> list[Block]:
+    """Return a table of the scores in which any two results differ, and a folded one of the other scores."""
+    pairs = list(dict.fromkeys((each.result, each.baseline) for each in differences))
+    titles = [Column(f"{result} − {baseline}", digits=4, signed=True) for result, baseline in pairs]
+    cells: dict[str, dict[tuple[str, str], Measured]] = {}
+    for each in differences:
+        cell = Measured(each.value, interval=each.interval, remark=each.verdict)
+        cells.setdefault(each.key, {})[each.result, each.baseline] = cell
+
+    def table(keys: Sequence[str], name: str) -> list[Block]:
+        rows = [[score_name(key) + ARROWS[better(key)], *map(cells[key].get, pairs)] for key in keys]
+        note = "Below each difference is its paired 95 % interval. If that holds 0, the difference is within the noise."
+        return finish_table(Table([Column("score"), *titles], rows, name=name), note)
+
+    differing = {each.key for each in differences if each.verdict in ("better", "worse")}
+    shown = table([key for key in cells if key in differing], "differences")
+    others = table([key for key in cells if key not in differing], "differences-within-noise")
+    return shown + folded("The scores in which no difference is shown", others)
 
 
-def _threshold_keys(rule: str) -> list[str]:
+def threshold_keys(rule: str) -> list[str]:
+    """Return the keys of both tasks' scores at a threshold rule."""
     return [f"{task}/thresholds/{rule}/{name}" for task in TASKS for name in THRESHOLD_LABELS]
 
 
-def filled(table: Table, on_intervals: str = _INTERVALS) -> list[Block]:
-    """Without its empty columns, if any score is left, and with a word on its intervals, if it has any."""
-    table = table.without_empty_columns()
-    if any(cell.interval for line in table.lines() for cell in line.cells):
-        table = replace(table, caption=f"{table.caption} {on_intervals}".strip())
-    return [table] if len(table.columns) > 1 else []
+def threshold_columns() -> list[Column]:
+    """Return the columns for `threshold_keys`. None is ranked: a rule that keeps fewer pixels finds more errors."""
+    return [replace(score_column(key), better=None) for key in threshold_keys("mean")]
 
 
-_CAPTION = (
-    "A class set or a depth interval covers a pixel if it holds the truth. Coverage and the rate of false alarms are "
-    "guaranteed in expectation over images like the calibration frames; the share of wrong pixels among the trusted is "
-    "only estimated. On other images none of the promises need hold."
-)
+def threshold_table(results: Results) -> list[Block]:
+    """Return the scores of each result at each threshold rule."""
+    rules = dict.fromkeys(
+        rule for task in TASKS for each in find_all(results, f"{task}/thresholds").values() for rule in each
+    )
+    quotes = quotes_for(list(results.values()), "thresholds") or quotes_for(list(results.values()), "methods")
+    one_row_per_rule = len(results) == 1 and not quotes
+    rows: list[Row] = []
+    shown = []
+    for rule in rules:
+        keys = threshold_keys(rule)
+        if not one_row_per_rule:
+            rows.append(Heading(f"threshold: {rule_label(rule)}"))
+        for name, result in results.items():
+            rows.append([rule_label(rule) if one_row_per_rule else name, *(measured(result, key) for key in keys)])
+        for quote in quotes:
+            if not quote.values.keys().isdisjoint(keys):
+                rows.append(quote.row(keys))
+                shown.append(quote)
+    columns = [Column("threshold" if one_row_per_rule else "result"), *threshold_columns()]
+    caption = (
+        f"A pixel is uncertain if it lies above its image's threshold. {THRESHOLD_DEFINITIONS} A lower threshold "
+        "always raises p(unc|inacc), so read it together with the share certain."
+    )
+    return finish_table(Table(columns, rows, caption + quotation_note(shown), "thresholds"))
 
 
-class _Outcome(NamedTuple):
+class CalibrationOutcome(NamedTuple):
+    """What a calibrated model reached, and its target if it has one. `relation` is "≥" or "≤"."""
+
     label: str
     reached: Measured
     relation: str = ""
-    promised: float | None = None
+    target: float | None = None
 
     @property
     def verdict(self) -> str:
-        if self.promised is None or self.reached.value is None:
+        if self.target is None or self.reached.value is None:
             return ""
         sign = 1 if self.relation == "≥" else -1
-        if sign * self.reached.value >= sign * self.promised:
+        if sign * self.reached.value >= sign * self.target:
             return "met"
-        near = any(sign * end >= sign * self.promised for end in self.reached.interval or ())
+        near = any(sign * end >= sign * self.target for end in self.reached.interval or ())
         return "missed, within the noise" if near else "missed"
 
 
-def coverage_table(results: Results) -> list[Block]:
-    rows: list[Row] = []
-    for name, result in results.items():
-        lines: list[Row] = [
-            [
-                each.label,
-                "" if each.promised is None else f"{each.relation} {each.promised:.3g}",
-                each.reached,
-                each.verdict,
-            ]
-            for each in _outcomes(result.scores).values()
-        ]
-        rows += [Heading(name), *lines] if lines and len(results) > 1 else lines
-    return filled(Table([*map(Column, ("score", "promised", "reached", "verdict"))], rows, _CAPTION, "promises"))
-
-
-def coverage_findings(scores: Mapping[str, Any]) -> Iterator[Finding]:
-    outcomes = {key: each for key, each in _outcomes(scores).items() if each.reached.value is not None}
-    values = {key: each.reached.value or 0.0 for key, each in outcomes.items()}
-    for task, nouns, size, unit in (
-        ("segmentation", "class sets", "set_size", "classes"),
-        ("depth", "calibrated depth intervals", "interval_width", "m"),
-    ):
-        if (cover := outcomes.get(key := f"{task}/coverage_per_image")) and cover.promised:
-            claim = f"The {nouns} hold the truth for {percent(values[key])} of an image's pixels."
-            evidence = (
-                f"Promised: {percent(cover.promised)}. On average they span {values[f'{task}/{size}']:.2f} {unit}."
-            )
-            yield Finding(claim, evidence, cover.verdict)
-    for task, nouns in zip(TASKS, ("labels", "depths"), strict=True):
-        if (risk := outcomes.get(key := f"{task}/risk")) and risk.promised:
-            evidence = f"Target: {percent(risk.promised)}. {percent(values[f'{task}/kept'])} of the pixels are trusted."
-            yield Finding(f"{percent(values[key])} of the trusted {nouns} are wrong.", evidence, risk.verdict)
-        elif values.get(f"{task}/kept") == 0:
-            yield Finding(f"None of the {nouns} is trusted.", "No pixel is certain enough for the target risk.")
-    if (alarm := outcomes.get("unfamiliar")) and alarm.promised:
-        evidence = f"Of frames like the calibration frames, at most {percent(alarm.promised)} should be."
-        yield Finding(f"{percent(values['unfamiliar'])} of the frames are called unfamiliar.", evidence)
-
-
-def _outcomes(scores: Mapping[str, Any]) -> dict[str, _Outcome]:
+def calibration_outcomes(scores: Mapping[str, Any]) -> dict[str, CalibrationOutcome]:
+    """Return a calibrated model's outcomes, by keys such as "depth/risk" and "unfamiliar"."""
     outcomes = {}
     for task in TASKS:
         block = find(scores, f"{task}/calibrated") or {}
-        for name, (title, relation, key) in COVERAGE_LABELS.items():
-            if block.get(key) or block.get(name) is not None:
+        for name, (title, relation, target_key) in COVERAGE_LABELS.items():
+            if block.get(target_key) or block.get(name) is not None:
                 reached = Measured(block[name], interval=find(block, f"intervals/{name}"))
-                outcomes[f"{task}/{name}"] = _Outcome(
-                    f"{TASK_LABELS[task]}: {title}", reached, relation, block.get(key)
-                )
+                label = f"{TASK_LABELS[task]}: {title}"
+                outcomes[f"{task}/{name}"] = CalibrationOutcome(label, reached, relation, block.get(target_key))
     if alarm := scores.get("unfamiliar"):
         reached = Measured(alarm["share"], interval=alarm["interval"])
-        outcomes["unfamiliar"] = _Outcome("Share of unfamiliar frames", reached, "≤", alarm["false_alarms"])
+        outcomes["unfamiliar"] = CalibrationOutcome("Share of unfamiliar frames", reached, "≤", alarm["false_alarms"])
     return outcomes
 
 
-_PER_PANEL, _PANELS = 14, 3
+def coverage_table(results: Results) -> list[Block]:
+    """Return each calibrated model's targets beside what it reached."""
+    parts: dict[str, list[Row]] = {name: [] for name in results}
+    for name, result in results.items():
+        for each in calibration_outcomes(result.scores).values():
+            target = "" if each.target is None else f"{each.relation} {each.target:.3g}"
+            parts[name].append([each.label, target, each.reached, each.verdict])
+    columns = [Column(title) for title in ("score", "target", "reached", "verdict")]
+    caption = (
+        "A class set or a depth interval covers a pixel if it holds the truth. The targets are meant for images like "
+        "the calibration frames."
+    )
+    return finish_table(Table(columns, _rows_by_result(parts), caption, "promises"))
 
 
 def per_class(results: Results) -> list[Block]:
-    """The results must share their classes."""
-    found = having(results, "segmentation/per_class")
-    scores = [(name, score) for score in ("iou", "ece") for name, each in found.items() if score in each]
-    first: dict[str, Any] = next(iter(found.values()), {})
+    """Return a chart of each class's IoU and a folded table, with the commonest class first."""
+    found = find_all(results, "segmentation/per_class")
+    if not found:
+        return []
+    first = next(iter(found.values()))
+    found = {name: _in_order(classes, first["name"]) for name, classes in found.items()}
+    scores = [(name, score) for score in ("iou", "ece") for name, classes in found.items() if score in classes]
     if not scores or not (total := sum(first["pixels"])):
         return []
     order = sorted(range(len(first["name"])), key=lambda index: -first["pixels"][index])
@@ -207,41 +207,67 @@ def per_class(results: Results) -> list[Block]:
     ]
     groups = {"iou": "IoU ↑", "ece": "ECE ↓"}
     columns = [Column("class"), Column("% of pixels", digits=2), *(Column(name, groups[key]) for name, key in scores)]
-    caption = "A class's ECE is over the pixels that were predicted as that class."
-    table = Details("The table by class", [Table(columns, rows, caption, "classes")])
-    return [*_iou_chart(found, [index for index in order if first["pixels"][index]]), table]
+    table = Table(columns, rows, "A class's ECE is over the pixels that were predicted as that class.", "classes")
+    ious = {name: classes["iou"] for name, classes in found.items() if "iou" in classes}
+    chart = _iou_chart(ious, first["name"], [index for index in order if first["pixels"][index]])
+    return chart + folded("The table by class", [table])
 
 
 def per_distance(results: Results) -> list[Block]:
-    found, scores = having(results, "depth/bands"), ("rmse", "abs_rel", "delta1")
-    rows: list[Row] = []
-    for name, bands in found.items():
-        lines = [
-            [distances(bands["edges"], i), pixels, *(bands[score][i] for score in scores)]
+    """Return a folded table of the depth's errors in each range of true depths."""
+    scores = ("rmse", "abs_rel", "delta1")
+    parts: dict[str, list[Row]] = {
+        name: [
+            [distance_label(bands["edges"], i), pixels, *(bands[score][i] for score in scores)]
             for i, pixels in enumerate(bands["pixels"])
             if pixels
         ]
-        rows += [Heading(name), *lines] if lines and len(found) > 1 else lines
-    columns = [Column("true depth"), Column("pixels"), *(Column(label(score)) for score in scores)]
-    return [Details("The table by distance", [Table(columns, rows, name="distances")])] if rows else []
+        for name, bands in find_all(results, "depth/bands").items()
+    }
+    columns = [Column("true depth"), Column("pixels"), *(Column(score_label(score)) for score in scores)]
+    return folded("The table by distance", finish_table(Table(columns, _rows_by_result(parts), name="distances")))
 
 
-def distances(edges: list[float | None], band: int) -> str:
+def distance_label(edges: list[float | None], band: int) -> str:
     near, far = edges[band : band + 2]
     return f"{near:g} m and more" if far is None else f"{near:g} to {far:g} m"
 
 
-def _iou_chart(found: dict[str, Any], order: list[int]) -> list[Block]:
-    shown, panels = order[: _PER_PANEL * _PANELS], []
-    with_iou = {name: each for name, each in found.items() if "iou" in each}
-    # Classes may share a name, and bars are placed by theirs.
-    names = next(iter(found.values()))["name"]
-    names = [f"{name} ({index})" if names.count(name) > 1 else name for index, name in enumerate(names)]
-    size = -(-len(shown) // -(-len(shown) // _PER_PANEL))
-    for start in range(0, len(shown) if with_iou else 0, size):
+def _rows_by_result(parts: Mapping[str, list[Row]]) -> list[Row]:
+    """Join the rows of each result, under its name if there are several results."""
+    rows: list[Row] = []
+    for name, part in parts.items():
+        if part and len(parts) > 1:
+            rows.append(Heading(name))
+        rows += part
+    return rows
+
+
+def _in_order(classes: Mapping[str, list[Any]], names: list[str]) -> Mapping[str, list[Any]]:
+    """Return a result's scores by class in the order of `names`, if it lists the same names in another order."""
+    if classes["name"] == names or sorted(classes["name"]) != sorted(names):
+        return classes
+    order = [classes["name"].index(name) for name in names]
+    return {score: [values[index] for index in order] for score, values in classes.items()}
+
+
+def _iou_chart(ious: Mapping[str, list[float | None]], names: list[str], order: list[int]) -> list[Block]:
+    if not ious:
+        return []
+    # Bars are placed by their names, so those that would read alike get their class's number.
+    short = [shortened(name) for name in names]
+    labels = [
+        f"class {i} {name}" if short.count(short[i]) > 1 else numbered(name, f"class {i}")
+        for i, name in enumerate(names)
+    ]
+    shown, panels = order[: _CLASSES_PER_PANEL * _CLASS_PANELS], []
+    size = math.ceil(len(shown) / math.ceil(len(shown) / _CLASSES_PER_PANEL))
+    for start in range(0, len(shown), size):
         part = shown[start : start + size]
-        series = [Series(name, [names[i] for i in part], [it["iou"][i] for i in part]) for name, it in with_iou.items()]
+        series = [Series(name, [labels[i] for i in part], [values[i] for i in part]) for name, values in ious.items()]
         title = f"Classes {start + 1} to {start + len(part)} by area"
         panels.append(Panel(title, "class", "IoU", series, "bars", y_range=(0, 1)))
-    caption = "IoU by class, the commonest first." + " The table has the rarer ones." * (len(shown) < len(order))
-    return [Chart(panels, caption, "classes")] if panels else []
+    caption = "IoU by class, the commonest first."
+    if len(shown) < len(order):
+        caption += " The table has the rarer ones."
+    return [Chart(panels, caption, "classes")]

@@ -145,12 +145,16 @@ def check_format(found: object, newest: int, source: object) -> None:
 
 
 def write_csv(path: Path, header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
-    """Each line also gets the format number. None and NaN are left empty."""
+    write_text(path, csv_text(header, lines))
+
+
+def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    """Return a CSV file's text. Each line also gets the format number. None and NaN are left empty."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow([*map(_cell, header), "format"])
     writer.writerows([*map(_cell, line), CSV_FORMAT] for line in lines)
-    write_text(path, text.getvalue())
+    return text.getvalue()
 
 
 def _cell(value: object) -> object:

@@ -5,22 +5,28 @@ from functools import cache
 from pathlib import Path
 
 import matplotlib
-import numpy as np
-import torch
+from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from segdepth.core.example import nearest, valid_depth
+from segdepth.core.example import nearest
 
 INK, FAINT = "#1c2026", "#59626d"
 GAP = 14
+# Pillow's own font lacks accents and Greek; matplotlib always ships DejaVu Sans.
+_FONTS = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
+
+Size = tuple[int, int]
 
 
 @cache
 def font(size: int, bold: bool = False) -> ImageFont.FreeTypeFont:
-    # Pillow's own font lacks accents and Greek; matplotlib always ships this one.
-    name = "DejaVuSans-Bold.ttf" if bold else "DejaVuSans.ttf"
-    return ImageFont.truetype(Path(matplotlib.get_data_path()) / "fonts" / "ttf" / name, size)
+    return ImageFont.truetype(_FONTS / ("DejaVuSans-Bold.ttf" if bold else "DejaVuSans.ttf"), size)
+
+
+@cache
+def _glyphs() -> frozenset[str]:
+    return frozenset(map(chr, FT2Font(str(_FONTS / "DejaVuSans.ttf")).get_charmap()))
 
 
 def blank(width: int, height: int) -> Image.Image:
@@ -28,14 +34,24 @@ def blank(width: int, height: int) -> Image.Image:
 
 
 def printable(words: str) -> str:
-    """On one line, and without what a file name may hold but no font can show."""
+    """Return `words` on one line, with a space for each control character."""
     return "".join(letter if letter.isprintable() else " " for letter in words)
 
 
+def drawable(words: str) -> str:
+    """Return `words` without the letters that the font lacks, such as Chinese ones, which would be empty boxes."""
+    return "".join(letter for letter in printable(words) if letter in _glyphs())
+
+
+def numbered(name: str, number: str) -> str:
+    """Return `name`, after a `number` such as "class 3" if it would lose letters when drawn."""
+    return name if drawable(name) == printable(name) else f"{number} {name}"
+
+
 def text(words: str, limit: int, size: int = 14, bold: bool = False, colour: str = INK) -> Image.Image:
-    """One line, shortened in the middle if it is wider than `limit` pixels."""
+    """Draw one line of text, shortened in the middle if it is wider than `limit` pixels."""
     face = font(size, bold)
-    line = whole = printable(words)
+    line = whole = drawable(words)
     keep = min(len(whole), limit) // 2
     while keep >= 0 and (len(line) > limit or face.getlength(line) > limit):
         line = whole[:keep] + "…" + whole[len(whole) - keep :]
@@ -46,7 +62,7 @@ def text(words: str, limit: int, size: int = 14, bold: bool = False, colour: str
 
 
 def grid(rows: Sequence[Sequence[Image.Image]], across: int = GAP, down: int = GAP) -> Image.Image:
-    """Cells aligned at their top left, `across` and `down` pixels apart. A row may be shorter than the others."""
+    """Join cells at their top left corners, `across` and `down` pixels apart. Rows may differ in length."""
     widths = [max(cells[i].width for cells in rows if i < len(cells)) for i in range(max(map(len, rows)))]
     heights = [max(cell.height for cell in cells) for cells in rows]
     picture = blank(sum(widths) + across * (len(widths) - 1), sum(heights) + down * (len(heights) - 1))
@@ -70,29 +86,20 @@ def with_margin(content: Image.Image) -> Image.Image:
     return picture
 
 
-Size = tuple[int, int]
-
-
 def fit(size: Size, box: Size) -> Size:
-    """The largest (height, width) inside `box` with the proportions of `size`."""
+    """Return the largest (height, width) inside `box` with the proportions of `size`."""
     scale = min(box[0] / size[0], box[1] / size[1])
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
 def pick(values: Tensor, size: Size) -> Tensor:
-    """(H, W, ...) on any device to (*size, ...) on the host, by nearest neighbour, so that no value is invented."""
+    """Resize (H, W, ...) on any device to (*size, ...) on the CPU, by nearest neighbour."""
     rows, columns = (nearest(old, new, values.device) for old, new in zip(values.shape[:2], size, strict=True))
     return values.detach()[rows[:, None], columns].cpu()
 
 
 def photo(image: Tensor, size: Size) -> Image.Image:
-    """A uint8 (H, W, 3) image, resized smoothly."""
+    """Resize a uint8 (H, W, 3) image smoothly."""
     if image.shape[0] > 3 * size[0] or image.shape[1] > 3 * size[1]:
         image = pick(image, (3 * size[0], 3 * size[1]))
     return Image.fromarray(image.cpu().numpy()).resize(size[::-1], Image.Resampling.BICUBIC)
-
-
-def true_depth(depth: Tensor, depth_range: tuple[float, float], size: Size) -> np.ndarray:
-    """float32 of `size` in metres, from (H, W) truth; NaN where it is not valid."""
-    small = pick(depth, size).float()
-    return small.where(valid_depth(small, depth_range), torch.nan).numpy()

@@ -9,7 +9,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 from PIL import Image, ImageDraw
 
 from segdepth.core.domain import Domain
-from segdepth.viz.canvas import FAINT, GAP, INK, blank, column, font, grid, row, text
+from segdepth.viz.canvas import FAINT, GAP, INK, blank, column, font, grid, numbered, row, text
 
 # Both change evenly in lightness, so they read the same with any colour vision and in grey.
 DEPTH_COLOURS = "viridis_r"
@@ -28,15 +28,20 @@ class Scale:
     clipped: bool = False
 
     def position(self, values: np.ndarray) -> np.ndarray:
-        """0 at `low` to 1 at `high`; NaN stays NaN."""
+        """Map values to 0 at `low` and 1 at `high`. NaN stays NaN."""
         values = np.clip(values.astype(np.float64), self.low, self.high)
         if self.logarithmic:
             return np.log(values / self.low) / np.log(self.high / self.low)
         return (values - self.low) / (self.high - self.low)
 
+    def steps(self, count: int) -> np.ndarray:
+        """Return `count` values from `low` to `high`, at equal distances on the scale."""
+        spaced = np.geomspace if self.logarithmic else np.linspace
+        return spaced(self.low, self.high, count)
+
 
 def scale_for(maps: Sequence[np.ndarray], colours: str, unit: str) -> Scale:
-    """One scale for all the maps, over the middle 99 % of their positive values; logarithmic if that is wide."""
+    """Return one scale over the middle 99 % of the maps' positive values, logarithmic if that range is wide."""
     values = np.concatenate([np.empty(0), *(values[np.isfinite(values) & (values > 0)] for values in maps)])
     if not values.size:
         return Scale(colours, 0.0, 1.0, unit)
@@ -47,13 +52,13 @@ def scale_for(maps: Sequence[np.ndarray], colours: str, unit: str) -> Scale:
 
 
 def paint_values(values: np.ndarray, scale: Scale) -> Image.Image:
-    """float (H, W) in the scale's unit; NaN is unknown."""
+    """Colour a float (H, W) map in the scale's unit. NaN is hatched."""
     position = scale.position(values)
     return _hatch(colormaps[scale.colours](np.nan_to_num(position), bytes=True)[..., :3], np.isnan(position))
 
 
 def paint_labels(labels: np.ndarray, domain: Domain) -> Image.Image:
-    """int (H, W); what is not one of the domain's classes is unknown."""
+    """Colour an int (H, W) label map. What is not one of the domain's classes is hatched."""
     known = (labels >= 0) & (labels < len(domain.classes))
     palette = np.array([*domain.colours, (0, 0, 0)], dtype=np.uint8)
     return _hatch(palette[np.where(known, labels, -1)], ~known)
@@ -71,13 +76,14 @@ _NAME_WIDTHS = (110, 260)
 
 
 def legend(maps: Sequence[np.ndarray], domain: Domain, width: int, rows: int) -> Image.Image:
-    """The classes in the int label maps, largest first, in at most `rows` rows."""
+    """Draw a legend of the classes in the int label maps, largest first, in at most `rows` rows."""
     labels = np.concatenate([np.empty(0, dtype=np.int64), *(labels.ravel() for labels in maps)])
     known = (labels >= 0) & (labels < len(domain.classes))
     areas = np.bincount(labels[known])
     present = np.argsort(-areas, kind="stable")[: np.count_nonzero(areas)]
 
-    longest = max((text(domain.classes[label], _NAME_WIDTHS[1]).width for label in present[:40]), default=0)
+    names = {label: numbered(domain.classes[label], f"class {label}") for label in present}
+    longest = max((text(names[label], _NAME_WIDTHS[1]).width for label in present[:40]), default=0)
     columns = max(1, (width + GAP) // (max(longest, _NAME_WIDTHS[0]) + _SWATCH + 8 + GAP))
     entry_width = (width + GAP) // columns - GAP
     ending = [] if known.all() else [unknown_key("no label", entry_width)]
@@ -85,13 +91,13 @@ def legend(maps: Sequence[np.ndarray], domain: Domain, width: int, rows: int) ->
     if len(present) > room:
         ending.insert(0, text("and smaller ones", entry_width, colour=FAINT))
         present = present[: room - 1]
-    entries = [_entry(domain.classes[label], label, domain, entry_width) for label in present] + ending
+    entries = [_entry(names[label], label, domain, entry_width) for label in present] + ending
     lines = [entries[start : start + columns] for start in range(0, len(entries), columns)]
     return grid(lines, down=5) if lines else blank(0, 0)
 
 
 def unknown_key(meaning: str, width: int) -> Image.Image:
-    """The legend's entry for hatching."""
+    """Draw the legend's entry for hatching."""
     return _entry(meaning, -1, Domain(""), width)
 
 
@@ -102,12 +108,11 @@ def _entry(name: str, label: int, domain: Domain, width: int) -> Image.Image:
 
 
 def colour_bar(scale: Scale, width: int) -> Image.Image:
-    """With pointed ends if the scale clips, and its unit at the right."""
+    """Draw a colour bar, with pointed ends if the scale clips, and its unit at the right."""
     unit = text(scale.unit, width // 3, size=13, colour=FAINT)
-    tip = 8 * scale.clipped
+    tip = 8 if scale.clipped else 0
     length = width - unit.width - 6 - 2 * tip
-    spaced = np.geomspace if scale.logarithmic else np.linspace
-    ramp = paint_values(np.tile(spaced(scale.low, scale.high, length), (_BAR, 1)), scale)
+    ramp = paint_values(np.tile(scale.steps(length), (_BAR, 1)), scale)
 
     bar = blank(length + 2 * tip, _BAR + 1)
     bar.paste(ramp, (tip, 1))

@@ -1,4 +1,4 @@
-"""Scenes of a dataset side by side, to check by eye that they were read as meant."""
+"""Examples of a dataset side by side, to check by eye that they were read as meant."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,8 +7,21 @@ import numpy as np
 from PIL import Image
 
 from segdepth.core.domain import ANY_DEPTH, Domain
-from segdepth.core.example import Example
-from segdepth.viz.canvas import FAINT, GAP, blank, column, fit, grid, photo, pick, row, text, true_depth, with_margin
+from segdepth.core.example import Example, valid_depth
+from segdepth.viz.canvas import (
+    FAINT,
+    GAP,
+    blank,
+    column,
+    fit,
+    grid,
+    numbered,
+    photo,
+    pick,
+    row,
+    text,
+    with_margin,
+)
 from segdepth.viz.colours import (
     DEPTH_COLOURS,
     Scale,
@@ -27,20 +40,20 @@ _KEY_WIDTH = 520
 
 @dataclass(frozen=True)
 class _Thumbnail:
-    id: str
+    title: str
     image: Image.Image
     labels: np.ndarray | None
     depth: np.ndarray | None
 
 
-def draw_contact_sheet(scenes: Sequence[Example], domain: Domain) -> Image.Image:
-    """The image, labels and depth of each scene, with one legend and one scale of depths for all."""
-    thumbnails = [_shrink(scene, domain) for scene in scenes]
-    labels = [small.labels for small in thumbnails if small.labels is not None]
-    depths = [small.depth for small in thumbnails if small.depth is not None]
+def draw_contact_sheet(examples: Sequence[Example], domain: Domain) -> Image.Image:
+    """Draw the image, labels and depth of each example, with one legend and one scale of depths for all."""
+    thumbnails = [_shrink(example, number, domain) for number, example in enumerate(examples, 1)]
+    labels = [thumbnail.labels for thumbnail in thumbnails if thumbnail.labels is not None]
+    depths = [thumbnail.depth for thumbnail in thumbnails if thumbnail.depth is not None]
     scale = scale_for(depths, DEPTH_COLOURS, "m")
 
-    strips = [_strip(small, domain, scale) for small in thumbnails] or [_absent("No scenes")]
+    strips = [_strip(thumbnail, domain, scale) for thumbnail in thumbnails] or [_absent("No examples")]
     across = _CELLS_ACROSS // (1 + bool(domain.classes) + bool(domain.depth_range)) if len(strips) > 3 else 1
     sheet = grid([strips[start : start + across] for start in range(0, len(strips), across)], across=2 * GAP)
 
@@ -53,21 +66,24 @@ def draw_contact_sheet(scenes: Sequence[Example], domain: Domain) -> Image.Image
     return with_margin(column(parts))
 
 
-def _shrink(scene: Example, domain: Domain) -> _Thumbnail:
-    size = fit((scene.image.shape[0], scene.image.shape[1]), _CELL)
-    labels = None if scene.labels is None else pick(scene.labels, size).numpy()
-    depth = None if scene.depth is None else true_depth(scene.depth, domain.depth_range or ANY_DEPTH, size)
-    return _Thumbnail(scene.id, photo(scene.image, size), labels, depth)
+def _shrink(example: Example, number: int, domain: Domain) -> _Thumbnail:
+    size = fit((example.image.shape[0], example.image.shape[1]), _CELL)
+    labels = None if example.labels is None else pick(example.labels, size).numpy()
+    depth = None
+    if example.depth is not None:
+        metres = pick(example.depth, size).float()
+        depth = np.where(valid_depth(metres, domain.depth_range or ANY_DEPTH), metres, np.nan)
+    return _Thumbnail(numbered(example.id, f"example {number}"), photo(example.image, size), labels, depth)
 
 
-def _strip(small: _Thumbnail, domain: Domain, scale: Scale) -> Image.Image:
-    cells = [small.image]
+def _strip(thumbnail: _Thumbnail, domain: Domain, scale: Scale) -> Image.Image:
+    cells = [thumbnail.image]
     if domain.classes:
-        cells.append(_absent("No labels") if small.labels is None else paint_labels(small.labels, domain))
+        cells.append(_absent("No labels") if thumbnail.labels is None else paint_labels(thumbnail.labels, domain))
     if domain.depth_range:
-        cells.append(_absent("No depth") if small.depth is None else paint_values(small.depth, scale))
-    strip = grid([cells, [blank(small.image.width, 0)] * len(cells)], across=4, down=0)
-    return column([text(small.id, max(strip.width, _CELL[1]), size=13), strip], gap=3)
+        cells.append(_absent("No depth") if thumbnail.depth is None else paint_values(thumbnail.depth, scale))
+    strip = grid([cells, [blank(thumbnail.image.width, 0)] * len(cells)], across=4, down=0)
+    return column([text(thumbnail.title, max(strip.width, _CELL[1]), size=13), strip], gap=3)
 
 
 def _absent(words: str) -> Image.Image:

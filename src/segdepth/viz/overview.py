@@ -28,7 +28,7 @@ _ALARM = "#b22218"
 
 
 def draw_overview(image: Tensor, prediction: Prediction, domain: Domain) -> Image.Image:
-    """The uint8 (H, W, 3) image, then a row for each task of its unbatched prediction: answer and uncertainty.
+    """Draw the uint8 (H, W, 3) image and, for each task of its unbatched prediction, the map and its uncertainty.
 
     A calibrated prediction's rows end with what is trusted, and a line on top says if the image is unfamiliar.
     """

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Literal
 
+from scipy.stats import t as student
+
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Details, Finding
-from segdepth.report.labels import ARROWS, listing, rule_label
-from segdepth.report.lookup import better, label
+from segdepth.report.labels import ARROWS, listing, rule_label, score_name
+from segdepth.report.lookup import better
 from segdepth.report.study.outcomes import (
     ACCURACY,
     ALL_METHODS,
@@ -29,12 +31,24 @@ from segdepth.report.table import Column, Heading, Measured, Row, Table, Value
 from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE, STUDENT, SUB_ENSEMBLE
 
 Change = Literal["better", "worse", "not better", "not worse"]
-Verdict = Literal["held", "did not hold", "within noise", "partly held", "not tested"]
+Verdict = Literal["held", "did not hold", "undecided", "partly held", "not tested"]
+
+# The margins of equivalence, within which a score counts as unchanged.
+_MARGIN, _RELATIVE_RMSE_MARGIN = 0.01, 0.02
+_NEAR_TEN = range(8, 13)
+_LITTLE_LEFT = 0.1  # of the whole gain
+RULES_OF_JUDGING = (
+    "A check holds if its paired 95 % interval lies on the side that the claim says, does not hold if it lies on the "
+    "other, and is otherwise undecided. A claim of no loss or no gain holds only if the interval also rules out a "
+    f"change of {_MARGIN:g}, or of {100 * _RELATIVE_RMSE_MARGIN:g} % in RMSE: the margin of equivalence. A claim holds "
+    "if all its checks do. Intervals are not widened for their number."
+)
 
 
 @dataclass(frozen=True)
 class Check:
-    """
+    """The test of a claim on one score.
+
     Attributes:
         score: Such as "class AUROC".
         what: What `value` is, such as "deep ensemble of 10 − single pass".
@@ -48,89 +62,90 @@ class Check:
 
 @dataclass(frozen=True)
 class ClaimPart:
+    """One of the claims that a conclusion makes."""
+
     claim: str
     checks: Sequence[Check]
 
     @property
     def verdict(self) -> Verdict:
-        counts = Counter(check.verdict for check in self.checks)
-        yes, no = counts["held"], counts["did not hold"]
-        if no and (not yes or 2 * no > counts.total()):
-            return "did not hold"
-        if yes:
-            return "held" if not no and 2 * yes > counts.total() else "partly held"
-        return "within noise" if counts else "not tested"
+        return _combined([check.verdict for check in self.checks])
 
     @property
     def finding(self) -> Finding:
-        kinds = {"held": "Yes", "did not hold": "No", "within noise": "Within the noise"}
-        found = {word: [each.score for each in self.checks if each.verdict == kind] for kind, word in kinds.items()}
-        answers = [f"{word} for {listing(scores)}." for word, scores in found.items() if scores]
+        answers = []
+        for verdict, answer in (("held", "Yes"), ("did not hold", "No"), ("undecided", "Undecided")):
+            if scores := [check.score for check in self.checks if check.verdict == verdict]:
+                answers.append(f"{answer} for {listing(scores)}.")
         return Finding(f"{self.claim}.", " ".join(answers), self.verdict)
 
 
 @dataclass(frozen=True)
 class Conclusion:
+    """One of the paper's conclusions, with the claims that it is split into."""
+
     claim: str
     parts: Sequence[ClaimPart]
 
     @property
     def verdict(self) -> Verdict:
-        counts = Counter(part.verdict for part in self.parts if part.checks)
-        if len(counts) < 2:
-            return next(iter(counts), "not tested")
-        partly = (counts["held"] or counts["partly held"]) and 2 * counts["did not hold"] <= counts.total()
-        return "partly held" if partly else "did not hold"
+        return _combined([part.verdict for part in self.parts if part.checks])
 
     @property
     def finding(self) -> Finding:
         limited = self.verdict == "held" and not all(part.checks for part in self.parts)
-        return Finding(self.claim, "", self.verdict + " where tested" * limited, [part.finding for part in self.parts])
-
-
-def score_name(key: str) -> str:
-    name = label(key).removesuffix(" (m)")
-    return name if name in ("mIoU", "ECE", "RMSE") else f"{'depth' if key.startswith('depth') else 'class'} {name}"
-
-
-def gain_of(key: str, difference: Reading) -> int:
-    """1 if a difference in that score is an improvement beyond the noise, −1 if the opposite, and otherwise 0."""
-    return difference.side() * (1 if better(key) == "higher" else -1)
-
-
-def expect(key: str, what: str, difference: Reading, change: Change, where: str = "") -> list[Check]:
-    """No check if the difference is missing. A claim that there is no change holds unless one is shown."""
-    if not difference:
-        return []
-    side = gain_of(key, difference) * (1 if change.endswith("better") else -1)
-    verdict = judge(side)
-    if change.startswith("not") and difference.interval:
-        verdict = "did not hold" if side > 0 else "held"
-    what = f"{score_name(key)}{ARROWS[better(key)]}{where}: {what}"
-    return [Check(score_name(key) + where, what, difference.cell, verdict)]
-
-
-def judge(side: int) -> Verdict:
-    return "held" if side > 0 else "did not hold" if side < 0 else "within noise"
+        tag = "held where tested" if limited else self.verdict
+        return Finding(self.claim, "", tag, [part.finding for part in self.parts])
 
 
 def checks_table(conclusions: Sequence[Conclusion]) -> list[Block]:
+    """Return a folded table of every check."""
     rows: list[Row] = []
     for part in (part for conclusion in conclusions for part in conclusion.parts if part.checks):
         rows += [Heading(part.claim), *([check.what, check.value, check.verdict] for check in part.checks)]
-    caption = (
-        "A check holds if its paired 95 % interval lies on the side that the claim says, and does not if it lies on "
-        "the other. A claim of no change holds unless a change is shown. Intervals are not widened for their number."
-    )
-    table = Table([Column("check"), Column("value", digits=4, signed=True), Column("verdict")], rows, caption, "checks")
-    return [Details("Every check, with its figures", [table])] if rows else []
+    columns = [Column("check"), Column("value", digits=4, signed=True), Column("verdict")]
+    return [Details("Every check, with its figures", [Table(columns, rows, name="checks")])] if rows else []
 
 
-_NEAR_TEN = range(8, 13)
-_LITTLE_LEFT = 0.1  # of the whole gain
+def _combined(verdicts: Sequence[Verdict]) -> Verdict:
+    counts = Counter(verdicts)
+    supported, failed = counts["held"] + counts["partly held"], counts["did not hold"]
+    if not verdicts:
+        return "not tested"
+    if counts["held"] == len(verdicts):
+        return "held"
+    if failed and (not supported or 2 * failed > len(verdicts)):
+        return "did not hold"
+    return "partly held" if supported else "undecided"
+
+
+def _verdict(side: int) -> Verdict:
+    return "held" if side > 0 else "did not hold" if side < 0 else "undecided"
+
+
+def _sign(key: str) -> int:
+    """Return 1 for a score that is better when higher, and −1 for the others."""
+    return 1 if better(key) == "higher" else -1
+
+
+def _check(
+    key: str, what: str, difference: Reading, change: Change, where: str = "", margin: float = _MARGIN
+) -> list[Check]:
+    """Return the check that `difference` shows `change`, or nothing if the difference is missing."""
+    if not difference:
+        return []
+    direction = _sign(key) if change.endswith("better") else -_sign(key)
+    verdict = _verdict(direction * difference.side())
+    if change.startswith("not"):
+        within_margin = direction * difference.side(of=direction * margin) < 0
+        verdict = "did not hold" if verdict == "held" else "held" if within_margin else "undecided"
+        what += f" (margin {margin:.2g})"
+    name = score_name(key)
+    return [Check(name + where, f"{name}{ARROWS[better(key)]}{where}: {what}", difference.cell, verdict)]
 
 
 def conclusions(outcomes: Outcomes) -> list[Conclusion]:
+    """Return the five conclusions with their verdicts."""
     return [test(outcomes) for test in (_ensembles, _sub_ensembles, _mc_dropout, _multi_task, _thresholds)]
 
 
@@ -176,7 +191,7 @@ def _multi_task(outcomes: Outcomes) -> Conclusion:
     def checks(keys: Sequence[str], change: Change) -> list[Check]:
         differences = {key: joint_against_single_task(outcomes, key).get(ALL_METHODS, Reading()) for key in keys}
         what = "both tasks − one, over the methods"
-        return [check for key, each in differences.items() for check in expect(key, what, each, change)]
+        return [check for key, each in differences.items() for check in _check(key, what, each, change)]
 
     parts = [
         ClaimPart("It improves the uncertainty of the classes", checks((ECE, *FINDING["segmentation"]), "better")),
@@ -201,17 +216,21 @@ def _thresholds(outcomes: Outcomes) -> Conclusion:
 def _against(
     outcomes: Outcomes, first: Subject, second: Subject, keys: Sequence[str], change: Change, where: str = ""
 ) -> list[Check]:
-    differences = {key: outcomes.reading(first, key) - outcomes.reading(second, key) for key in keys}
-    what = f"{first.label} − {second.label}"
-    return [check for key, each in differences.items() for check in expect(key, what, each, change, where)]
+    checks = []
+    for key in keys:
+        if baseline := outcomes.reading(second, key):
+            margin = _RELATIVE_RMSE_MARGIN * baseline.value if key == "depth/rmse" else _MARGIN
+            difference = outcomes.reading(first, key) - baseline
+            checks += _check(key, f"{first.label} − {second.label}", difference, change, where, margin)
+    return checks
 
 
 def _against_the_best_rival(outcomes: Outcomes, keys: Sequence[str]) -> list[Check]:
     checks, ensemble = [], outcomes.subject(DEEP_ENSEMBLE)
     others = _trained_apart(outcomes)
     for key in keys:
-        if values := {each: reading.value for each in others if (reading := outcomes.reading(each, key))}:
-            rival = (max if better(key) == "higher" else min)(values, key=values.__getitem__)
+        if values := {each: _sign(key) * reading.value for each in others if (reading := outcomes.reading(each, key))}:
+            rival = max(values, key=values.__getitem__)
             checks += _against(outcomes, ensemble, rival, [key], "better")
     return checks
 
@@ -223,11 +242,11 @@ def _out_of_domain(outcomes: Outcomes) -> Iterator[Check]:
             what = f"ensemble − single pass ({outcomes.condition_label(condition)}), less the same when clear"
             for key in (*ACCURACY, ECE):
                 growth = change_in_weather(outcomes, ensemble, key) - change_in_weather(outcomes, single, key)
-                yield from expect(key, what, growth, "better", f" in {weather}")
+                yield from _check(key, what, growth, "better", f" in {weather}")
 
 
 def _near_ten(outcomes: Outcomes) -> Iterator[Check]:
-    """Of the scores that gain at all, it holds for those whose further gain is small, or within the noise."""
+    """Check, for each score that gains at all, that less than a tenth of the gain comes after about ten members."""
     subjects = outcomes.by_size()
     candidates = [each for each in subjects[:-1] if each.size in _NEAR_TEN]
     if not candidates or subjects[0].size != 1:
@@ -235,11 +254,12 @@ def _near_ten(outcomes: Outcomes) -> Iterator[Check]:
     near = min(candidates, key=lambda each: abs(each.size - 10))
     for key in (*ACCURACY, *(key for task in TASKS for key in (f"{task}/nll", *triple(task)[:2]))):
         one, ten, most = (outcomes.reading(each, key) for each in (subjects[0], near, subjects[-1]))
-        if (gain := most - one) and gain_of(key, gain) > 0 and (left := (most - ten) / gain):
+        if (gain := most - one) and gain.side() == _sign(key) and (left := (most - ten) / gain):
             what = (
                 f"{score_name(key)}: the share of the gain from 1 to {subjects[-1].size} that comes after {near.size}"
+                f" (margin {_LITTLE_LEFT:g})"
             )
-            yield Check(score_name(key), what, left.cell, judge(-left.side(_LITTLE_LEFT) if left.side() > 0 else 1))
+            yield Check(score_name(key), what, left.cell, _verdict(-left.side(_LITTLE_LEFT)))
 
 
 def _faster(outcomes: Outcomes, subject: Subject) -> Iterator[Check]:
@@ -247,24 +267,25 @@ def _faster(outcomes: Outcomes, subject: Subject) -> Iterator[Check]:
     if (own := outcomes.time(subject)) and (other := outcomes.time(ensemble)):
         saved = other["ratio"] - own["ratio"]
         error = sum(each["ratio_std"] ** 2 / each["runs"] for each in (own, other)) ** 0.5
+        reach = student.ppf(0.975, min(own["runs"], other["runs"]) - 1) * error
         what = f"time ↓, in single passes: {subject.label} − {ensemble.label}"
-        cell = Measured(-saved, interval=(-saved - 2 * error, -saved + 2 * error))
-        yield Check("time", what, cell, judge(int(saved > 2 * error) - int(saved < -2 * error)))
+        cell = Measured(-saved, interval=(-saved - reach, -saved + reach))
+        yield Check("time", what, cell, _verdict(int(saved > reach) - int(saved < -reach)))
 
 
 def _same_order(outcomes: Outcomes) -> Iterator[Check]:
-    """It fails only if two methods each order a pair of rules beyond the noise, and in opposite ways."""
+    """Check that all methods order each pair of rules the same way, beyond the noise."""
     subjects = outcomes.subjects()
     for task in TASKS:
         for keys in zip(*(triple(task, rule) for rule in RULES), strict=True):
             readings = [[outcomes.reading(subject, key) for key in keys] for subject in subjects]
             if len(subjects) > 1 and all(map(all, readings)):
                 pairs = combinations(range(len(keys)), 2)
-                swaps = sum({1, -1} <= {(each[i] - each[j]).side() for each in readings} for i, j in pairs)
-                name = score_name(keys[0])
-                yield Check(
-                    name, f"{name}: pairs of rules that two methods order differently", swaps, judge(1 - 2 * swaps)
-                )
+                orders = [{(each[i] - each[j]).side() for each in readings} for i, j in pairs]
+                swaps = sum({1, -1} <= sides for sides in orders)
+                side = -1 if swaps else int(not any(0 in sides for sides in orders))
+                name = score_name(keys[0]).removesuffix(" (mean)")
+                yield Check(name, f"{name}: pairs of rules that two methods order differently", swaps, _verdict(side))
 
 
 def _median_highest(outcomes: Outcomes) -> Iterator[Check]:
@@ -274,7 +295,7 @@ def _median_highest(outcomes: Outcomes) -> Iterator[Check]:
             if all(others.values()):
                 rival = max(others, key=lambda rule: others[rule].value)
                 difference = _over_methods(outcomes, key) - others[rival]
-                yield from expect(key, f"median − {rule_label(rival)}, over the methods", difference, "better")
+                yield from _check(key, f"median − {rule_label(rival)}, over the methods", difference, "better")
 
 
 def _at_equal_share(outcomes: Outcomes) -> Iterator[Check]:
@@ -283,14 +304,14 @@ def _at_equal_share(outcomes: Outcomes) -> Iterator[Check]:
             key, name = triple(task, rule)[1], rule_label(rule)
             even = f"{task}/thresholds/{rule}/{EQUAL_SHARE}"
             difference = _over_methods(outcomes, even) - _over_methods(outcomes, key)
-            for check in expect(key, f"a percentile − {name}, over the methods", difference, "better"):
+            for check in _check(key, f"a percentile − {name}, over the methods", difference, "better"):
                 yield replace(check, score=f"{'depth' if task == 'depth' else 'classes'} against “{name}”")
 
 
 def _over_methods(outcomes: Outcomes, key: str) -> Reading:
-    """The deep ensemble and the student come from the single model, so they are no independent repeats."""
     return Reading.pooled(outcomes.reading(subject, key) for subject in _trained_apart(outcomes))
 
 
 def _trained_apart(outcomes: Outcomes) -> list[Subject]:
+    """Return the methods that are independent repeats. The deep ensemble and the student share the single model."""
     return [each for each in outcomes.subjects() if each.method.name not in (DEEP_ENSEMBLE, STUDENT)]

@@ -1,4 +1,4 @@
-"""A study's finished results with their noise, by model, method and condition."""
+"""A study's finished results and their bootstrap intervals, by model, method and condition."""
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -10,13 +10,13 @@ import numpy as np
 from scipy.stats import t as student
 
 from segdepth.evaluation.examples import ViewerExample, stored_examples
-from segdepth.metrics.bootstrap import certainty_scores, headline_scores, interval, replicates
+from segdepth.metrics.bootstrap import headline_scores, replicates
 from segdepth.metrics.results import Result, read_result
-from segdepth.metrics.rows import REPLICATES, Array, Pool, Rows, ratio, resamples
+from segdepth.metrics.rows import REPLICATES, Array, Pool, Rows, interval, ratio, resamples
 from segdepth.metrics.settings import TASKS, Scoring
-from segdepth.metrics.thresholds import PERCENTILES
-from segdepth.report.labels import TRIPLE
-from segdepth.report.paper import MODELS, PaperResult, Topic, quotation_note, quotes_beside
+from segdepth.metrics.thresholds import PERCENTILES, certainty_scores
+from segdepth.report.labels import PAPER_THRESHOLD_SCORES
+from segdepth.report.lookup import Difference
 from segdepth.report.table import Measured
 from segdepth.storage.files import read_versioned_json
 from segdepth.study.jobs import TIME_FILE, TIME_FORMAT, Job, Pictures, Score, Time
@@ -30,7 +30,8 @@ KIND_LABELS: dict[Kind, str] = {"segmentation": "Classes alone", "depth": "Depth
 
 
 def triple(task: str, rule: str = "mean") -> tuple[str, ...]:
-    return tuple(f"{task}/thresholds/{rule}/{name}" for name in TRIPLE)
+    """Return the keys of the paper's three scores at a threshold rule."""
+    return tuple(f"{task}/thresholds/{rule}/{name}" for name in PAPER_THRESHOLD_SCORES)
 
 
 ECE = "segmentation/ece"
@@ -47,7 +48,7 @@ FURTHER = (
 
 @dataclass(frozen=True)
 class Reading:
-    """It is false if it has no runs, and so is all that is computed from it.
+    """A score with its bootstrap replicates. It is false if it has no runs, and so is all that is computed from it.
 
     Attributes:
         runs: For each independent training, float64 (1 + replicates,): the score, then its values when the images are
@@ -58,7 +59,7 @@ class Reading:
 
     @classmethod
     def pooled(cls, readings: Iterable["Reading"]) -> "Reading":
-        """All their runs as repeats of one experiment."""
+        """Return a score that takes all their runs as repeats of one experiment."""
         return cls({(index, key): run for index, each in enumerate(readings) for key, run in each.runs.items()})
 
     def __bool__(self) -> bool:
@@ -76,7 +77,7 @@ class Reading:
 
     @property
     def draws(self) -> Array:
-        """Of the mean over the runs. Several runs add their scatter as Student's t, since they are few."""
+        """The replicates of the mean over the runs. Several runs add their scatter as Student's t, being few."""
         runs = np.stack(list(self.runs.values()))
         draws, count = runs[:, 1:].mean(0), len(runs)
         if count == 1:
@@ -86,7 +87,7 @@ class Reading:
 
     @property
     def interval(self) -> list[float] | None:
-        """95 %. None if the score has no replicates."""
+        """The 95 % interval, or None if the score has no replicates."""
         return interval(self.draws, groups=2)
 
     @property
@@ -94,7 +95,7 @@ class Reading:
         return Measured(self.value, interval=self.interval) if self else None
 
     def side(self, of: float = 0) -> int:
-        """1 if it is above that value beyond the noise, −1 if below, and otherwise 0."""
+        """Return 1 if the interval lies above `of`, −1 if it lies below, and otherwise 0."""
         ends = self.interval
         return 0 if ends is None else int(ends[0] > of) - int(ends[1] < of)
 
@@ -107,9 +108,9 @@ EQUAL_SHARE = "at_equal_share"
 
 
 def resampled(result: Result, task: str, protocol: str, ids: frozenset[str] | None = None) -> dict[str, Array]:
-    """float64 (1 + replicates,) for each score that is defined; NaN after the first where there is no interval.
+    """Return each defined score and its replicates, float64 (1 + replicates,). Without an interval they are NaN.
 
-    With `ids`, for those frames alone and without AUROC, which is exact only for a whole result.
+    With `ids`, only those frames count, and there is no AUROC, which is exact only for a whole result.
     """
     rows, scoring, auroc = result.rows[task], result.scoring.under(protocol), result.scores[task].get("auroc")
     if ids is not None and not ids.issuperset(rows.ids):
@@ -135,7 +136,7 @@ def _only(rows: Rows, ids: frozenset[str]) -> Rows:
 
 
 def _at_equal_share(rows: Rows, pool: Pool, scoring: Scoring, task: str) -> dict[str, Array]:
-    """For each rule, p(uncertain|inaccurate) of the percentile that keeps as many pixels."""
+    """Return, for each rule, p(uncertain|inaccurate) of the percentile that keeps as many pixels."""
     if "thresholds" not in scoring.wanted(task):
         return {}
     rules = scoring.rules(task)
@@ -147,7 +148,7 @@ def _at_equal_share(rows: Rows, pool: Pool, scoring: Scoring, task: str) -> dict
 
 @dataclass(frozen=True)
 class Subject:
-    """What a row of a table is about.
+    """A model and a method under one condition: a row of a table.
 
     Attributes:
         members: Of a deep ensemble, if not those of `method`.
@@ -171,7 +172,7 @@ class Subject:
 
 
 class Outcomes:
-    """Whatever is asked for may be missing: a job may have failed, or not have run yet."""
+    """Reads a study's results. Whatever is asked for may be missing: a job may have failed, or not have run yet."""
 
     def __init__(self, study: Study, jobs: Sequence[Job]) -> None:
         self.study, self.matrix, self.protocol = study, study.matrix, study.plan.scoring.protocol
@@ -181,24 +182,24 @@ class Outcomes:
         self._read, self._scores = cache(read_result), cache(self._resample)
 
     def subjects(self, kind: Kind | None = None, condition: Condition = CLEAR) -> list[Subject]:
-        """The methods of a model, by default the main one, that have a result."""
+        """Return the methods of a model, by default the main one, that have a result."""
         kind = kind or self.matrix.main
         return [each for method in self.matrix.methods(kind) if self.results(each := Subject(kind, method, condition))]
 
     def subject(self, method: str, condition: Condition = CLEAR) -> Subject:
-        """A method of the main model by its name. If the plan lacks it, it has no results."""
+        """Return a method of the main model by its name. If the plan lacks it, it has no results."""
         found = (each for each in self.matrix.methods(self.matrix.main) if each.name == method)
         return Subject(self.matrix.main, next(found, Method(method, method)), condition)
 
     def by_size(self) -> list[Subject]:
-        """The main model's ensembles from one member up."""
+        """Return the main model's ensembles from one member up."""
         ensemble = self.subject(DEEP_ENSEMBLE)
         sizes = {size for job in self._score_jobs(ensemble) for size in job.sizes}
         subjects = [self.subject(SINGLE), *(replace(ensemble, members=size) for size in sorted(sizes))]
         return [subject for subject in subjects if self.results(subject)]
 
     def in_clear_weather(self, subject: Subject) -> Subject:
-        """The same on the same scenes, without fog or rain."""
+        """Return the same method on the same frames, without fog or rain."""
         weather = subject.condition.weather
         stored = (each for each in self.matrix.conditions() if each.clear and each.weather == weather)
         if subject.condition.split and (clear := next(stored, None)):
@@ -206,7 +207,7 @@ class Outcomes:
         return replace(subject, condition=CLEAR, every=subject.condition.every)
 
     def heaviest(self, weather: str) -> Condition | None:
-        """The last in the plan's lists that has a result."""
+        """Return the plan's last condition of this weather that has a result."""
         found = [each for each in self.matrix.conditions() if each.weather == weather and not each.clear]
         return next((each for each in reversed(found) if self.subjects(condition=each)), None)
 
@@ -215,28 +216,39 @@ class Outcomes:
         return source.shift.label if source.shift else source.split.name
 
     def reading(self, subject: Subject, key: str, protocol: str | None = None) -> Reading:
-        """`key` is a score's place in scores.json, such as "depth/rmse"."""
+        """Return the score at `key` in scores.json, such as "depth/rmse", over all seeds."""
         task, _, name = key.partition("/")
         seeds = self._scores(replace(subject, members=subject.size), task, protocol or self.protocol)
         return Reading({seed: scores[name] for seed, scores in seeds.items() if name in scores})
 
+    def difference(self, subject: Subject, baseline: Subject, key: str) -> Difference | None:
+        """Return the paired difference in a score, or None if either lacks it."""
+        change = self.reading(subject, key) - self.reading(baseline, key)
+        return Difference(key, subject.label, baseline.label, change.value, change.interval) if change else None
+
     def results(self, subject: Subject) -> dict[int, Result]:
-        """By seed."""
+        """Return the finished results by seed."""
         jobs = (job for job in self._score_jobs(subject) if subject.size in job.sizes)
         return {job.entry.seed: self._read(self.study.out / job.name / job.part(subject.size)) for job in jobs}
 
     def first(self, subject: Subject) -> Result:
-        """The result of the first seed that has one."""
+        """Return the result of the first seed that has one."""
         return next(iter(self.results(subject).values()))
 
     def time(self, subject: Subject) -> dict[str, Any]:
-        """The content of time.json; empty if there is none."""
+        """Return the content of time.json for the first seed that has one, or else nothing."""
         for job in self._done:
             if isinstance(job, Time) and (job.entry.kind, job.entry.method) == (subject.kind, subject.method):
                 return read_versioned_json(self.study.out / job.name / TIME_FILE, TIME_FORMAT)
         return {}
 
-    def exhibits(self) -> dict[Subject, list[ViewerExample]]:
+    def time_ratio(self, subject: Subject) -> Measured | None:
+        """Return the time as a multiple of the main model's single pass, with its deviation."""
+        time = self.time(subject)
+        return Measured(time["ratio"], time["ratio_std"] or None) if time else None
+
+    def examples(self) -> dict[Subject, list[ViewerExample]]:
+        """Return the viewer's frames for each method that has any."""
         jobs = (job for job in self._done if isinstance(job, Pictures))
         return {
             Subject(job.entry.kind, job.entry.method, job.score.condition): stored_examples(self.study.out / job.name)
@@ -258,7 +270,7 @@ ALL_METHODS = "all methods"
 
 
 def joint_against_single_task(outcomes: Outcomes, key: str) -> dict[str, Reading]:
-    """The joint model's score minus that of the model for the score's task alone, by method and for `ALL_METHODS`."""
+    """Return the joint model's score minus the single-task model's, by method and for `ALL_METHODS`."""
     kind: Kind = "depth" if key.startswith("depth") else "segmentation"
     if outcomes.matrix.main != "joint" or kind not in outcomes.matrix.kinds:
         return {}
@@ -267,33 +279,11 @@ def joint_against_single_task(outcomes: Outcomes, key: str) -> dict[str, Reading
         joint = replace(outcomes.subject(alone.method.name), members=alone.size)
         if difference := outcomes.reading(joint, key) - outcomes.reading(alone, key):
             differences[alone.label] = difference
-            # The deep ensemble holds the single model, so it is no independent repeat.
-            repeats += [difference] * (alone.method.name != DEEP_ENSEMBLE)
+            if alone.method.name != DEEP_ENSEMBLE:  # it holds the single model, so it is no independent repeat
+                repeats.append(difference)
     return differences | ({ALL_METHODS: Reading.pooled(repeats)} if repeats else {})
 
 
 def change_in_weather(outcomes: Outcomes, subject: Subject, key: str) -> Reading:
-    """A score in fog or rain minus the same on the same scenes in clear weather."""
+    """Return a score in fog or rain minus that on the same frames in clear weather."""
     return outcomes.reading(subject, key) - outcomes.reading(outcomes.in_clear_weather(subject), key)
-
-
-class Quoting:
-    """Collects the paper's figures that a table shows, for its caption."""
-
-    def __init__(self, outcomes: Outcomes, protocol: str) -> None:
-        self.outcomes, self.protocol = outcomes, protocol
-        self.shown: list[PaperResult] = []
-        self.results: dict[str, Result] = {}
-
-    def beside(self, subject: Subject, topic: Topic) -> list[PaperResult]:
-        result = self.outcomes.first(subject)
-        results = {"": replace(result, scores=result.scores | {"protocol": self.protocol})}
-        found = [quote for quote in quotes_beside(results, topic) if quote.model == MODELS[subject.kind]]
-        if found and subject.every == 1:
-            self.shown += found
-            self.results = self.results or results
-        return found if subject.every == 1 else []
-
-    @property
-    def note(self) -> str:
-        return quotation_note(self.results, self.shown)

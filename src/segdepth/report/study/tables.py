@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from segdepth.metrics.settings import TASKS
-from segdepth.report.blocks import Block, Chart, Details, Panel, Series
-from segdepth.report.labels import TASK_LABELS, rule_label
-from segdepth.report.lookup import column, difference_column, label
-from segdepth.report.paper import quoted_row
+from segdepth.report.blocks import Block, Chart, Panel, Series
+from segdepth.report.labels import ARROWS, TASK_LABELS, rule_label, score_label
+from segdepth.report.lookup import better, score_column
+from segdepth.report.paper import PaperResult, Topic, quotation_note, quotes_for
 from segdepth.report.study.outcomes import (
     AS_IN_THE_PAPER,
     ECE,
@@ -16,167 +16,69 @@ from segdepth.report.study.outcomes import (
     KIND_LABELS,
     RULES,
     Outcomes,
-    Quoting,
     Subject,
     joint_against_single_task,
     triple,
 )
-from segdepth.report.table import Column, Heading, Measured, Quoted, Row, Table, Value
-from segdepth.report.tables import TRIPLE_MEANS, filled
+from segdepth.report.table import Column, Heading, Measured, Quoted, Row, Table, Value, format_value
+from segdepth.report.tables import (
+    IMAGE_INTERVALS,
+    THRESHOLD_DEFINITIONS,
+    finish_table,
+    folded,
+    threshold_columns,
+    threshold_keys,
+)
 from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE
 
-_TIME_COLUMNS = (Column("÷ single", "Time", digits=2), Column("ms", "Time", digits=1))
-
-
-def main_tables(outcomes: Outcomes) -> list[Block]:
-    further: list[Row] = []
-    for kind in outcomes.matrix.kinds:
-        rows = [[each.label, *_cells(outcomes, each, FURTHER)] for each in outcomes.subjects(kind)]
-        further += [Heading(KIND_LABELS[kind]), *rows] if rows else []
-    table = Table([Column("method"), *map(column, FURTHER)], further, name="further-scores")
-    shown = filled(table, intervals_note(outcomes))
-    return _in_both_protocols(outcomes, _main_table) + [Details("Further scores", shown)] * bool(shown)
-
-
-def multi_task_table(outcomes: Outcomes) -> list[Block]:
-    keys = (*AS_IN_THE_PAPER[:5], "segmentation/auroc", *AS_IN_THE_PAPER[5:], "depth/auroc")
-    differences = {key: joint_against_single_task(outcomes, key) for key in keys}
-    names = dict.fromkeys(name for each in differences.values() for name in each)
-    rows = [[name, *(each[name].cell if name in each else None for each in differences.values())] for name in names]
-    caption = (
-        "The model for both tasks minus the model for that task alone, with paired 95 % intervals. The last row takes "
-        "the methods as repeats, so its interval also holds the noise of training."
-    )
-    return filled(Table([Column("method"), *map(difference_column, keys)], rows, caption, "multi-task"), "")
-
-
-def threshold_tables(outcomes: Outcomes) -> list[Block]:
-    return _in_both_protocols(outcomes, _threshold_table) + _equal_share_table(outcomes)
-
-
-def weather_tables(outcomes: Outcomes, weather: str) -> list[Block]:
-    return _in_both_protocols(outcomes, lambda outcomes, quoting: _weather_table(outcomes, quoting, weather))
-
-
-def intervals_note(outcomes: Outcomes) -> str:
-    if (seeds := len(outcomes.study.plan.seeds)) == 1:
-        return "Below each score is its 95 % interval over images."
-    return f"Each score is the mean over up to {seeds} seeds, above its 95 % interval over images and seeds."
-
-
-def _in_both_protocols(outcomes: Outcomes, make: Callable[[Outcomes, Quoting], Table]) -> list[Block]:
-    """The paper's threshold scores stand only beside ours under its protocol, which then gets a table of its own."""
-    note = intervals_note(outcomes)
-    blocks = filled(make(outcomes, Quoting(outcomes, outcomes.protocol)), note)
-    main = outcomes.subjects()
-    if outcomes.protocol != "paper" and blocks and main and Quoting(outcomes, "paper").beside(main[0], "methods"):
-        table = make(outcomes, quoting := Quoting(outcomes, "paper"))
-        if quoting.shown:
-            table = replace(table, name=f"{table.name}-paper-protocol")
-            blocks.append(Details("The same under the paper's protocol, beside all its figures", filled(table, note)))
-    return blocks
-
-
-def _main_table(outcomes: Outcomes, quoting: Quoting) -> Table:
-    rows: list[Row] = []
-    for kind in outcomes.matrix.kinds:
-        if subjects := outcomes.subjects(kind):
-            rows.append(Heading(KIND_LABELS[kind]))
-            for each in subjects:
-                rows.append([each.label, *_time(outcomes, each), *_cells(outcomes, each, AS_IN_THE_PAPER, quoting)])
-            for quote in quoting.beside(subjects[0], "methods"):
-                rows.append(Quoted([quote.method, None, None, *map(quote.values.get, AS_IN_THE_PAPER)]))
-    timing = "Each time is from image to fused prediction, taken in turns with the main model's single pass."
-    caption = (
-        f"A pixel is uncertain if it lies above its image's mean uncertainty. {TRIPLE_MEANS} {timing}{quoting.note}"
-    )
-    return Table([Column("method"), *_TIME_COLUMNS, *map(column, AS_IN_THE_PAPER)], rows, caption, "methods")
-
-
-def _threshold_table(outcomes: Outcomes, quoting: Quoting) -> Table:
-    def keys(rule: str) -> list[str]:
-        return [key for task in TASKS for key in (*triple(task, rule), f"{task}/thresholds/{rule}/p_certain")]
-
-    rows: list[Row] = []
-    for subject in outcomes.subjects():
-        rows.append(Heading(subject.label))
-        rows += [[rule_label(rule), *_cells(outcomes, subject, keys(rule), quoting)] for rule in RULES]
-        quotes = quoting.beside(subject, "thresholds") if subject.method.name in (SINGLE, DEEP_ENSEMBLE) else []
-        rows += [
-            quoted_row(rule_label(rule), quote, keys(rule))
-            for rule in RULES
-            for quote in quotes
-            if quote.method == subject.method.label and not quote.values.keys().isdisjoint(keys(rule))
-        ]
-    caption = f"Each rule sets a threshold for each image.{quoting.note}"
-    return Table([Column("threshold"), *map(column, keys("mean"))], rows, caption, "thresholds")
-
-
-def _equal_share_table(outcomes: Outcomes) -> list[Block]:
-    rows: list[Row] = []
-    for subject in outcomes.subjects():
-        rows.append(Heading(subject.label))
-        for rule in (rule for rule in RULES if rule != "median"):
-            cells: list[Value] = []
-            for task in TASKS:
-                share, own, even = (
-                    outcomes.reading(subject, f"{task}/thresholds/{rule}/{name}")
-                    for name in ("p_certain", "p_uncertain_inaccurate", EQUAL_SHARE)
-                )
-                cells += [share.cell, own.cell, even.cell, (own - even).cell]
-            rows.append([rule_label(rule), *cells])
-    titles = ("share certain", "by the rule", "by percentile", "difference")
-    columns = [Column(title, TASK_LABELS[task], signed=title == titles[-1]) for task in TASKS for title in titles]
-    caption = (
-        "A lower threshold always raises p(unc|inacc), so here each rule's p(unc|inacc) stands beside that of a "
-        "threshold of the median's kind: one percentile in every image, chosen to keep as many pixels as the rule does."
-    )
-    return filled(Table([Column("threshold"), *columns], rows, caption, "equal-share"), intervals_note(outcomes))
-
-
-def _weather_table(outcomes: Outcomes, quoting: Quoting, weather: str) -> Table:
-    parts: dict[str, list[Subject]] = {}
-    for condition in outcomes.matrix.conditions():
-        if condition.weather == weather and not condition.clear and (shifted := outcomes.subjects(None, condition)):
-            clear = [each for each in map(outcomes.in_clear_weather, shifted) if outcomes.results(each)]
-            if clear:
-                parts.setdefault(f"{outcomes.condition_label(clear[0].condition)}, without {weather}", clear)
-            parts[outcomes.condition_label(condition)] = shifted
-    rows: list[Row] = []
-    for title, subjects in parts.items():
-        rows.append(Heading(title))
-        rows += [[each.label, *_cells(outcomes, each, AS_IN_THE_PAPER, quoting)] for each in subjects]
-        quotes = quoting.beside(subjects[0], "methods") if subjects[0].condition.split else []
-        rows += [quoted_row(quote.method, quote, AS_IN_THE_PAPER) for quote in quotes]
-    every = getattr(outcomes.study.plan, weather).every
-    frames = f" All rows are for one frame in {every}." * (every > 1)
-    caption = f"No model was trained for {weather}.{frames}{quoting.note}"
-    return Table([Column("method"), *map(column, AS_IN_THE_PAPER)], rows, caption, weather)
-
-
-def _cells(outcomes: Outcomes, subject: Subject, keys: Sequence[str], quoting: Quoting | None = None) -> list[Value]:
-    return [outcomes.reading(subject, key, quoting.protocol if quoting else None).cell for key in keys]
-
-
-def _time(outcomes: Outcomes, subject: Subject) -> list[Value]:
-    if not (time := outcomes.time(subject)):
-        return [None, None]
-    return [Measured(time["ratio"], time["ratio_std"] or None), Measured(time["mean_ms"], time["std_ms"])]
-
-
-_KEYS = (
+_MEMBER_SCORES = (
     *("segmentation/miou", *triple("segmentation")[:2], ECE, "segmentation/nll", "segmentation/auroc"),
     *("depth/rmse", *triple("depth")[:2], "depth/nll", "depth/auroc", "depth/ause"),
 )
 
 
+def main_tables(outcomes: Outcomes) -> list[Block]:
+    """Return the paper's columns for each model and method, and a folded table of further scores."""
+    rows: list[Row] = []
+    for kind in outcomes.matrix.kinds:
+        if subjects := outcomes.subjects(kind):
+            rows += [Heading(KIND_LABELS[kind]), *([each.label, *_cells(outcomes, each, FURTHER)] for each in subjects)]
+    further = Table([Column("method"), *map(score_column, FURTHER)], rows, name="further-scores")
+    return _in_both_protocols(outcomes, _main_table) + folded("Further scores", _finish(outcomes, further))
+
+
+def multi_task_table(outcomes: Outcomes) -> list[Block]:
+    """Return the joint model's scores minus those of the single-task models."""
+    keys = (*AS_IN_THE_PAPER[:5], "segmentation/auroc", *AS_IN_THE_PAPER[5:], "depth/auroc")
+    differences = {key: joint_against_single_task(outcomes, key) for key in keys}
+    names = dict.fromkeys(name for each in differences.values() for name in each)
+    rows = [[name, *(each[name].cell if name in each else None for each in differences.values())] for name in names]
+    columns = [Column(score_label(key) + ARROWS[better(key)], score_column(key).group, signed=True) for key in keys]
+    caption = (
+        "The model for both tasks minus the model for that task alone, with paired 95 % intervals. The last row takes "
+        "the methods as repeats, so its interval also holds the noise of training."
+    )
+    return finish_table(Table([Column("method"), *columns], rows, caption, "multi-task"), "")
+
+
+def threshold_tables(outcomes: Outcomes) -> list[Block]:
+    """Return the scores at each threshold rule, and each rule beside the percentile that keeps as many pixels."""
+    return _in_both_protocols(outcomes, _threshold_table) + _equal_share_table(outcomes)
+
+
+def weather_tables(outcomes: Outcomes, weather: str) -> list[Block]:
+    """Return the scores in "fog" or "rain", after those on the same frames in clear weather."""
+    return _in_both_protocols(outcomes, lambda outcomes, protocol: _weather_table(outcomes, protocol, weather))
+
+
 def member_curves(outcomes: Outcomes) -> list[Block]:
+    """Return a chart and a folded table of the scores against the number of members."""
     subjects = outcomes.by_size()
     if len(subjects) < 2:
         return []
-    quoting, name = Quoting(outcomes, outcomes.protocol), outcomes.subject(DEEP_ENSEMBLE).label
-    quotes, sizes, panels = quoting.beside(subjects[-1], "members"), [subject.size for subject in subjects], []
-    for key in _KEYS:
+    name, sizes, panels = outcomes.subject(DEEP_ENSEMBLE).label, [subject.size for subject in subjects], []
+    quotes = _quotes(outcomes, subjects[-1], "members", outcomes.protocol)
+    for key in _MEMBER_SCORES:
         readings = [outcomes.reading(subject, key) for subject in subjects]
         if not all(readings):
             continue
@@ -186,11 +88,120 @@ def member_curves(outcomes: Outcomes) -> list[Block]:
         series = [Series(name, sizes, [reading.value for reading in readings], bands)]
         if points := {quote.values["members"]: quote.values[key] for quote in quotes if key in quote.values}:
             series.append(Series(name, list(points), list(points.values()), quoted=True))
-        panels.append(Panel(f"{column(key).group}: {label(key)}", "members", label(key), series))
+        panels.append(Panel(f"{score_column(key).group}: {score_label(key)}", "members", score_label(key), series))
     caption = (
         "Each ensemble is made of the first so many members. Bands are paired 95 % intervals of the change since "
-        f"the first point. Thresholds are each image's mean.{quoting.note}"
+        f"the first point. Thresholds are each image's mean.{quotation_note(quotes)}"
     )
-    rows = [[str(subject.size), *(outcomes.reading(subject, key).cell for key in _KEYS)] for subject in subjects]
-    table = Table([Column("members"), *map(column, _KEYS)], rows, intervals_note(outcomes), "members")
-    return [Chart(panels, caption, "members"), Details("The table", [table.without_empty_columns()])] if panels else []
+    rows = [[str(subject.size), *_cells(outcomes, subject, _MEMBER_SCORES)] for subject in subjects]
+    table = Table([Column("members"), *map(score_column, _MEMBER_SCORES)], rows, name="members")
+    return [Chart(panels, caption, "members"), *folded("The table", _finish(outcomes, table))] if panels else []
+
+
+def _finish(outcomes: Outcomes, table: Table) -> list[Block]:
+    seeds = len(outcomes.study.plan.seeds)
+    over_seeds = f"Each score is the mean over up to {seeds} seeds, above its 95 % interval over images and seeds."
+    return finish_table(table, over_seeds if seeds > 1 else IMAGE_INTERVALS)
+
+
+def _in_both_protocols(outcomes: Outcomes, make: Callable[[Outcomes, str], Table]) -> list[Block]:
+    """Return the table under the study's protocol and, if the paper can be quoted beside it, under the paper's too."""
+    blocks, main = _finish(outcomes, make(outcomes, outcomes.protocol)), outcomes.subjects()
+    if outcomes.protocol != "paper" and blocks and main and _quotes(outcomes, main[0], "methods", "paper"):
+        table = make(outcomes, "paper")
+        if any(isinstance(row, Quoted) for row in table.rows):
+            table = replace(table, name=f"{table.name}-paper-protocol")
+            blocks += folded("The same under the paper's protocol, beside all its figures", _finish(outcomes, table))
+    return blocks
+
+
+def _main_table(outcomes: Outcomes, protocol: str) -> Table:
+    rows: list[Row] = []
+    shown = []
+    for kind in outcomes.matrix.kinds:
+        if subjects := outcomes.subjects(kind):
+            rows.append(Heading(KIND_LABELS[kind]))
+            for each in subjects:
+                rows.append([each.label, *_cells(outcomes, each, AS_IN_THE_PAPER, protocol), outcomes.time_ratio(each)])
+            quotes = _quotes(outcomes, subjects[0], "methods", protocol)
+            rows += [Quoted([*quote.row(AS_IN_THE_PAPER), None]) for quote in quotes]
+            shown += quotes
+    caption = f"A pixel is uncertain if it lies above its image's mean uncertainty. {THRESHOLD_DEFINITIONS}"
+    if time := outcomes.time(outcomes.subject(SINGLE)):
+        caption += (
+            " A time is a multiple of the main model's single pass, taken in turns with it, ± its deviation. Timed by "
+            f"itself, that pass took {format_value(Measured(time['mean_ms'], time['std_ms']), digits=1)} ms."
+        )
+    columns = [Column("method"), *map(score_column, AS_IN_THE_PAPER), Column("× single pass", "Time", digits=2)]
+    return Table(columns, rows, caption + quotation_note(shown), "methods")
+
+
+def _threshold_table(outcomes: Outcomes, protocol: str) -> Table:
+    rows: list[Row] = []
+    shown = []
+    for subject in outcomes.subjects():
+        rows.append(Heading(subject.label))
+        rows += [[rule_label(rule), *_cells(outcomes, subject, threshold_keys(rule), protocol)] for rule in RULES]
+        quotes = [
+            each for each in _quotes(outcomes, subject, "thresholds", protocol) if each.method == subject.method.label
+        ]
+        for rule in RULES:
+            for quote in quotes:
+                if not quote.values.keys().isdisjoint(threshold_keys(rule)):
+                    rows.append(quote.row(threshold_keys(rule), rule_label(rule)))
+                    shown.append(quote)
+    caption = f"Each rule sets a threshold for each image.{quotation_note(shown)}"
+    return Table([Column("threshold"), *threshold_columns()], rows, caption, "thresholds")
+
+
+def _equal_share_table(outcomes: Outcomes) -> list[Block]:
+    rows: list[Row] = []
+    for subject in outcomes.subjects():
+        rows.append(Heading(subject.label))
+        for rule in (rule for rule in RULES if rule != "median"):
+            cells: list[Value] = []
+            for task in TASKS:
+                share, by_rule, by_percentile = (
+                    outcomes.reading(subject, f"{task}/thresholds/{rule}/{name}")
+                    for name in ("p_certain", "p_uncertain_inaccurate", EQUAL_SHARE)
+                )
+                cells += [share.cell, by_rule.cell, by_percentile.cell, (by_rule - by_percentile).cell]
+            rows.append([rule_label(rule), *cells])
+    titles = ("share certain", "by the rule", "by percentile", "difference")
+    columns = [Column(title, TASK_LABELS[task], signed=title == "difference") for task in TASKS for title in titles]
+    caption = (
+        "A lower threshold always raises p(unc|inacc), so here each rule's p(unc|inacc) stands beside that of a "
+        "threshold of the median's kind: one percentile in every image, chosen to keep as many pixels as the rule does."
+    )
+    return _finish(outcomes, Table([Column("threshold"), *columns], rows, caption, "equal-share"))
+
+
+def _weather_table(outcomes: Outcomes, protocol: str, weather: str) -> Table:
+    parts: dict[str, list[Subject]] = {}
+    for condition in outcomes.matrix.conditions():
+        if condition.weather == weather and not condition.clear and (shifted := outcomes.subjects(None, condition)):
+            clear = [each for each in map(outcomes.in_clear_weather, shifted) if outcomes.results(each)]
+            if clear:
+                parts.setdefault(f"{outcomes.condition_label(clear[0].condition)}, without {weather}", clear)
+            parts[outcomes.condition_label(condition)] = shifted
+    rows: list[Row] = []
+    shown = []
+    for title, subjects in parts.items():
+        rows.append(Heading(title))
+        rows += [[each.label, *_cells(outcomes, each, AS_IN_THE_PAPER, protocol)] for each in subjects]
+        quotes = _quotes(outcomes, subjects[0], "methods", protocol) if subjects[0].condition.split else []
+        rows += [quote.row(AS_IN_THE_PAPER) for quote in quotes]
+        shown += quotes
+    caption = f"No model was trained for {weather}."
+    if (every := getattr(outcomes.study.plan, weather).every) > 1:
+        caption += f" All rows are for one frame in {every}."
+    columns = [Column("method"), *map(score_column, AS_IN_THE_PAPER)]
+    return Table(columns, rows, caption + quotation_note(shown), weather)
+
+
+def _cells(outcomes: Outcomes, subject: Subject, keys: Sequence[str], protocol: str | None = None) -> list[Value]:
+    return [outcomes.reading(subject, key, protocol).cell for key in keys]
+
+
+def _quotes(outcomes: Outcomes, subject: Subject, topic: Topic, protocol: str) -> list[PaperResult]:
+    return quotes_for([outcomes.first(subject)], topic, subject.kind, protocol) if subject.every == 1 else []

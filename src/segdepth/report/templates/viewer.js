@@ -1,8 +1,9 @@
-"use strict";
 
 const HIDDEN = [40, 44, 52];
 const HATCH = [[246, 246, 246], [200, 200, 200]];
 const MOST_NAMES = 8;
+const ARROWS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
+const KEY_STEPS = 40; // presses to cross a map
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -10,10 +11,10 @@ function element(tag, properties = {}, ...children) {
   return made;
 }
 
-const photo = (exhibit, alt) => element("img", { src: `data:image/jpeg;base64,${exhibit.photo}`, alt });
+const photo = (example, alt) => element("img", { src: `data:image/jpeg;base64,${example.photo}`, alt });
 const percent = (part, whole) => (whole ? `${((100 * part) / whole).toFixed(1)} %` : "–");
 
-// Undoes `pack` of exhibits.py.
+// Undoes `_pack` of evaluation/examples.py.
 async function unpack(text) {
   const packed = new Blob([Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0))]);
   const stream = packed.stream().pipeThrough(new DecompressionStream("deflate"));
@@ -49,10 +50,12 @@ function keyOf(layer, indices) {
 async function mapOf(layer, [height, width]) {
   const indices = await unpack(layer.pixels);
   const colours = layer.colours.map((hex) => hex && [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16)));
-  const canvas = element("canvas", { width, height, role: "img", ariaLabel: layer.title });
+  const canvas = element("canvas", { width, height, role: "img", ariaLabel: layer.title, tabIndex: 0 });
   if (width < 200) canvas.style.imageRendering = "pixelated";
   const value = element("b");
-  const figure = element("figure", {}, element("figcaption", {}, `${layer.title} `, value), canvas, keyOf(layer, indices));
+  const cursor = element("i", { hidden: true });
+  const caption = element("figcaption", {}, `${layer.title} `, value);
+  const figure = element("figure", {}, caption, element("div", { className: "map" }, canvas, cursor), keyOf(layer, indices));
 
   function paint(isHidden) {
     const picture = new ImageData(width, height);
@@ -65,27 +68,53 @@ async function mapOf(layer, [height, width]) {
   }
 
   paint(() => false);
-  return { layer, indices, figure, value, paint };
+  return { layer, indices, figure, value, cursor, paint };
 }
 
-// Every map of the frame names what it has under the pointer.
-function follow(picture, maps, [height, width]) {
-  const name = (event) => {
-    const box = picture.getBoundingClientRect();
-    const cell = (share, count) => Math.max(0, Math.min(count - 1, Math.floor(share * count)));
-    const at = cell((event.clientY - box.top) / box.height, height) * width + cell((event.clientX - box.left) / box.width, width);
-    for (const map of maps) map.value.textContent = map.layer.names[map.indices[at]];
-  };
-  picture.addEventListener("pointermove", name);
-  picture.addEventListener("pointerdown", name);
-  picture.addEventListener("pointerleave", (event) => {
-    if (event.pointerType === "mouse") for (const map of maps) map.value.textContent = "";
-  });
+// A quantity is stored as one of a few levels, so its value is marked as rounded.
+function valueAt({ layer, indices }, index) {
+  const name = layer.names[indices[index]];
+  return layer.bar.length && /^[-\d]/.test(name) ? `≈ ${name}` : name;
 }
 
-async function viewOf(view, exhibit) {
-  const maps = await Promise.all(view.layers.map((layer) => mapOf(layer, exhibit.size)));
-  const image = element("figure", {}, element("figcaption", {}, "image"), photo(exhibit, `Frame ${exhibit.id}`));
+// Every map of the frame names its value at the pixel that the pointer or the arrow keys choose.
+function trackPixel(pictures, maps, [height, width], status) {
+  const clamp = (position, count) => Math.max(0, Math.min(count - 1, Math.floor(position)));
+  let [row, column] = [height >> 1, width >> 1];
+
+  function choose(newRow, newColumn) {
+    [row, column] = [clamp(newRow, height), clamp(newColumn, width)];
+    for (const map of maps) {
+      map.value.textContent = valueAt(map, row * width + column);
+      map.cursor.hidden = false;
+      map.cursor.style.inset = `${(100 * (row + 0.5)) / height}% auto auto ${(100 * (column + 0.5)) / width}%`;
+    }
+  }
+
+  function point({ target, clientX, clientY }) {
+    const box = target.getBoundingClientRect();
+    choose(((clientY - box.top) / box.height) * height, ((clientX - box.left) / box.width) * width);
+  }
+
+  function press(event) {
+    if (!ARROWS[event.key]) return;
+    event.preventDefault();
+    const step = event.shiftKey ? 1 : Math.ceil(width / KEY_STEPS);
+    choose(row + step * ARROWS[event.key][0], column + step * ARROWS[event.key][1]);
+    status.textContent = maps.map((map) => `${map.layer.title} ${map.value.textContent}`).join(", ");
+  }
+
+  for (const picture of pictures) {
+    picture.addEventListener("pointermove", point);
+    picture.addEventListener("pointerdown", point);
+    picture.addEventListener("focus", () => choose(row, column));
+    picture.addEventListener("keydown", press);
+  }
+}
+
+async function viewOf(view, example) {
+  const maps = await Promise.all(view.layers.map((layer) => mapOf(layer, example.size)));
+  const image = element("figure", {}, element("figcaption", {}, "image"), photo(example, `Frame ${example.id}`));
   const layers = element("div", { className: "layers" }, image, ...maps.map((map) => map.figure));
   const output = element("output");
 
@@ -105,46 +134,62 @@ async function viewOf(view, exhibit) {
 function start(viewer) {
   const results = JSON.parse(viewer.querySelector("script").textContent);
   const [select, slider, frames] = ["select", "input", ".frames"].map((name) => viewer.querySelector(name));
+  const ids = [...new Set(results.flatMap(([, examples]) => examples.map((example) => example.id)))];
+  const holders = (id) => results.filter(([, examples]) => examples.some((example) => example.id === id));
+  const exampleOf = ([, examples], id) => examples.find((example) => example.id === id);
+  let chosen = ids[0];
   let views = [];
-  let chosen;
+  let latest = 0;
 
   function slide() {
     viewer.querySelector(".slider b").textContent = slider.ariaValueText = `${slider.value} %`;
     for (const view of views) view.hide(slider.valueAsNumber);
   }
 
-  async function show(exhibit, button) {
-    chosen = exhibit;
+  function updateButtons(result) {
+    ids.forEach((id, index) => {
+      const own = exampleOf(result, id);
+      const button = frames.children[index];
+      button.replaceChildren(photo(own ?? exampleOf(holders(id)[0], id), ""), element("b", {}, own?.reason ?? "from another result"), id);
+      button.className = own ? "" : "absent";
+      button.ariaPressed = String(id === chosen);
+    });
+  }
+
+  // The frame stays chosen when the result changes, even if that result has no maps of it.
+  async function show() {
+    const request = ++latest;
+    const result = results[select.selectedIndex];
+    const example = exampleOf(result, chosen);
     viewer.ariaBusy = "true";
-    for (const each of frames.children) each.ariaPressed = String(each === button);
-    const made = await Promise.all(exhibit.views.map((view) => viewOf(view, exhibit)));
-    if (chosen !== exhibit) return;
+    updateButtons(result);
+    const made = await Promise.all((example?.views ?? []).map((view) => viewOf(view, example)));
+    if (request !== latest) return;
     views = made;
-    viewer.querySelector(".views").replaceChildren(...views.map((view) => view.section));
     viewer.querySelector(".readings").replaceChildren(...views.map((view) => view.output));
-    const maps = views.flatMap((view) => view.maps);
-    for (const picture of viewer.querySelectorAll(".layers :is(img, canvas)")) follow(picture, maps, exhibit.size);
+    viewer.querySelector(".views").replaceChildren(...views.map((view) => view.section));
+    if (example) {
+      const pictures = viewer.querySelectorAll(".layers :is(img, canvas)");
+      trackPixel(pictures, views.flatMap((view) => view.maps), example.size, viewer.querySelector(".pixel"));
+    } else {
+      const names = holders(chosen).map(([name]) => name).join("; ");
+      viewer.querySelector(".views").append(element("p", {}, `This page has the maps of frame ${chosen} only for: ${names}.`));
+    }
     slide();
     viewer.ariaBusy = "false";
   }
 
-  function list() {
-    const exhibits = results[select.selectedIndex][1];
-    const buttons = exhibits.map((exhibit) => {
-      const button = element("button", { type: "button" }, photo(exhibit, ""), element("b", {}, exhibit.reason), exhibit.id);
-      button.addEventListener("click", () => show(exhibit, button));
-      return button;
+  for (const id of ids) {
+    frames.appendChild(element("button", { type: "button" })).addEventListener("click", () => {
+      chosen = id;
+      show();
     });
-    frames.replaceChildren(...buttons);
-    // Another result opens at the same frame, if it has it.
-    buttons[Math.max(0, exhibits.findIndex((exhibit) => exhibit.id === chosen?.id))]?.click();
   }
-
   select.append(...results.map(([name]) => element("option", {}, name)));
   select.parentElement.hidden = results.length < 2;
-  select.addEventListener("change", list);
+  select.addEventListener("change", show);
   slider.addEventListener("input", slide);
-  if (results.length) list();
+  show();
 }
 
 document.querySelectorAll(".viewer").forEach(start);

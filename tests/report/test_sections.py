@@ -11,19 +11,19 @@ from scipy.special import softmax
 from segdepth.evaluation.comparison import compare
 from segdepth.metrics.results import Result, read_result
 from segdepth.report.curves import percentile_curves
-from segdepth.report.findings import compared_findings, single_findings
-from segdepth.report.lookup import compared_scores, times_of, under
-from segdepth.report.paper import quotes, quotes_beside
-from segdepth.report.results import cautions
+from segdepth.report.findings import difference_findings, result_findings
+from segdepth.report.lookup import differences_in, times_of, with_protocol
+from segdepth.report.paper import paper_results, quotes_for
+from segdepth.report.results import caution_box
 from segdepth.report.table import Measured
-from segdepth.report.tables import coverage_findings, coverage_table, headline_table, threshold_table
+from segdepth.report.tables import coverage_table, headline_table, per_class, threshold_table
 
 BATCH = predictions(images=12, size=(16, 20)) | {"ids": np.arange(12)}
 NYU = {"name": "NYUv2", "split": "test"}
 
 
-@pytest.fixture(scope="module")
-def result_of(tmp_path_factory):
+@pytest.fixture
+def result_of(tmp_path_factory, blank_charts):
     def result_of(batch, **settings):
         counting, folder = scorer(**settings), tmp_path_factory.mktemp("result")
         counting.update(**batch)
@@ -33,7 +33,7 @@ def result_of(tmp_path_factory):
     return result_of
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def base(result_of):
     return result_of(BATCH)
 
@@ -47,7 +47,7 @@ def words(blocks):
 
 
 def test_one_results_findings_hold_its_figures(base):
-    said, valid = " ".join(words(single_findings(base))), BATCH["labels"] != 255
+    said, valid = " ".join(words(result_findings(base))), BATCH["labels"] != 255
     right = (BATCH["probs"].argmax(1) == BATCH["labels"])[valid]
     order = np.argsort((BATCH["probs"] * -np.log(BATCH["probs"])).sum(1)[valid])
     before, after = map(float, re.search(r"raises the accuracy from (\S+) % to (\S+) %", said).groups())
@@ -61,40 +61,54 @@ def test_one_results_findings_hold_its_figures(base):
 @pytest.mark.parametrize(("sharpen", "verdict", "other"), [(3, "over", "under"), (0.2, "under", "over")])
 def test_overconfidence_is_told_from_underconfidence(result_of, sharpen, verdict, other):
     changes = {"probs": softmax(sharpen * np.log(BATCH["probs"]), 1), "depth_var": BATCH["depth_var"] / sharpen**2}
-    said = " ".join(words(single_findings(result_of(BATCH | changes, scores=["ece", "coverage"]))))
+    said = " ".join(words(result_findings(result_of(BATCH | changes, scores=["ece", "coverage"]))))
     assert said.count(f"{verdict}confident") == 2 and f"{other}confident" not in said
 
 
 def test_an_uncertainty_that_points_the_wrong_way_is_not_praised(result_of):
     result = result_of(BATCH | {"depth_uncertainty": -BATCH["depth_var"]}, scores=["depth.aurc"])
-    (said,) = words(single_findings(result))
+    (said,) = words(result_findings(result))
     assert "is not shown to find the errors" in said and "lowers δ1" in said
 
 
-@pytest.mark.parametrize("order", [("good", "twin", "bad"), ("bad", "twin", "good")])
-def test_findings_name_the_best_its_cost_and_what_is_within_the_noise(result_of, order):
+def test_each_pair_gets_its_verdicts_and_its_times_without_a_judgement(result_of):
     errors = BATCH["depth"] - BATCH["true_depth"]
     factors = {"good": 1, "twin": 1 + np.resize([0.02, -0.02], 12)[:, None, None], "bad": 2}
     results = {
         name: result_of(
-            only(BATCH, "true_depth", "ids") | {"depth": BATCH["true_depth"] + factors[name] * errors}, scores=["rmse"]
+            only(BATCH, "true_depth", "ids") | {"depth": BATCH["true_depth"] + factors[name] * errors},
+            scores=["rmse", "intervals"],
         )
-        for name in order
+        for name in factors
     }
-    times = {"good": Measured(30.0), "twin": Measured(20.0), "bad": Measured(10.0)}
-    best, noise = words(compared_findings(compared_scores(compare(results)), times))
-    assert re.match(r"(good|twin) leads in depth RMSE, but within the noise of (good|twin)\. ", best)
-    assert "Of these, twin is the fastest" in best and "1 of the 3 differences" in noise and "bad" not in noise
+    times = {"good": Measured(30.0, 2.0), "twin": Measured(29.0, 3.0)}
+    (findings,) = difference_findings(differences_in(compare(results)), times)
+    twin, bad, _ = findings.items
+    assert (twin.claim, twin.parts) == ("twin against good: of the scores, 1 within noise.", [])
+    assert twin.evidence == "Time per image (ms): 29.00 ± 3.00 against 30.00 ± 2.00."
+    rmse = results["good"].scores["depth"]["rmse"]
+    assert [(part.tag, part.claim) for part in bad.parts] == [("worse", f"depth RMSE +{rmse:.3f}")]
 
-    del results["twin"]
-    best, noise = words(compared_findings(compared_scores(compare(results)), times))
-    assert best.startswith("good has the best depth.") and "good takes 3.0× the time of the fastest, bad" in best
-    low, high = map(float, re.search(r"interval is (\S+) to (\S+)\. ", best).groups())
-    assert 0 < low < results["good"].scores["depth"]["rmse"] < high and "0 of the 1" in noise
+    (table,) = headline_table({name: results[name] for name in times}, times)
+    assert not any(cell.best for line in table.lines() for cell in line.cells) and "bold" not in table.caption
+    (table,) = headline_table({name: results[name] for name in ("good", "bad")}, times)
+    assert [cell.best for cell in table.lines()[0].cells] == [False, True, False] and "bold" in table.caption
+
+
+def test_classes_are_aligned_by_name_and_numbered_where_a_figure_cannot_tell_them_apart():
+    def result(names, ious):
+        return Result({"segmentation": {"per_class": {"name": names, "pixels": [9] * 3, "iou": ious}}}, {})
+
+    results = {
+        "a": result(["道路", "建筑", "car"], [0.1, 0.2, 0.3]),
+        "b": result(["car", "道路", "建筑"], [0.3, 0.1, 0.2]),
+    }
+    first, second = per_class(results)[0].panels[0].series
+    assert first.x == second.x == ["class 0 道路", "class 1 建筑", "car"] and first.y == second.y
 
 
 def test_a_result_under_the_other_protocol_is_what_scoring_under_it_gives(base, result_of):
-    assert_same(under(base, "paper").scores, result_of(BATCH, protocol="paper").scores | {"joint": None})
+    assert_same(with_protocol(base, "paper").scores, result_of(BATCH, protocol="paper").scores | {"joint": None})
 
 
 def test_bands_and_areas_agree_with_the_scorers_own_intervals(base):
@@ -115,17 +129,25 @@ def test_the_papers_figures_stand_only_beside_the_same_data_and_protocol(base):
     assert "scored on 12 frames, and the split has 654" in headline_table({"ours": ours}, {})[0].caption
     assert quoted(headline_table({"ours": about(ours, segmentation=None)}, {}))[0][:2] == ["single pass", 0.554]
     assert not quoted(threshold_table({"ours": ours}))
-    assert quoted(threshold_table({"ours": under(ours, "paper")}))[2][:4] == ["single pass", 0.810, 0.783, 0.698]
+    assert quoted(threshold_table({"ours": with_protocol(ours, "paper")}))[2][:4] == [
+        "single pass",
+        0.810,
+        0.783,
+        0.698,
+    ]
     for other in (
         base,
         about(base, data=NYU),
         about(ours, shift={"kind": "fog"}),
         about(ours, data=NYU | {"split": "x"}),
     ):
-        assert not quotes_beside({"ours": ours, "other": other}, "methods")
+        assert not quotes_for([ours, other], "methods")
 
 
 def test_the_papers_tables_agree_where_they_overlap():
+    def quotes(*place):
+        return list(paper_results(*place))
+
     counts = [len(quotes("Cityscapes", split, "methods")) for split in ("val", "val-fog-0.02", "val-rain-3")]
     assert counts == [15, 2, 2] and len(quotes("Cityscapes", "val-rain-3", "areas")) == 2
     for place in (("NYUv2", "test"), ("Cityscapes", "val")):
@@ -139,21 +161,27 @@ def test_the_papers_tables_agree_where_they_overlap():
 def test_what_weakens_the_figures_is_said(base):
     time = {"mean_ms": 1.0, "std_ms": 0.1, "device": "cpu", "threads": 1}
     one = about(base, data={"name": "Generated streets"}, shift={"label": "simulated fog"}, time=time)
-    results = {"one": one, "two": about(base, seen={"training": 3}, time=time | {"device": "A100"})}
-    said = " ".join(cautions(results)[0].lines)
+    results = {
+        "one": one,
+        "two": about(
+            base, seen={"training": 3}, unseen={"depth": {"images": 9, "rmse": 1.5}}, time=time | {"device": "A100"}
+        ),
+    }
+    said = " ".join(caution_box(results)[0].lines)
     for part in (
         "generated scenes",
         "one is scored with simulated fog",
         "two has seen 3",
+        "On the 9 that it has not seen, the RMSE (m) of two is 1.500",
         "Only 12",
         "different hardware",
     ):
         assert part in said
     assert not times_of(results) and len(times_of({"a": one, "b": one})) == 2
-    assert not cautions({"plain": about(base, images=100, seen={})})
+    assert not caution_box({"plain": about(base, images=100, seen={})})
 
 
-def test_a_calibrated_models_promises_are_judged_by_their_intervals(base):
+def test_a_calibrated_models_targets_are_judged_by_their_intervals(base):
     def block(coverage, risk):
         ends = {"coverage_per_image": [coverage - 0.02, coverage + 0.02]}
         reached = {"coverage_per_image": coverage, "set_size": 1.5, "interval_width": 2, "risk": risk}
@@ -162,7 +190,7 @@ def test_a_calibrated_models_promises_are_judged_by_their_intervals(base):
         }
 
     scores = {"segmentation": block(0.89, 0.05), "depth": block(0.8, None)}
-    findings = list(coverage_findings(scores))
+    findings = result_findings(Result(scores, {}))[0].items
     assert [finding.tag for finding in findings] == ["missed, within the noise", "missed", "met", ""]
     assert findings[-1].claim == "None of the depths is trusted."
     assert coverage_table({"one": Result(scores, {})})[0].rows[0][1:] == [

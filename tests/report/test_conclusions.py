@@ -35,7 +35,8 @@ class MadeUp(Outcomes):
         merit += self.gain(subject.size) * (4 if subject.condition.clear else 8)
         if subject.kind == "joint":
             merit += 0.3 if key.startswith("segmentation") and not accuracy else -0.3
-        return merit + ("/median/" in key or key.endswith("equal_share"))
+        rule = "median" if key.endswith("equal_share") else key.split("/")[-2]
+        return merit + {"median": 1, "robust1": -0.2, "robust2": -0.4}.get(rule, 0)
 
     def reading(self, subject, key, protocol=None):
         if not self.results(subject):
@@ -76,7 +77,26 @@ def test_a_conclusion_fails_with_most_of_its_claims():
 
 
 def test_noise_decides_nothing(streets):
-    assert judged(streets, 1, noise=100)[2].verdict == "within noise"
+    parts = [part for each in judged(streets, 1, noise=100) for part in each.parts]
+    assert [part.claim for part in parts if part.verdict not in ("undecided", "not tested")] == [
+        "The sub-ensemble is faster than the deep ensemble"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rmse", "reach", "verdict"),
+    [(14.9, 2.0, "undecided"), (13.2, 1.0, "undecided"), (13.3, 0.15, "held"), (14.9, 1.0, "did not hold")],
+)
+def test_no_loss_holds_only_within_the_margin_of_equivalence(streets, rmse, reach, verdict):
+    class Noisy(MadeUp):
+        def reading(self, subject, key, protocol=None):
+            if subject.method.name == "sub-ensemble":
+                return Reading({0: np.append(rmse, rmse + np.linspace(-reach, reach, 1000))})
+            return Reading({0: np.full(1001, 13.2)})
+
+    study = open_study("paper-nyuv2", streets, Path("unused"), [], "cpu")
+    check = conclusions(Noisy(study, 1))[1].parts[1].checks[1]
+    assert (check.score, check.verdict) == ("depth RMSE", verdict) and "margin 0.26" in check.what
 
 
 @pytest.mark.parametrize(
@@ -89,14 +109,14 @@ def test_what_a_plan_leaves_out_is_not_tested(streets, change, index):
 @pytest.mark.parametrize(
     ("yes", "no", "noise", "verdict"),
     [
-        (2, 0, 1, "held"),
+        (2, 0, 0, "held"),
         (1, 0, 1, "partly held"),
         (8, 1, 0, "partly held"),
         (1, 2, 0, "did not hold"),
         (0, 1, 5, "did not hold"),
-        (0, 0, 2, "within noise"),
+        (0, 0, 2, "undecided"),
     ],
 )
-def test_a_claim_follows_most_of_its_checks(yes, no, noise, verdict):
-    verdicts = ["held"] * yes + ["did not hold"] * no + ["within noise"] * noise
+def test_a_claim_follows_its_checks(yes, no, noise, verdict):
+    verdicts = ["held"] * yes + ["did not hold"] * no + ["undecided"] * noise
     assert ClaimPart("", [Check("", "", None, each) for each in verdicts]).verdict == verdict

@@ -4,10 +4,9 @@ import torch
 from scipy import stats
 
 from segdepth.core.domain import Domain
+from segdepth.core.prediction import Prediction
 from segdepth.metrics.collection import MetricCollection
-from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.settings import Scoring
-from segdepth.metrics.summary import summarise
 from segdepth.report.study.outcomes import Reading, resampled
 
 
@@ -28,14 +27,17 @@ def test_a_difference_is_paired_and_takes_the_seeds_that_both_have():
 
 
 def test_a_rule_is_set_against_the_percentile_that_keeps_as_many_pixels():
-    chance, board = torch.Generator().manual_seed(0), MetricCollection(Domain("", depth_range=(0.1, 10)), Scoring())
+    generator, metrics = (
+        torch.Generator().manual_seed(0),
+        MetricCollection(Domain("", depth_range=(0.1, 10)), Scoring()),
+    )
     variances, wrong = [], []
     for image in range(6):
-        variance = torch.rand(40, 50, generator=chance) ** (1 + image) + 0.01
-        depth = 2 + variance.sqrt() * torch.randn(40, 50, generator=chance).clamp(-1.9, 1.9)
-        board.add(
+        variance = torch.rand(40, 50, generator=generator) ** (1 + image) + 0.01
+        depth = 2 + variance.sqrt() * torch.randn(40, 50, generator=generator).clamp(-1.9, 1.9)
+        metrics.add(
             str(image),
-            Estimate.of_maps({"depth": depth, "depth_var": variance}, (40, 50), ""),
+            Prediction(depth=depth, depth_var=variance),
             None,
             torch.full((40, 50), 2.0),
         )
@@ -45,7 +47,7 @@ def test_a_rule_is_set_against_the_percentile_that_keeps_as_many_pixels():
     kept = (variances <= variances.mean(1, keepdims=True)).mean()
     uncertain = variances > np.quantile(variances, kept, axis=1, keepdims=True)
 
-    scores = resampled(summarise(board, Scoring()), "depth", "masked")
+    scores = resampled(metrics.compute(), "depth", "masked")
     assert scores["thresholds/mean/at_equal_share"][0] == pytest.approx(uncertain[wrong].mean(), abs=3e-3)
     assert abs(scores["thresholds/mean/p_uncertain_inaccurate"][0] - uncertain[wrong].mean()) > 6e-3
     assert scores["thresholds/median/at_equal_share"] == pytest.approx(

@@ -1,0 +1,147 @@
+"""A table as LaTeX that fits the page of an article and needs no package but booktabs."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from itertools import groupby, zip_longest
+from typing import NamedTuple
+
+from segdepth.report.labels import ARROWS
+from segdepth.report.table import Cell, Column, Line, Table
+from segdepth.viz.canvas import printable
+
+FORMAT = 1
+_TEXT_WIDTH, _COLUMN_GAP = 345, 6  # points: the text of the class `article` at 10 pt, and twice our \tabcolsep
+_LINES_PER_PAGE = 44
+_WRAP_TITLE, _WRAP_TEXT, _WRAP_HEADING = 14, 26, 44  # characters
+_GREEK = {"α": "alpha", "β": "beta", "δ": "delta", "σ": "sigma", "Δ": "Delta"}
+_MATHS = {"±": "pm", "×": "times", "÷": "div", "↑": "uparrow", "↓": "downarrow", "≤": "leq", "≥": "geq", "≈": "approx"}
+_WORDS = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
+_ESCAPES = str.maketrans(
+    {letter: f"\\{letter}" for letter in "#$%&_{}"}
+    # After \\ a bracket or a star would be an argument, and the others form ligatures.
+    | {letter: f"{{{letter}}}" for letter in "[]*`'"}
+    | {letter: f"\\text{name}{{}}" for letter, name in _WORDS.items()}
+    | {letter: f"$\\{name}$" for letter, name in (_GREEK | _MATHS).items()}
+    | {"-": "-{}", "−": "$-$", "–": "--", "²": "$^2$", '"': '\\texttt{"}'}
+)
+
+
+class _Text(NamedTuple):
+    """One printed line of a cell, and the command that styles it."""
+
+    words: str
+    command: str = ""
+
+    def latex(self) -> str:
+        escaped = self.words.translate(_ESCAPES)
+        return f"{{\\{self.command} {escaped}}}" if self.command and escaped else escaped
+
+    def width(self) -> float:
+        """Return an estimate of the width in points, on the high side for Computer Modern."""
+        em = {"tiny": 6.2, "bfseries": 9.2}.get(self.command, 8)
+        return em * sum(0.4 if letter in " .,()|" else 0.9 if _is_wide(letter) else 0.56 for letter in self.words)
+
+
+def table_latex(table: Table) -> str:
+    """Return the table for \\input. One that is too wide or too long for a page becomes several tabulars."""
+    output = [
+        f"% segdepth table, format {FORMAT}. Needs \\usepackage{{booktabs}}.",
+        f"% {printable(table.caption).translate(_ESCAPES)}",
+        "\\begingroup\\footnotesize\\setlength{\\tabcolsep}{3pt}%",
+    ]
+    for part in map(table.with_columns, _split_columns(table)):
+        for lines in _split_lines(part):
+            output += _tabular(part, lines)
+    return "\n".join([*output, "\\endgroup", ""])
+
+
+def _split_columns(table: Table) -> list[list[int]]:
+    """Return the columns of each tabular. Each repeats the first column, and a group stays whole if it can."""
+    rows = [[_title(column) for column in table.columns], *map(_cells, table.lines())]
+    widths = [
+        _COLUMN_GAP + max((text.width() for cell in cells for text in cell), default=0)
+        for cells in zip(*rows, strict=True)
+    ]
+
+    def fits(indices: Sequence[int]) -> bool:
+        return sum(widths[index] for index in indices) <= _TEXT_WIDTH
+
+    parts = [[0]]
+    for _, run in groupby(range(1, len(widths)), lambda index: table.columns[index].group):
+        group = list(run)
+        for indices in [group] if fits([0, *group]) else [[index] for index in group]:
+            if len(parts[-1]) > 1 and not fits(parts[-1] + indices):
+                parts.append([0])
+            parts[-1] += indices
+    return parts
+
+
+def _split_lines(table: Table) -> list[list[Line]]:
+    pages: list[list[Line]] = [[]]
+    height = 0
+    for line in table.lines():
+        starts_part = not pages[-1] or line.part != pages[-1][-1].part
+        needed = max(map(len, _cells(line))) + (2 if starts_part else 0)
+        if height + needed > _LINES_PER_PAGE:
+            pages.append([])
+            height = 2
+        pages[-1].append(line)
+        height += needed
+    return pages
+
+
+def _tabular(table: Table, lines: Sequence[Line]) -> Iterator[str]:
+    alignment = "".join("l" if table.holds_text(index) else "r" for index in range(len(table.columns)))
+    yield f"\\noindent\\begin{{tabular}}{{{alignment}}}"
+    yield "\\toprule"
+    if any(column.group for column in table.columns):
+        yield " & ".join(_spanning(span, "c", _Text(printable(group))) for group, span in table.groups()) + " \\\\"
+        end = 0
+        for group, span in table.groups():
+            end += span
+            if group:
+                yield f"\\cmidrule(lr){{{end - span + 1}-{end}}}"
+    yield from _rows([_title(column) for column in table.columns])
+    for part, run in groupby(lines, lambda line: line.part):
+        yield "\\midrule"
+        for text in _wrapped(part, _WRAP_HEADING, "scshape"):
+            yield _spanning(len(table.columns), "l", text) + " \\\\"
+        for line in run:
+            yield from _rows(_cells(line))
+    yield "\\bottomrule"
+    yield "\\end{tabular}\\par\\medskip"
+
+
+def _title(column: Column) -> list[_Text]:
+    return _wrapped(column.title + ARROWS[column.better], _WRAP_TITLE)
+
+
+def _cells(line: Line) -> list[list[_Text]]:
+    first, *others = line.cells
+    if line.quoted:
+        first = first._replace(text=f"{first.text} (paper)")
+    return [_cell(cell, line.quoted) for cell in (first, *others)]
+
+
+def _cell(cell: Cell, quoted: bool) -> list[_Text]:
+    texts = _wrapped(cell.text, _WRAP_TEXT, "itshape" if quoted else "bfseries" if cell.best else "")
+    if cell.interval:
+        texts.append(_Text(cell.interval, "tiny"))
+    return texts + _wrapped(cell.remark, _WRAP_TEXT, "bfseries" if cell.remark == "worse" else "itshape")
+
+
+def _wrapped(words: str, width: int, command: str = "") -> list[_Text]:
+    return [_Text(line, command) for line in textwrap.wrap(printable(words), width)]
+
+
+def _rows(cells: Sequence[Sequence[_Text]]) -> Iterator[str]:
+    for texts in zip_longest(*cells, fillvalue=_Text("")):
+        yield " & ".join(text.latex() for text in texts) + " \\\\"
+
+
+def _spanning(columns: int, alignment: str, text: _Text) -> str:
+    return f"\\multicolumn{{{columns}}}{{{alignment}}}{{{text.latex()}}}"
+
+
+def _is_wide(letter: str) -> bool:
+    return letter.isupper() or letter in "mw+%&#@=<>" or not letter.isascii()

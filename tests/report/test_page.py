@@ -89,14 +89,15 @@ def test_latex_has_no_command_of_the_users(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
 def test_latex_compiles_and_fits_the_page_of_an_article(tmp_path):
-    odd = [table_of(word, f"odd-{index}") for index, word in enumerate([*HOSTILE, "[1] #~^|δ−é", "*", "W" * 90])]
+    odd = [table_of(word, f"odd-{index}") for index, word in enumerate([*HOSTILE, "[1] #~^|δ−é", "*"])]
     titles = ["mIoU", "p(acc|cer)", "p(unc|inacc)", "ECE", "runs/a_long_name_without_a_space", "AUROC"]
     columns = [Column(title, group, "higher", 4, signed=True) for group in ("Classes", "Depth") for title in titles]
     cell = Measured(-10.123, interval=(-10.234, -0.012), remark="within noise")
     wide = Table(
         [Column("method"), *columns], [Heading("a part " * 20), *[["name " * 9, *[cell] * 12]] * 40], name="wide"
     )
-    write(tmp_path, wide, *odd)
+    capitals = Table([Column("W" * 90)] * 2, [Heading("W" * 90), ["W" * 90] * 2], name="capitals")
+    write(tmp_path, wide, capitals, *odd)
     tables = "\n\n".join(f"\\input{{tables/{path.name}}}" for path in tmp_path.glob("tables/*.tex"))
     source = f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}{tables}\\end{{document}}"
     (tmp_path / "all.tex").write_text(source)

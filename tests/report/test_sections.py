@@ -73,7 +73,7 @@ def test_an_uncertainty_that_points_the_wrong_way_is_not_praised(result_of):
 
 def test_each_pair_gets_its_verdicts_and_its_times_without_a_judgement(result_of):
     errors = BATCH["depth"] - BATCH["true_depth"]
-    factors = {"good": 1, "twin": 1 + np.resize([0.02, -0.02], 12)[:, None, None], "bad": 2}
+    factors = {"good": 1, "twin": 1 + np.resize([0.02, -0.02], 12)[:, None, None], "bad": 11}
     results = {
         name: result_of(
             only(BATCH, "true_depth", "ids") | {"depth": BATCH["true_depth"] + factors[name] * errors},
@@ -87,7 +87,7 @@ def test_each_pair_gets_its_verdicts_and_its_times_without_a_judgement(result_of
     assert (twin.claim, twin.parts) == ("twin against good: of the scores, 1 within noise.", [])
     assert twin.evidence == "Time per image (ms): 29.00 ± 3.00 against 30.00 ± 2.00."
     rmse = results["good"].scores["depth"]["rmse"]
-    assert [(part.tag, part.claim) for part in bad.parts] == [("worse", f"depth RMSE +{rmse:.3f}")]
+    assert [(part.tag, part.claim) for part in bad.parts] == [("worse", f"depth RMSE +{10 * rmse:.3f}")]
 
     (table,) = headline_table({name: results[name] for name in times}, times)
     assert not any(cell.best for line in table.lines() for cell in line.cells) and "bold" not in table.caption

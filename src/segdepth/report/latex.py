@@ -12,7 +12,7 @@ from segdepth.viz.canvas import printable
 FORMAT = 1
 _TEXT_WIDTH, _COLUMN_GAP = 345, 6  # points: the text of the class `article` at 10 pt, and twice our \tabcolsep
 _LINES_PER_PAGE = 44
-_WRAP_TITLE, _WRAP_TEXT, _WRAP_HEADING = 14, 26, 44  # characters
+_WRAP_TITLE, _WRAP_TEXT, _WRAP_HEADING = 9, 15, 30  # ems
 _GREEK = {"α": "alpha", "β": "beta", "δ": "delta", "σ": "sigma", "Δ": "Delta"}
 _MATHS = {"±": "pm", "×": "times", "÷": "div", "↑": "uparrow", "↓": "downarrow", "≤": "leq", "≥": "geq", "≈": "approx"}
 _WORDS = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
@@ -38,8 +38,7 @@ class _Text(NamedTuple):
 
     def width(self) -> float:
         """Return an estimate of the width in points, on the high side for Computer Modern."""
-        em = {"tiny": 6.2, "bfseries": 9.2}.get(self.command, 8)
-        return em * sum(0.4 if letter in " .,()|" else 0.9 if _is_wide(letter) else 0.56 for letter in self.words)
+        return {"tiny": 6.2, "bfseries": 9.2}.get(self.command, 8) * _ems(self.words)
 
 
 def table_latex(table: Table) -> str:
@@ -130,8 +129,11 @@ def _cell(cell: Cell, quoted: bool) -> list[_Text]:
     return texts + _wrapped(cell.remark, _WRAP_TEXT, "bfseries" if cell.remark == "worse" else "itshape")
 
 
-def _wrapped(words: str, width: int, command: str = "") -> list[_Text]:
-    return [_Text(line, command) for line in textwrap.wrap(printable(words), width)]
+def _wrapped(words: str, ems: float, command: str = "") -> list[_Text]:
+    words = printable(words)
+    if not words.strip():
+        return []
+    return [_Text(line, command) for line in textwrap.wrap(words, int(ems * len(words) / _ems(words)))]
 
 
 def _rows(cells: Sequence[Sequence[_Text]]) -> Iterator[str]:
@@ -143,5 +145,12 @@ def _spanning(columns: int, alignment: str, text: _Text) -> str:
     return f"\\multicolumn{{{columns}}}{{{alignment}}}{{{text.latex()}}}"
 
 
-def _is_wide(letter: str) -> bool:
-    return letter.isupper() or letter in "mw+%&#@=<>" or not letter.isascii()
+def _ems(words: str) -> float:
+    def width(letter: str) -> float:
+        if letter in " .,()|":
+            return 0.4
+        if letter in "MW":
+            return 1.1
+        return 0.9 if letter.isupper() or letter in "mw+%&#@=<>" or not letter.isascii() else 0.56
+
+    return sum(map(width, words))

@@ -9,17 +9,17 @@ import argparse
 from pathlib import Path
 
 import segdepth
+from segdepth.core.batch import Batch
 from segdepth.data.layouts import open_dataset
 from segdepth.data.shifts import make_shift
 from segdepth.data.streets import street_example
 from segdepth.inference.cache import FeatureCache
-from segdepth.inference.predictor import calibration_of, models_of, signatures
 
 LIGHT_FOG, DENSE_FOG = (0.125, 0.25, 0.5), 1.5
 
 
 def conditions(split, every, streets):
-    """Each one's name, its number of scenes, and the scenes."""
+    """Yield each condition's name, its number of examples, and the examples."""
     yield "clear", len(split), split
     for grade in (*LIGHT_FOG, DENSE_FOG):
         frames = split[:: every if grade in LIGHT_FOG else 1]
@@ -40,15 +40,16 @@ def main():
     if min(options.every, options.streets) < 1:
         parser.error("--every and --streets start at 1")
 
-    predictor, split = segdepth.load(options.model), open_dataset(options.dataset).split(options.split)
-    alarm = calibration_of(predictor) and calibration_of(predictor).familiarity
+    engine, split = segdepth.load(options.model).engine, open_dataset(options.dataset).split(options.split)
+    alarm = engine.calibration and engine.calibration.familiarity
     if not alarm:
         parser.error(f"{options.model} has no alarm for unfamiliar images: run `segdepth calibrate`")
-    reference = models_of(predictor)[0].reference.to(predictor.device)
+    reference = engine.models[0].reference.to(engine.device)
     print(f"{options.model} on {split.name}: false alarms {alarm.false_alarms:g}, threshold {alarm.threshold:.3f}")
-    for name, count, scenes in conditions(split, options.every, options.streets):
+    for name, count, examples in conditions(split, options.every, options.streets):
         cache = None if options.no_cache else FeatureCache(count)
-        scores = sorted(float(reference.unfamiliarity(signatures(predictor, s.image[None], cache))) for s in scenes)
+        features = (engine.pooled_features(Batch(example.image[None]), cache) for example in examples)
+        scores = sorted(float(reference.unfamiliarity(each)) for each in features)
         flagged = sum(score > alarm.threshold for score in scores)
         median = scores[count // 2]
         print(f"{name}: {flagged} of {count} flagged ({flagged / count:.1%}), median score {median:.3f}", flush=True)

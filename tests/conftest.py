@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import settings as hypothesis_settings
 
 from segdepth.cli.app import main
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
-settings.load_profile("seeded")
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+hypothesis_settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
@@ -38,7 +38,7 @@ class Finished:
 
 @pytest.fixture
 def cli(capsys):
-    """Runs the command line in this process."""
+    """Run the command line in this process."""
 
     def run(*arguments):
         capsys.readouterr()
@@ -73,6 +73,12 @@ def streets(tmp_path_factory):
 def quick(mit):
     """Changes that make the recipe `tiny` take a second."""
     return [f"encoder={mit}", "epochs=2", "batch_size=4", "input.size=[32,64]", "augment.crop=[32,64]"]
+
+
+@pytest.fixture(scope="session")
+def settings(mit):
+    """The same for `segdepth.train`, with one epoch."""
+    return {"encoder": mit, "epochs": 1, "input": {"size": (32, 64)}, "augment.crop": [32, 64]}
 
 
 @pytest.fixture(scope="session")

@@ -11,24 +11,24 @@ from segdepth.training.losses import Objective
 from segdepth.training.trainer import Trainer
 
 
-def training_of(fabric, recipe, data, folder):
+def make_trainer(fabric, recipe, data):
     dataset = open_dataset(data)
     network = tiny.network(recipe.encoder, classes=10, heads=3)
     network.start_depth_at(20)
     views = TrainDataset(dataset.split("train"), dataset.domain, recipe, 1)
     objective = Objective(network, recipe.loss, torch.linspace(1, 2, 10), None)
-    training = Trainer(fabric, objective, views, views.split[:0], folder, 0)
-    return training, network, training.batches()
+    trainer = Trainer(fabric, objective, views, views.split[:0])
+    return trainer, network, trainer.batches()
 
 
 def probe(recipe, data, folder, fabric):
-    """Saves the first gradient, without anything random or per-process, and then the weights after each step."""
-    training, network, batches = training_of(fabric, recipe, data, folder)
+    """Save the first gradient, without anything random or per-process, and then the weights after each step."""
+    trainer, network, batches = make_trainer(fabric, recipe, data)
     set_dropout(network.eval(), 0)
-    training._backward(next(batches), 1)
+    trainer.backward(next(batches), 1)
     results = {f"gradient {name}": p.grad for name, p in network.named_parameters() if p.grad is not None}
     network.train().zero_grad()
     for step in range(5):
         results |= {f"{step} {name}": tensor.clone() for name, tensor in network.state_dict().items()}
-        training._advance(next(batches), None)
-    save_file({name: tensor.contiguous() for name, tensor in results.items()}, folder.path / f"{fabric.global_rank}")
+        trainer.step(next(batches))
+    save_file({name: tensor.contiguous() for name, tensor in results.items()}, folder / f"{fabric.global_rank}")

@@ -11,17 +11,16 @@ import torch
 from PIL import Image
 
 import segdepth
-from segdepth.calibration.calibrate import calibrate, calibrated
-from segdepth.core import chunked_fusion as fusion
+from segdepth.calibration.calibrate import HeldOut, calibrate_model
+from segdepth.core.batch import Batch
 from segdepth.core.calibration import Calibration, CalibrationTargets
+from segdepth.core.fusion import fuse
 from segdepth.data.layouts import open_dataset
 from segdepth.data.streets import DOMAIN, write_streets
 from segdepth.evaluation.loop import read_state, write_state
-from segdepth.inference.predictor import signatures
+from segdepth.inference.engine import Engine
 from segdepth.metrics.collection import MetricCollection
-from segdepth.metrics.estimate import Estimate
 from segdepth.metrics.settings import Scoring
-from segdepth.metrics.summary import summarise
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import open_model
 from segdepth.models.model import Model
@@ -43,7 +42,7 @@ def data(streets, tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(trained, data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "calibrated"
-    calibrate([trained], data, folder, LOOSE, split="test", device="cpu")
+    segdepth.calibrate(segdepth.load(trained, device="cpu"), data, "test", out=folder, **LOOSE.model_dump())
     return folder
 
 
@@ -106,18 +105,18 @@ def test_evaluate_reports_what_the_predictions_reach(cli, model, data, tmp_path)
 def test_the_counts_survive_a_kill_and_are_absent_without_a_calibration(model, data, tmp_path):
     predictor, split, scoring = segdepth.load(model), open_dataset(data).split(), Scoring(scores=("miou", "rmse"))
     whole, resumed, plain = (MetricCollection(split.domain, scoring) for _ in range(3))
-    for index, scene in enumerate(split[:3]):
-        answer, truths = predictor(scene.image), (scene.labels, scene.depth)
-        whole.add(scene.id, Estimate.of_prediction(answer, ""), *truths)
-        plain.add(scene.id, Estimate.of_prediction(replace(answer, calibration=None), ""), *truths)
+    for index, example in enumerate(split[:3]):
+        answer, truths = predictor(example.image), (example.labels, example.depth)
+        whole.add(example.id, answer, *truths)
+        plain.add(example.id, replace(answer, calibration=None), *truths)
         if index == 1:
             write_state(tmp_path / "state.npz", whole.snapshot(), {})
             resumed.absorb(read_state(tmp_path / "state.npz")[0], "")
-    resumed.add(scene.id, Estimate.of_prediction(answer, ""), *truths)
-    scores = summarise(whole, scoring).scores
-    assert summarise(resumed, scoring).scores == scores
+    resumed.add(example.id, answer, *truths)
+    scores = whole.compute().scores
+    assert resumed.compute().scores == scores
     del scores["unfamiliar"], scores["segmentation"]["calibrated"], scores["depth"]["calibrated"]
-    assert summarise(plain, scoring).scores == scores
+    assert plain.compute().scores == scores
 
 
 def test_predict_writes_the_masks_and_warns_of_an_unfamiliar_image(cli, model, data, tmp_path):
@@ -138,20 +137,19 @@ def test_predict_writes_the_masks_and_warns_of_an_unfamiliar_image(cli, model, d
     assert (178, 34, 24) in {colour for _, colour in flagged.crop((0, 0, 600, 40)).getcolors(24000)}
 
 
-def test_a_huge_image_needs_no_whole_map_of_probabilities(model, monkeypatch):
-    predictor, image = segdepth.load(model), tiny.images()[0]
-    whole = predictor(image)
-    monkeypatch.setattr(fusion, "_MAX_RUNNING_TOTAL", 20_000)
-    monkeypatch.setattr(fusion, "check_probabilities", lambda *_: pytest.fail("probs was asked for"))
-    strips = predictor(image).cpu()
+def test_a_huge_image_needs_no_whole_map_of_probabilities(model):
+    engine, batch = segdepth.load(model).engine, Batch(tiny.images()[:1])
+    whole = engine.predict(batch)
+    chunked = fuse(engine.samples(batch), batch.images.shape[1:3], engine.calibration, max_dense_values=20_000)
+    chunked = replace(chunked, calibration=engine.calibration).cpu()
     for name in ("set_size", "labels_trusted", "depth_trusted"):
-        assert (getattr(strips, name) != getattr(whole, name).cpu()).float().mean() < 1e-3
+        assert (getattr(chunked, name) != getattr(whole, name).cpu()).float().mean() < 1e-3
 
 
 def test_calibrating_again_starts_afresh_and_finished_work_stays(cli, model, data, tmp_path):
     arguments = ["calibrate", model, "--data", data, "--out", tmp_path, "--device", "cpu", *OPTIONS]
     first = cli(*arguments)
-    assert "estimated and not guaranteed" in first.out
+    assert "Estimated, not guaranteed" in first.out
     assert stored(tmp_path) == stored(model)
     assert stored(model)["calibration"]["familiarity"]["reference"] == "training"
     assert stored(model)["recipe"]["calibration"] == LOOSE.model_dump()
@@ -165,7 +163,7 @@ def test_calibrating_again_starts_afresh_and_finished_work_stays(cli, model, dat
 def test_frames_that_were_trained_on_are_refused_under_any_name(cli, trained, data, tmp_path):
     shutil.copytree(data, tmp_path / "data")
     id = next(iter(stored(trained)["frames"]["train"]))
-    shutil.copyfile(tmp_path / f"data/image/train/{id}.png", tmp_path / "data/image/test/test-00003.png")
+    Image.open(data / f"image/train/{id}.png").save(tmp_path / "data/image/test/test-00003.png", compress_level=0)
     finished = cli("calibrate", trained, "--data", tmp_path / "data", "--split", "test", "--out", tmp_path / "out")
     assert finished.code == 1
     assert "trained on 1 of the 10 frames of the split 'test', such as 'test-00003'" in finished.err
@@ -176,7 +174,7 @@ def test_what_cannot_be_had_is_said(cli, trained, data, tmp_path):
     few = cli("calibrate", trained, "--data", data, "--out", tmp_path / "few")
     assert "class sets: the level 0.9 needs at least 9 with a truth, and there are 2" in few.err
     assert "false alarms at 0.05: that needs at least 19, and there are 2" in few.err
-    assert "Trusted labels: none, since a risk of 10 % cannot be shown (2 frames)" in few.out
+    assert "No labels are trusted: a risk of 10 % could not be shown on 2 frames" in few.out
     assert "no record" not in few.err
     assert "uncalibrated" not in few.err
     answer = segdepth.load(tmp_path / "few")(tiny.images()[0])
@@ -184,31 +182,31 @@ def test_what_cannot_be_had_is_said(cli, trained, data, tmp_path):
     assert not answer.labels_trusted.any()
     cli("predict", next(data.rglob("image/*/*.png")), "--model", tmp_path / "few", "--out", tmp_path / "out")
     (entry,) = json.loads((tmp_path / "out/predictions.json").read_text())["images"].values()
-    assert (entry["unfamiliar"], entry["unfamiliarity"]) == (False, None)
+    assert (entry["unfamiliar"], entry["unfamiliarity"]) == (None, None)
 
     hard = cli("calibrate", trained, "--data", data, "--split", "test", "--out", tmp_path / "hard")
     assert "The risk 0.1 cannot be met for depths" in hard.err
-    assert "Trusted depths: none" in hard.out
+    assert "No depths are trusted" in hard.out
     assert stored(tmp_path / "hard")["calibration"]["familiarity"]["false_alarms"] == 1 / 11
-    assert "--risk 10 is no share" in cli("calibrate", trained, "--data", data, "--out", tmp_path, "--risk", 10).err
+    assert (
+        "--risk 10.0 is not a share" in cli("calibrate", trained, "--data", data, "--out", tmp_path, "--risk", 10).err
+    )
 
 
-def test_a_task_whose_truth_is_all_void_is_said_to_stay_uncalibrated(cli, trained, data, tmp_path):
+def test_a_task_whose_truth_is_all_void_keeps_its_calibration(cli, trained, data, tmp_path):
     for file in (shutil.copytree(data, tmp_path / "data") / "depth/test").iterdir():
         Image.fromarray(np.zeros((48, 96), np.uint16)).save(file)
     done = cli("calibrate", trained, "--data", tmp_path / "data", "--split", "test", "--out", tmp_path / "out")
-    assert "the model's depths stay uncalibrated" in done.err
-    fitted = stored(tmp_path / "out")["calibration"]
-    assert (fitted["variance_scale"], fitted["depth_trust"], fitted["class_sets"]["frames"]) == (1, None, 10)
+    assert "truth for depth, so that task keeps its calibration" in words(done.err)
+    fitted, earlier = stored(tmp_path / "out")["calibration"], stored(trained)["calibration"]
+    assert (fitted["variance_scale"], fitted["depth_trust"]) == (earlier["variance_scale"], earlier["depth_trust"])
+    assert fitted["class_sets"]["frames"] == 10
 
 
-def test_other_samples_than_those_calibrated_with_are_warned_of(mit, caplog):
+def test_other_samples_than_those_calibrated_with_drop_the_calibration(mit):
     model = replace(Model.of(tiny.network(mit, mc_dropout=0.3)), samples=4, calibration=Calibration())
-    segdepth.Predictor(model, samples=4)
-    segdepth.Predictor(replace(model, calibration=None), samples=2)
-    assert not caplog.text
-    segdepth.Predictor(model, samples=2)
-    assert "calibrated with 4 samples, so its promises do not hold for 2" in caplog.text
+    assert segdepth.Predictor(model, samples=4).engine.calibration == Calibration()
+    assert segdepth.Predictor(model, samples=2).engine.calibration is None
 
 
 def test_stock_checkpoints_are_joined_into_one_folder(cli, trained, data, tmp_path):
@@ -216,11 +214,11 @@ def test_stock_checkpoints_are_joined_into_one_folder(cli, trained, data, tmp_pa
     for seed, name in enumerate(names):
         tiny.checkpoint(name, task="ForSemanticSegmentation", seed=seed, id2label=dict(enumerate(DOMAIN.classes)))
     rest = ["--data", data, "--out", tmp_path / "out", *OPTIONS]
-    assert "no calibration frames of its own" in cli("calibrate", *names, *rest).err
+    assert "has none of the calibration frames" in cli("calibrate", *names, *rest).err
     assert "must predict the same" in cli("calibrate", names[0], trained, *rest).err
     done = cli("calibrate", *names, *rest, "--split", "test")
     assert done.code == 0
-    assert f"no record of the frames that {names[0]} or {names[1]} was trained on" in done.err
+    assert "no record of its training frames" in done.err
     alarm = stored(tmp_path / "out")["calibration"]["familiarity"]
     assert (alarm["reference"], alarm["reference_frames"], alarm["frames"]) == ("calibration", 5, 5)
     joined, apart = (segdepth.load(*models)(tiny.images()[0]) for models in ([tmp_path / "out"], names))
@@ -239,7 +237,8 @@ def test_stock_checkpoints_are_joined_into_one_folder(cli, trained, data, tmp_pa
 )
 def test_unfamiliarity_is_free_of_dropout_and_of_needless_passes(mit, data, monkeypatch, intake, settings, passes):
     network, split = tiny.network(mit, classes=0, **settings), open_dataset(data).split()
-    fitted = calibrated(replace(Model.of(network), intake=intake, samples=2), split[:4], split[4:8], LOOSE)
+    model = replace(Model.of(network), intake=intake, samples=2)
+    fitted = calibrate_model(model, HeldOut.of(model, split[:4]), split[4:8], LOOSE)
     calls, forward, image = [], Encoder.forward, split[9].image
     monkeypatch.setattr(Encoder, "forward", lambda self, pixels: calls.append(1) or forward(self, pixels))
     answer = segdepth.Predictor(fitted, seed=5)(image)
@@ -247,7 +246,7 @@ def test_unfamiliarity_is_free_of_dropout_and_of_needless_passes(mit, data, monk
     parts = [image[:, :64], image[:, 32:]] if intake.size else [image]
     with torch.no_grad():
         means = [network.eval().encoder(part.permute(2, 0, 1)[None] / 255)[0].mean((2, 3)) for part in parts]
-    torch.testing.assert_close(signatures(segdepth.Predictor(fitted), image[None]), sum(means) / len(means))
+    torch.testing.assert_close(Engine([fitted]).pooled_features(Batch(image[None])), sum(means) / len(means))
     expected = fitted.reference.unfamiliarity(sum(means) / len(means))
     assert answer.unfamiliarity.item() == pytest.approx(expected.item(), rel=1e-3)
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from scipy.spatial.distance import mahalanobis
 
-from segdepth.calibration.conformal import Misses, frame_threshold, frames_needed, histogram
+from segdepth.calibration.conformal import MiscoverageCurve, frame_threshold, frames_needed, histogram
 from segdepth.calibration.ood import fit_detector
-from segdepth.calibration.thresholds import Evidence, Risks
+from segdepth.calibration.thresholds import RiskCurve, TaskCurves
 from segdepth.core.calibration import Calibration, ConformalThreshold
 from segdepth.core.chunked_fusion import fuse
 from segdepth.core.fusion import Sample
@@ -23,7 +23,7 @@ def images(rng, count):
 
 
 def fitted(scores, level):
-    misses = Misses()
+    misses = MiscoverageCurve()
     for each in scores:
         misses.add(histogram(torch.from_numpy(each)))
     return misses.threshold(level)
@@ -70,11 +70,14 @@ def test_sets_and_intervals_do_not_depend_on_the_fitted_scales():
     answers = []
     for scales in (Calibration(), Calibration(temperature=2.5, variance_scale=9)):
         fused = fuse([Sample(logits=logits, depth=depth, depth_var=depth / 50)], (20, 20), scales)
-        classes, depths = Evidence(), Evidence()
+        classes, depths = TaskCurves(), TaskCurves()
         for index in range(12):
             classes.add_classes(fused[index], labels[index])
             depths.add_depth(fused[index], truth[index], (0.1, 10))
-        covers = {"class_sets": classes.cover(0.8, ""), "depth_interval": depths.cover(0.8, "")}
+        covers = {
+            "class_sets": classes.conformal_threshold(0.8, ""),
+            "depth_interval": depths.conformal_threshold(0.8, ""),
+        }
         answer = Prediction(**vars(fused) | {"calibration": scales.model_copy(update=covers)})
         inside = (
             answer.class_sets.gather(1, labels[:, None]),
@@ -102,7 +105,7 @@ def judged(rng, count):
 
 
 def risks_of(uncertainty, wrong):
-    risks = Risks()
+    risks = RiskCurve()
     for values, errors in zip(uncertainty, wrong, strict=True):
         risks.add(histogram(torch.from_numpy(values)), histogram(torch.from_numpy(values[errors])))
     return risks

@@ -10,8 +10,6 @@ from PIL import Image
 
 import segdepth
 from segdepth import SegdepthError
-from segdepth.calibration.calibrate import calibrate
-from segdepth.core.calibration import CalibrationTargets
 from segdepth.core.example import image_digest
 from segdepth.data.dataset import DownscaledSplit
 from segdepth.data.layouts import open_dataset
@@ -62,7 +60,7 @@ def logged(folder):
 
 def distances(model, teacher, images):
     """Of the probabilities, the variances and the depths from the teacher's, none of them calibrated."""
-    ours, theirs = (Teacher([name], None, 0)(images, (32, 64), {}) for name in (model, teacher))
+    ours, theirs = (Teacher([open_model(name)], 0)(images, (32, 64), {}) for name in (model, teacher))
     return torch.stack(
         [
             (theirs.probs * (theirs.probs / ours.probs).log()).sum(1).mean(),
@@ -74,7 +72,7 @@ def distances(model, teacher, images):
 
 def test_the_command_gives_a_calibrated_single_pass_that_knows_its_teacher(cli, trained, streets, photos, tmp_path):
     teacher = open_model(trained).frames
-    held = next(scene for scene in open_dataset(streets).split("train") if scene.id in teacher.calibration)
+    held = next(example for example in open_dataset(streets).split("train") if example.id in teacher.calibration)
     Image.fromarray(held.image.numpy()).save(photos / "held.png")
     command = "distill", trained, "--data", streets, "--out", tmp_path / "s", "--unlabelled", photos, "--seed", 3
     done = cli(*command, "--set", "epochs=1", "--set", "distill.kl=5", "--set", "holdout.calibration=1")
@@ -100,7 +98,7 @@ def test_a_student_gets_closer_to_its_teacher_than_a_plain_model_does(run, froze
     same = "epochs=8", "distill.start=recipe", "seed=5", "validate_every=8", "optimizer.learning_rate=1e-2"
     run("student", *same, teachers=[frozen])
     run("plain", *same, "distill.kl=0", "distill.rmsle=0", teachers=[frozen])
-    images = torch.stack([scene.image for scene in DownscaledSplit.of(open_dataset(streets).split("test"), 42)])
+    images = torch.stack([example.image for example in DownscaledSplit.of(open_dataset(streets).split("test"), 42)])
     student, plain = (distances(tmp_path / name, frozen, images) for name in ("student", "plain"))
     assert (student[:2] < 0.8 * plain[:2]).all()
 
@@ -133,7 +131,8 @@ def test_it_starts_from_the_first_member_unless_its_network_is_another(run, trai
 
 def test_joined_models_with_heads_and_dropout_teach_the_same_twice(run, trained, streets, quick, tmp_path):
     train(read_recipe("tiny", [*quick, "heads=2", "mc_dropout=0.2", "samples=3"]), streets, tmp_path / "mc")
-    first, second = (run(name, teachers=[tmp_path / "mc", trained], samples=2) for name in "ab")
+    teachers = segdepth.load(tmp_path / "mc", trained, samples=2).engine.models
+    first, second = (run(name, teachers=teachers) for name in "ab")
     assert first.method == "single-pass student"
     assert first.members[0].digest() == second.members[0].digest()
     assert not first.frames.calibration  # what one held out, the other was trained on
@@ -149,17 +148,17 @@ def test_a_stock_segformer_teaches_classes(run, tmp_path):
 def test_models_that_calibrate_has_joined_teach_as_they_do_apart(run, trained, streets, quick, tmp_path):
     train(read_recipe("tiny", [*quick, "heads=2"]), streets, tmp_path / "heads")
     teachers = [tmp_path / "heads", trained]
-    calibrate(teachers, streets, tmp_path / "joined", CalibrationTargets(), split="test")
+    segdepth.calibrate(segdepth.load(*teachers), streets, "test", out=tmp_path / "joined")
     student = run("a", teachers=[tmp_path / "joined"])
     assert student.members[0].digest() == run("b", teachers=teachers).members[0].digest()
     assert student.recipe["student_of"]["method"] == "deep ensemble of 3 members (sub-ensemble of 2 heads, single pass)"
-    calibrate([tmp_path / "a"], streets, tmp_path / "calibrated", CalibrationTargets(), split="test")
+    segdepth.calibrate(segdepth.load(tmp_path / "a"), streets, "test", out=tmp_path / "calibrated")
     assert open_model(tmp_path / "calibrated").method == "single-pass student"
 
 
 def test_a_calibrated_segformer_lends_its_encoder_to_another_network(run, streets, tmp_path):
     tiny.checkpoint(tmp_path / "stock", task="ForSemanticSegmentation", num_labels=10)
-    calibrate([tmp_path / "stock"], streets, tmp_path / "teacher", CalibrationTargets(), split="test")
+    segdepth.calibrate(segdepth.load(tmp_path / "stock"), streets, "test", out=tmp_path / "teacher")
     student = run("a", "augment.crop=[32,64]", "neck.width=8", "frozen=true", teachers=[tmp_path / "teacher"])
     assert student.members[0].architecture.neck.width == 8
     assert student.members[0].encoder.digest() == open_model(tmp_path / "stock").members[0].encoder.digest()
@@ -175,7 +174,7 @@ def test_a_fine_tuned_teacher_does_not_override_the_students_network(run, traine
         run("c", "neck.width=8", teachers=[tmp_path / "tuned"])
 
 
-def test_fixed_views_are_encoded_and_answered_once(run, frozen, monkeypatch):
+def test_fixed_views_are_encoded_and_taught_once(run, frozen, monkeypatch):
     calls = Counter()
     for kind, name in ((Encoder, "forward"), (Teacher, "__call__")):
 
@@ -246,7 +245,7 @@ def test_an_out_that_holds_the_teacher_is_refused(cli, trained, streets, tmp_pat
         (["kl=3"], r"did you mean distill\.kl"),
         (["distill.rmsle=-1"], r"distill\.rmsle = -1"),
         (["batch_size=1"], "no place in a batch"),
-        (["holdout.validation=10"], "none is left to train on"),
+        (["holdout.validation=10"], "leaves 4 to train on"),
         ([f"distill.{term}=0" for term in ("cross_entropy", "depth", "kl", "rmsle", "mean")], "the weight 0"),
     ],
 )
@@ -261,8 +260,6 @@ def test_inputs_that_do_not_fit_are_refused(run, trained, streets, photos, tmp_p
         run("a", teachers=[tmp_path / "stock"])
     with pytest.raises(SegdepthError, match="The student's tasks are depth"):
         run("a", "tasks=[depth]", teachers=[tmp_path / "stock"])
-    with pytest.raises(SegdepthError, match="all samples would be equal"):
-        run("a", samples=4)
     frames = open_dataset(streets).split("train")
     seen = frames.subset(index for index, id in enumerate(frames.ids) if id in open_model(trained).frames.train)
     with pytest.raises(SegdepthError, match="that the teacher has not seen"):

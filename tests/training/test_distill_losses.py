@@ -16,7 +16,6 @@ from segdepth.inference.predictor import Predictor
 from segdepth.models.model import Model
 from segdepth.models.neck import NeckSettings
 from segdepth.models.network import Architecture, Network, set_dropout
-from segdepth.storage.run_dir import open_run_dir
 from segdepth.training.data import View
 from segdepth.training.distillation import losses
 from segdepth.training.distillation.data import StudentBatch, StudentDataset, jitter
@@ -39,14 +38,14 @@ def recipe(*changes):
 
 def teacher_of(*networks):
     model = replace(Model.of(networks[0]), members=networks, calibration=Calibration(temperature=3, variance_scale=9))
-    return Teacher([], None, 0, [model])
+    return Teacher([model], 0)
 
 
 def batch_of(depth=2.0):
     """Two images without labels, the second with padding on its right."""
-    shown = torch.ones(2, 64, 96, dtype=torch.bool)
-    shown[1, :, 40:] = False
-    return StudentBatch(tiny.images(2), torch.full((2, 64, 96), VOID, dtype=torch.int16), depth * shown, shown)
+    mask = torch.ones(2, 64, 96, dtype=torch.bool)
+    mask[1, :, 40:] = False
+    return StudentBatch(tiny.images(2), torch.full((2, 64, 96), VOID, dtype=torch.int16), depth * mask, mask)
 
 
 def views_of(streets, *changes, unlabelled=0):
@@ -57,20 +56,20 @@ def views_of(streets, *changes, unlabelled=0):
 def test_each_loss_against_its_formula():
     logits, target = torch.randn(2, 5, 4, 6), (30 * torch.randn(2, 5, 4, 6)).softmax(1).half().float()
     assert (target == 0).any()
-    shown, (ours, theirs, spread) = torch.rand(2, 4, 6) < 0.6, 5 * torch.rand(3, 2, 4, 6)
-    a, b, v, mask = (tensor.numpy() for tensor in (ours, theirs, spread, shown))
+    chosen, (ours, theirs, spread) = torch.rand(2, 4, 6) < 0.6, 5 * torch.rand(3, 2, 4, 6)
+    a, b, v, mask = (tensor.numpy() for tensor in (ours, theirs, spread, chosen))
     roots = [np.sqrt(np.mean(np.log((1 + a[i]) / (1 + b[i]))[mask[i]] ** 2)) for i in range(2)]
     kl = rel_entr(target.numpy(), softmax(logits.numpy(), 1)).sum(1)
     for found, expected in [
-        (losses.kl_divergence(logits, target, shown), kl[mask].sum()),
-        (losses.rmsle(ours, theirs, shown), sum(roots)),
-        (losses.gaussian_mean_loss(ours, theirs, spread, shown), ((a - b) ** 2 / (2 * v))[mask].sum()),
-        (losses.log_mean_loss(ours, theirs, shown), np.abs(np.log(a) - np.log(b))[mask].sum()),
+        (losses.kl_divergence(logits, target, chosen), kl[mask].sum()),
+        (losses.rmsle(ours, theirs, chosen), sum(roots)),
+        (losses.gaussian_mean_loss(ours, theirs, spread, chosen), ((a - b) ** 2 / (2 * v))[mask].sum()),
+        (losses.log_mean_loss(ours, theirs, chosen), np.abs(np.log(a) - np.log(b))[mask].sum()),
     ]:
         assert float(found) == pytest.approx(expected, rel=1e-5)
 
 
-def test_t9_a_student_that_equals_its_teacher_has_a_finite_gradient(mit):
+def test_a_student_that_equals_its_teacher_has_a_finite_gradient(mit):
     variance = torch.rand(2, 4, 6).requires_grad_()
     loss = losses.rmsle(variance, variance.detach(), torch.arange(48).view(2, 4, 6) < 24)
     loss.backward()
@@ -92,11 +91,11 @@ def test_the_targets_are_the_uncalibrated_ensemble_on_void_pixels_but_not_on_pad
     terms = objective(batch, 0)[:-1] / objective.divisors(batch).clamp(min=1)
 
     ours, first, second = (Predictor(network).batch(batch.images) for network in (student, *members))
-    probs, depth, shown = (first.probs + second.probs) / 2, (first.depth + second.depth) / 2, batch.shown
+    probs, depth, mask = (first.probs + second.probs) / 2, (first.depth + second.depth) / 2, batch.mask
     variance = (first.depth_var + second.depth_var) / 2 + (first.depth - depth) ** 2
-    kl = (probs * (probs / ours.probs).log()).sum(1)[shown].mean()
-    root = sum(((1 + ours.depth_var) / (1 + variance))[i][shown[i]].log().square().mean().sqrt() for i in range(2)) / 2
-    mean = ((ours.depth - depth) ** 2 / (2 * variance))[1][shown[1]].sum() / shown.sum()
+    kl = (probs * (probs / ours.probs).log()).sum(1)[mask].mean()
+    root = sum(((1 + ours.depth_var) / (1 + variance))[i][mask[i]].log().square().mean().sqrt() for i in range(2)) / 2
+    mean = ((ours.depth - depth) ** 2 / (2 * variance))[1][mask[1]].sum() / mask.sum()
     torch.testing.assert_close(terms[2:], torch.stack([kl, root, mean]), rtol=1e-4, atol=0)
     assert list(objective.terms.values()) == [1, 1, 10, 1, 1]
     terms.sum().backward()
@@ -112,32 +111,30 @@ def test_the_variance_is_not_fitted_by_moving_an_exponential_heads_mean(mit):
         assert (gradient != 0).tolist() == moved
 
 
-def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(mit, streets, tmp_path):
+def test_the_gradient_does_not_depend_on_how_the_batch_is_cut(mit, streets):
     gradients = []
     for pieces in (1, 4):
         views = views_of(streets, f"accumulate={pieces}", "augment.scale=[0.5,1.5]")
         student, teacher = tiny.network(mit, classes=10), teacher_of(tiny.network(mit, 1, classes=10, heads=2))
         objective = StudentObjective(student, views.recipe, torch.ones(10), teacher)
-        with open_run_dir(tmp_path, "test", {}) as folder:
-            fabric = make_fabric(views.recipe, torch.device("cpu"))
-            training = Trainer(fabric, objective, views, views.split[:0], folder, 0)
-            set_dropout(student.eval(), 0)
-            batch = next(training.batches())
-            batch.depth[0] = 0
-            training._backward(batch, 0)
+        trainer = Trainer(make_fabric(views.recipe, torch.device("cpu")), objective, views, views.split[:0])
+        set_dropout(student.eval(), 0)
+        batch = next(trainer.batches())
+        batch.depth[0] = 0
+        trainer.backward(batch, 0)
         gradients.append([parameter.grad for parameter in student.parameters()])
-    assert not batch.shown.all()
+    assert not batch.mask.all()
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("flip", [False, True])
 def test_the_mask_is_the_picture_and_only_that_is_jittered(streets, flip):
-    pick = 0, View(scale=0.6, down=0.2, across=0.9, flip=flip)
-    plain, jittered = (views_of(streets, f"distill.jitter={strength}")[pick] for strength in (0, 0.2))
-    assert torch.equal(jittered.shown, plain.image.any(2))
-    assert not jittered.image[~jittered.shown].any()
+    view = 0, View(scale=0.6, down=0.2, across=0.9, flip=flip)
+    plain, jittered = (views_of(streets, f"distill.jitter={strength}")[view] for strength in (0, 0.2))
+    assert torch.equal(jittered.mask, plain.image.any(2))
+    assert not jittered.image[~jittered.mask].any()
     assert not torch.equal(plain.image, jittered.image)
-    assert torch.equal(views_of(streets, "frozen=true", "augment.views=2")[pick].image, plain.image)
+    assert torch.equal(views_of(streets, "frozen=true", "augment.views=2")[view].image, plain.image)
 
 
 def test_jitter_turns_the_hue_within_its_bounds():

@@ -8,13 +8,9 @@ import torch
 
 import segdepth
 from segdepth.core import progress as stopping
-from segdepth.data.dataset import Split
 from segdepth.inference.cache import list_cache
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import open_model
-from segdepth.training import checkpoint
-from segdepth.training import trainer as loop
-from segdepth.training.holdout import without_fold
 from segdepth.training.losses import log_depth_loss
 from segdepth.training.optimizer import MuonAdamW
 from segdepth.training.recipe import read_recipe
@@ -28,8 +24,8 @@ def run(streets, tmp_path, monkeypatch):
     small = ["layers=[]", "members=2", "epochs=2", "neck.width=32", "neck.stages=1", "folds=3"]
     small += [f"encoder={tmp_path / 'vit'}", "input.size=[42,84]", "augment.crop=[42,84]"]
 
-    def run(name, *changes):
-        train(read_recipe("own-data", [*small, *changes]), streets, tmp_path / name, device="cpu")
+    def run(name, *changes, **options):
+        train(read_recipe("own-data", [*small, *changes]), streets, tmp_path / name, device="cpu", **options)
         return open_model(tmp_path / name)
 
     return run
@@ -46,7 +42,7 @@ def encoded(monkeypatch):
 def test_each_view_is_encoded_once_for_all_members_and_runs(run, encoded, tmp_path):
     model = run("a")
     assert sum(encoded) == 10 * 2 + 1 + 1  # the views, the validation frame and the calibration frame
-    assert sorted(stock.images for stock in list_cache()) == [2, 20]
+    assert sorted(entry.images for entry in list_cache()) == [2, 20]
     assert model.calibration is not None
     assert len(list((tmp_path / "a").glob("encoder-*"))) == 1
     encoded.clear()
@@ -59,17 +55,10 @@ def test_each_view_is_encoded_once_for_all_members_and_runs(run, encoded, tmp_pa
     assert prediction.depth_var_aleatoric.min() > 0
 
 
-def test_a_killed_run_with_muon_ends_with_the_same_weights(run, monkeypatch):
-    whole, save = run("whole", "members=1"), checkpoint.State.save
-
-    def save_and_die(state, file):
-        save(state, file)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop.State, "is_due", lambda state: state.step == 2)
-        patch.setattr(loop.State, "save", save_and_die)
-        run("killed", "members=1")
+def test_a_killed_run_with_muon_ends_with_the_same_weights(run, interrupt_after):
+    whole = run("whole", "members=1")
+    with pytest.raises(KeyboardInterrupt):
+        run("killed", "members=1", on_step=interrupt_after(2))
     assert run("killed", "members=1").members[0].digest() == whole.members[0].digest()
 
 
@@ -78,7 +67,7 @@ def test_a_request_to_stop_ends_the_filling_only_if_it_got_further(run, encoded,
     for cached in (1, 2):
         with pytest.raises(stopping.Stopped, match="Caching was stopped"):
             run("a")
-        assert [stock.images for stock in list_cache()] == [cached]
+        assert [entry.images for entry in list_cache()] == [cached]
     stopping._flag.value = False
     run("b", "members=1", "calibrate=false")
     stopping._flag.value = True
@@ -88,13 +77,6 @@ def test_a_request_to_stop_ends_the_filling_only_if_it_got_further(run, encoded,
 
 def test_mc_dropout_says_that_the_encoder_does_not_drop(run):
     assert "after the frozen encoder" in run("a", "members=1", "mc_dropout=0.2").method
-
-
-def test_each_member_leaves_out_its_own_runs():
-    split = Split("train", None, tuple(range(100)), None)
-    left_out = [sorted(set(split.ids) - set(without_fold(split, 4, member).ids)) for member in range(4)]
-    assert left_out[1] == [*range(10, 20), *range(50, 60), *range(90, 100)]
-    assert sorted(frame for frames in left_out for frame in frames) == list(split.ids)
 
 
 def test_the_log_loss_is_least_at_the_truth_and_at_the_squared_error():

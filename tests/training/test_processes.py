@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 
 from segdepth import SegdepthError
 from segdepth.models.folder import open_model
-from segdepth.storage.run_dir import open_run_dir
 from segdepth.training.distributed import launch, make_fabric
 from segdepth.training.recipe import read_recipe
 from segdepth.training.train import train
@@ -23,9 +22,9 @@ def probes(streets, quick, tmp_path_factory):
     results = {}
     for name, changes in {"one": [], "accumulated": ["accumulate=2"], "two": ["devices=2", "accumulate=2"]}.items():
         recipe = read_recipe("tiny", [*quick, "heads=3", "augment.scale=[0.5,2]", *changes])
-        with open_run_dir(tmp_path_factory.mktemp(name), "test", {}) as folder:
-            launch(make_fabric(recipe, CPU), recipe.devices, partial(probe, recipe, streets, folder))
-        results[name] = [load_file(folder.path / f"{rank}") for rank in range(recipe.devices)]
+        folder = tmp_path_factory.mktemp(name)
+        launch(make_fabric(recipe, CPU), recipe.devices, partial(probe, recipe, streets, folder))
+        results[name] = [load_file(folder / f"{rank}") for rank in range(recipe.devices)]
     return results
 
 

@@ -60,6 +60,12 @@ def test_set_takes_toml_and_bare_words():
         ("keep=best", r"needs frames in holdout\.validation"),
         ("augment.views=2", "needs frozen = true"),
         ("holdout.validation=2.5", "neither a count"),
+        ("batch_size=10000000", "less than or equal to 4096"),
+        ("augment.views=100000000", "less than or equal to 256"),
+        ("members=1000000", "less than or equal to 256"),
+        ("epochs=1000000000", "less than or equal to 100000"),
+        ("workers=100000", "less than or equal to 64"),
+        ("augment.scale=[1,1e9]", "less than or equal to 16"),
         ("format=2", "Upgrade segdepth"),
     ],
 )

@@ -1,53 +1,33 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import tiny
 import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.nn.modules.module import register_module_forward_hook
 
 import segdepth
 from segdepth import SegdepthError
 from segdepth.data.layouts import open_dataset
 from segdepth.models.folder import open_model
-from segdepth.models.network import Network
-from segdepth.training import checkpoint
-from segdepth.training import losses as objective
-from segdepth.training import trainer as loop
-from segdepth.training.recipe import Recipe, read_recipe, recipe_content
+from segdepth.training.holdout import divide
+from segdepth.training.recipe import Holdout, Recipe, read_recipe, recipe_content
 from segdepth.training.train import train
 
 
 @pytest.fixture
-def run(streets, quick, tmp_path, monkeypatch):
-    """Trains for six steps, with a checkpoint after the third."""
-    monkeypatch.setattr(checkpoint.State, "is_due", lambda state: state.step == 3)
+def run(streets, quick, tmp_path, interrupt_after):
+    """Train for six steps, with the last checkpoint after the third."""
 
     def run(name, *changes, data=streets, **options):
         train(read_recipe("tiny", [*quick, *changes]), data, tmp_path / name, **{"device": "cpu"} | options)
         return open_model(tmp_path / name)
 
     return run
-
-
-@pytest.fixture
-def stop_at(monkeypatch):
-    """Makes training die once, just before it would update the weights for that time."""
-
-    def stop_at(count):
-        update, calls = loop.Trainer._update, []
-
-        def dying(self, rate):
-            calls.append(rate)
-            if len(calls) == count:
-                raise KeyboardInterrupt
-            update(self, rate)
-
-        monkeypatch.setattr(loop.Trainer, "_update", dying)
-
-    return stop_at
 
 
 def weights(model):
@@ -70,16 +50,15 @@ def test_both_tasks_are_learnt(run, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "count"),
     [
-        ([], 4),
-        (["heads=2", "mc_dropout=0.2"], 6),
-        (["members=2", "holdout.validation=2", "validate_every=1", "keep=best"], 11),
+        ([], 3),
+        (["heads=2", "mc_dropout=0.2"], 5),
+        (["members=2", "holdout.validation=2", "validate_every=1", "keep=best"], 10),
     ],
 )
-def test_a_killed_run_ends_with_the_same_weights_and_log(run, stop_at, tmp_path, changes, count, caplog):
+def test_a_killed_run_ends_with_the_same_weights_and_log(run, interrupt_after, tmp_path, changes, count, caplog):
     whole = run("whole", *changes)
-    stop_at(count)
     with pytest.raises(KeyboardInterrupt):
-        run("killed", *changes)
+        run("killed", *changes, on_step=interrupt_after(count))
     with pytest.raises(SegdepthError, match="training has not ended"):
         segdepth.load(tmp_path / "killed")
     torch.manual_seed(99)
@@ -120,11 +99,10 @@ def test_without_a_crop_it_has_the_shape_of_the_frames(streets, mit, tmp_path):
     assert open_model(tmp_path).recipe["augment"]["crop"] == [32, 64]
 
 
-def test_too_few_calibration_frames_are_named_before_the_first_step(run, stop_at, caplog):
-    stop_at(1)
+def test_too_few_calibration_frames_are_named_before_the_first_step(run, interrupt_after, caplog):
     with pytest.raises(KeyboardInterrupt):
-        run("a", "calibrate=true", "holdout.calibration=2")
-    assert "--set holdout.calibration=19" in caplog.text
+        run("a", "calibrate=true", "holdout.calibration=2", on_step=interrupt_after(1))
+    assert "need 19 held-out frames, and there are 2" in caplog.text
 
 
 def test_members_differ_and_the_first_is_the_single_model(run):
@@ -134,18 +112,19 @@ def test_members_differ_and_the_first_is_the_single_model(run):
     assert torch.cosine_similarity(first.flatten(), second.flatten(), dim=0).abs() < 0.3
 
 
-def test_the_best_weights_on_the_validation_frames_are_kept(run, monkeypatch, caplog):
-    caplog.set_level("INFO", "segdepth")
-    seen = []
-
-    def validate(network, *_):
-        seen.append({name: tensor.clone() for name, tensor in network.state_dict().items()})
-        return {"miou": [0.2, 0.5, 0.3][len(seen) - 1], "delta1": None}
-
-    monkeypatch.setattr(loop, "validate", validate)
-    model = run("a", "epochs=3", "holdout.validation=2", "validate_every=1", "keep=best")
-    torch.testing.assert_close(weights(model)[0], seen[1], atol=0, rtol=0)
-    assert "keeps epoch 2: mIoU 0.500 on 2 validation frames" in caplog.text
+def test_the_best_weights_on_the_validation_frames_are_kept(run, trained, streets, tmp_path):
+    parts = divide(open_dataset(streets).split("train"), Holdout(validation=2))
+    # Training on wrong labels makes the model worse with every epoch.
+    examples = {each.id: replace(each, labels=torch.ones_like(each.labels)) for each in parts.train}
+    examples |= {each.id: each for each in parts.validation}
+    changes = f"init={trained}", "tasks=[segmentation]", "holdout.validation=2", "validate_every=1", "keep=best"
+    model = run("a", "epochs=3", *changes, data=[examples[id] for id in sorted(examples)])
+    scores = [float(row["miou"]) for row in logged(tmp_path / "a") if row["miou"]]
+    assert max(scores) > scores[-1] + 1e-3
+    scorer = segdepth.Scorer(classes=10, void=-1, scores=["miou"])
+    for example in parts.validation:
+        scorer.update(probs=segdepth.Predictor(model).batch(example.image[None]).probs, labels=example.labels[None])
+    assert scorer.compute()["segmentation"]["miou"] == pytest.approx(max(scores), abs=1e-4)
 
 
 def test_the_model_records_which_frames_went_where(run, streets):
@@ -154,40 +133,40 @@ def test_the_model_records_which_frames_went_where(run, streets):
     assert {*frames.train, *frames.validation, *frames.calibration} == set(open_dataset(streets).split("train").ids)
 
 
-def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_checkpoint(run, tmp_path, monkeypatch):
-    nll, calls = objective.gaussian_nll, []
+def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_checkpoint(run, tmp_path):
+    steps = []
 
-    def failing(*maps):
-        calls.append(1)
-        return nll(*maps) * (torch.nan if len(calls) == 4 else 1)
+    def poison(module, inputs, output):
+        return output * torch.nan if len(steps) == 3 and isinstance(module, torch.nn.LayerNorm) else None
 
-    monkeypatch.setattr(objective, "gaussian_nll", failing)
-    with pytest.raises(SegdepthError, match=r"is nan at step 4\. The checkpoint of step 3 is kept"):
-        run("a")
+    with (
+        register_module_forward_hook(poison),
+        pytest.raises(SegdepthError, match=r"is nan at step 4\. The checkpoint of step 3 is kept"),
+    ):
+        run("a", on_step=lambda: steps.append(1))
     assert torch.load(tmp_path / "a/checkpoint-0.pt", weights_only=True)["step"] == 3
     assert segdepth.load(tmp_path / "a/last-good")(tiny.images()[0]).depth.isfinite().all()
 
 
-def test_a_damaged_checkpoint_is_named(run, stop_at, tmp_path):
-    stop_at(4)
+def test_a_damaged_checkpoint_is_named(run, interrupt_after, tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        run("a")
+        run("a", on_step=interrupt_after(4))
     (tmp_path / "a/checkpoint-0.pt").write_bytes(b"PK")
     with pytest.raises(SegdepthError, match=r"checkpoint-0\.pt is damaged"):
         run("a")
 
 
-def test_a_dead_depth_head_is_reported(run, monkeypatch, caplog):
-    run("alive")
+def test_a_dead_depth_head_is_reported(run, tmp_path, caplog):
+    model = run("alive", "epochs=1")
     assert "dead" not in caplog.text
-    start = Network.start_depth_at
-    monkeypatch.setattr(Network, "start_depth_at", lambda self, _: start(self, -100))
-    run("dead")
+    model.members[0].start_depth_at(-100)
+    segdepth.Predictor(model).save(tmp_path / "broken")
+    run("again", f"init={tmp_path / 'broken'}")
     assert caplog.text.count("its ReLU is dead") == 1
 
 
 def test_depth_starts_at_the_mean_of_the_data(run, streets):
-    depths = torch.stack([scene.depth for scene in open_dataset(streets).split("train")])
+    depths = torch.stack([example.depth for example in open_dataset(streets).split("train")])
     depths = depths[(depths >= 0.5) & (depths <= 80)]
     model = run("a", "optimizer.learning_rate=1e-12")
     assert model.members[0].depth_heads[0].output.bias[0].item() == pytest.approx(depths.mean().item(), rel=1e-4)
@@ -227,16 +206,15 @@ def test_fine_tuning_a_segformer_on_other_classes_renews_only_its_last_layer(run
     assert len(network.depth_heads) == 1
 
 
-def test_fine_tuning_does_not_inherit_an_mc_dropout_rate(run, tmp_path, monkeypatch):
-    run("parent", "mc_dropout=0.5")
-    rates, update = set(), loop.Trainer._update
+def test_fine_tuning_does_not_inherit_an_mc_dropout_rate(run, tmp_path):
+    run("parent", "mc_dropout=0.5", "epochs=1")
+    rates = set()
 
-    def watching(self, rate):
-        rates.update(module.p for module in self.objective.modules() if isinstance(module, torch.nn.Dropout))
-        update(self, rate)
+    def watch(module, inputs, output):
+        rates.update(each.p for each in module.modules() if isinstance(each, torch.nn.Dropout))
 
-    monkeypatch.setattr(loop.Trainer, "_update", watching)
-    run("child", f"init={tmp_path / 'parent'}")
+    with register_module_forward_hook(watch):
+        run("child", f"init={tmp_path / 'parent'}", "epochs=1")
     assert rates == {0, 0.1}
 
 

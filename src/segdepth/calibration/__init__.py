@@ -1,1 +1,1 @@
-"""From a predictor to a calibrated one."""
+"""Calibration: temperature scaling, conformal prediction, selective prediction and out-of-distribution detection."""

@@ -1,202 +1,201 @@
-"""Calibrating a predictor on held-out frames."""
+"""Calibrating a model, and finding the held-out frames to calibrate it on."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from functools import partial
 
 from segdepth.calibration.ood import REFERENCE_FRAMES, fit_ood
 from segdepth.calibration.scaling import fit_scales
-from segdepth.calibration.thresholds import fit_pixels
+from segdepth.calibration.thresholds import fit_thresholds
 from segdepth.core.calibration import Calibration, CalibrationTargets
-from segdepth.core.devices import choose_device
-from segdepth.core.domain import Domain, check_classes
-from segdepth.core.errors import SegdepthError
-from segdepth.core.example import image_digest
+from segdepth.core.domain import ANY_DEPTH, Domain
+from segdepth.core.errors import SegdepthError, argument
+from segdepth.core.example import VOID, Example, image_digest, valid_depth
 from segdepth.core.progress import track
-from segdepth.data.check import quick_check
-from segdepth.data.dataset import Dataset, Split
-from segdepth.data.layouts import open_dataset
+from segdepth.data.check import open_split
+from segdepth.data.dataset import Dataset, Split, match_classes
+from segdepth.data.loader import read_ahead
 from segdepth.inference.cache import FeatureCache
-from segdepth.inference.ensemble import join
-from segdepth.inference.predictor import Predictor, describe, models_of, with_calibration
-from segdepth.models.folder import MODEL_FILE, finish_model, has_member, open_model, write_member
+from segdepth.inference.engine import Engine
 from segdepth.models.model import Model, frame_uses
-from segdepth.storage.fingerprint import fingerprint, json_digest, tensors_digest
-from segdepth.storage.run_dir import open_run_dir, require_apart
+from segdepth.storage.fingerprint import tensors_digest
 
 log = logging.getLogger(__name__)
+
+_TASK_PARTS = {
+    "segmentation": ("temperature", "class_sets", "class_trust"),
+    "depth": ("variance_scale", "depth_interval", "depth_trust"),
+}
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """
+    """The distinct frames of a split that a model was neither trained nor validated on.
+
     Attributes:
-        digests: Of each frame's pixels, by its id.
-        content: Changes with any pixel of any frame, truth included.
+        digests: Of each one's pixels, by its id.
+        content: A digest of all their images and ground truth.
+        tasks: Those for which they have ground truth.
+        trained_on: The ids of the frames that are left out because the model was trained on them.
     """
 
     frames: Split
     digests: dict[str, str]
     content: str
+    tasks: frozenset[str]
+    trained_on: tuple[str, ...]
+
+    @classmethod
+    def of(cls, model: Model, frames: Split) -> "HeldOut":
+        uses, content = frame_uses([model.frames]), repr((frames.domain.classes, frames.domain.depth_range))
+        first: dict[str, int] = {}
+        trained_on, tasks = [], set()
+        examples = track(read_ahead(frames.__getitem__, range(len(frames))), "Reading the frames", len(frames))
+        for index, example in enumerate(examples):
+            digest = example.digest()
+            if uses.get(digest) == "training":
+                trained_on.append(example.id)
+            elif uses.get(digest) != "validation" and first.setdefault(digest, index) == index:
+                content = tensors_digest(example.truth(), [content, example.id, digest])
+                tasks |= _tasks_with_truth(example, frames.domain)
+        digests = {frames.ids[index]: digest for digest, index in first.items()}
+        return cls(frames.subset(first.values()), digests, content[:20], frozenset(tasks), tuple(trained_on))
 
 
-def held_out(model: Model, frames: Split, *, refuse: bool) -> HeldOut:
-    """Each distinct frame once. Those that the model was trained on are refused, or else left out."""
-    uses, content = frame_uses([model.frames]), repr((frames.domain.classes, frames.domain.depth_range))
-    first: dict[str, int] = {}
-    trained = []
-    for index, scene in enumerate(track(frames, "Reading the frames")):
-        if uses.get(digest := scene.digest()) == "training":
-            trained.append(scene.id)
-        elif first.setdefault(digest, index) == index:
-            truths = {key: truth for key in ("labels", "depth") if (truth := getattr(scene, key)) is not None}
-            content = tensors_digest(truths, [content, scene.id, digest])
-    if trained and refuse:
-        raise SegdepthError(
-            f"{model.name} was trained on {len(trained)} of the {len(frames)} frames of the split {frames.name!r}, "
-            f"such as {trained[0]!r}, so it would be calibrated too confident. Name a --split that it has not seen"
-            + (", or none for its own calibration frames." if model.frames.calibration else ".")
-        )
-    if trained:
-        log.warning("%d calibration frames were also trained on, and are left out.", len(trained))
-    if repeats := len(frames) - len(trained) - len(first):
-        log.warning("%d calibration frames repeat the image of another, and are left out.", repeats)
-    if validated := sum(uses.get(digest) == "validation" for digest in first):
-        log.warning(
-            "%d calibration frames served for validation. If anything was chosen by them, the promises are too good.",
-            validated,
-        )
-    digests = {frames.ids[index]: digest for digest, index in first.items()}
-    return HeldOut(frames.subset(first.values()), digests, content[:20])
-
-
-def find_recorded(dataset: Dataset, record: Mapping[str, str]) -> Split | None:
-    """The frames with a record's ids and pixels, from the split that has most of them. None if none has any."""
-    best, wanted = None, set(record.values())
-    for name in sorted(dataset.splits, key=lambda name: name != "train") if record else ():
-        if len(best or ()) == len(record):
-            break
-        try:
-            split = dataset.split(name)
-        except SegdepthError:  # an empty or incomplete split is no obstacle to finding them in another
-            continue
-        named = split.subset(index for index, id in enumerate(split.ids) if id in record)
-        frames = enumerate(track(named.frames(), "Looking for the model's frames", len(named)))
-        found = [index for index, frame in frames if image_digest(frame.image.read(frame.image.path)) in wanted]
-        if len(found) > len(best or ()):
-            best = named.subset(found)
-    return best
-
-
-def own_frames(model: Model, dataset: Dataset) -> Split:
-    """The model's calibration part."""
-    record, remedy = model.frames.calibration, f"Name a --split that it was not trained on: {', '.join(dataset.splits)}"
-    if not record:
-        raise SegdepthError(f"{model.name} has no calibration frames of its own. {remedy}.")
-    frames = find_recorded(dataset, record)
-    if frames is None:
-        raise SegdepthError(f"{dataset.root} has none of the calibration frames of {model.name}. {remedy}.")
-    if len(frames) < len(record):
-        log.warning("Only %d of the %d calibration frames of %s are there.", len(frames), len(record), model.name)
-    return frames
-
-
-def calibrated(
+def calibrate_model(
     model: Model,
-    frames: Split,
+    held: HeldOut,
     training: Split | None,
     targets: CalibrationTargets,
     *,
     seed: int = 0,
     cache: bool = True,
 ) -> Model:
-    """The model with a new calibration, or with none if `frames` have no truth for it. It runs where it is.
+    """Return the model with a new calibration. A task without ground truth in `held` keeps the one that it has.
 
     Args:
-        frames: Distinct, and not trained on: see `held_out`.
-        training: Those of its training frames that are at hand.
+        training: Those of its training frames that are at hand, as the reference of out-of-distribution detection.
+        cache: Whether a frozen encoder's features go through the feature cache.
     """
-    model = replace(model, calibration=None, reference=None)
-    features = FeatureCache(len(frames) + min(len(training or ()), REFERENCE_FRAMES)) if cache else None
-    plain = Predictor(model, seed=seed)
-    scales = fit_scales(plain, frames, features)
-    if scales is None:
+    kept = kept_calibration(model, held)
+    for task in _predicted_tasks(model):
+        if task not in held.tasks:
+            if _is_calibrated(model, task):
+                log.info("No calibration frame has truth for %s, so that task keeps its calibration.", task)
+            else:
+                log.warning("No calibration frame has truth for %s, so that task stays uncalibrated.", task)
+    features = FeatureCache(len(held.frames) + min(len(training or ()), REFERENCE_FRAMES)) if cache else None
+    engine = Engine([replace(model, calibration=None, reference=None)], seed=seed)
+    if not (scales := fit_scales(engine, held.frames, features)):
         return model
-    parts = fit_pixels(with_calibration(plain, scales), frames, targets, features)
-    familiarity, reference = fit_ood(plain, frames, training, targets.false_alarms, features)
-    calibration = scales.model_copy(update=parts | {"familiarity": familiarity})
-    return replace(model, calibration=calibration, reference=reference)
+    thresholds = fit_thresholds(engine.with_calibration(Calibration(**scales)), held.frames, targets, features)
+    calibration, reference = (kept or Calibration()).model_copy(update=scales | thresholds), model.reference
+    if ood := fit_ood(engine, held.frames, training, targets.false_alarms, features):
+        calibration, reference = calibration.model_copy(update={"familiarity": ood[0]}), ood[1]
+    record = merge_records(held.digests, model.frames.calibration) if kept else held.digests
+    seen = model.frames.model_copy(update={"calibration": record})
+    return replace(model, calibration=calibration, reference=reference, frames=seen)
 
 
-def calibrate(
-    models: Sequence[str | Path],
-    data: Path,
-    out: Path,
-    targets: CalibrationTargets,
-    *,
-    split: str | None = None,
-    device: str = "auto",
-    samples: int | None = None,
-    seed: int = 0,
-    cache: bool = True,
-    overwrite: bool = False,
-) -> Calibration | None:
-    """Writes the models as one folder, calibrated on `split` or on their own calibration part. A finished one stays."""
-    target = choose_device(device)
-    require_apart(out, models)
-    dataset = open_dataset(data)
-    opened = [open_model(name) for name in models]
-    model = join(opened, samples)
-    plain = Predictor(model, samples=samples, seed=seed)
-    _check_tasks(model, dataset.domain)
-    if split is not None:
-        quick_check(dataset, split)
-    frames = own_frames(model, dataset) if split is None else dataset.split(split)
-    held = held_out(model, frames, refuse=split is not None)
-    if not held.frames:
-        raise SegdepthError(f"{model.name} was trained on all its calibration frames. Name a --split of other frames.")
-    _warn_of_unknown_frames(opened)
-    training = find_recorded(dataset, model.frames.train)
-
-    settings = {"model": describe(plain)["digest"], "frames": held.content, **fingerprint(targets)}
-    settings["training frames"] = json_digest(training and training.ids)
-    with open_run_dir(out, "calibrate", settings, overwrite=overwrite) as folder:
-        if folder.has(MODEL_FILE):
-            log.info("%s already holds this model.", out)
-            return open_model(out).calibration
-        for member in model.members:
-            member.to(target)
-        model = calibrated(models_of(plain)[0], held.frames, training, targets, seed=seed, cache=cache)
-        if model.calibration is None:
-            raise SegdepthError(f"No frame of the split {frames.name!r} has a truth for {model.name}. Choose another.")
-        for index, member in enumerate(model.members):
-            if not has_member(folder, index):
-                write_member(folder, index, member)
-        record = model.frames.model_copy(update={"calibration": held.digests})
-        finish_model(folder, replace(model, frames=record), _recipe(model, targets))
-    return model.calibration
+def kept_calibration(model: Model, held: HeldOut) -> Calibration | None:
+    """Return the model's calibration of the task that these frames have no ground truth for, if there is one."""
+    for task in _TASK_PARTS:
+        if model.calibration and task not in held.tasks and _is_calibrated(model, task):
+            return task_calibration(model.calibration, task)
+    return None
 
 
-def _recipe(model: Model, targets: CalibrationTargets) -> dict[str, Any]:
-    """The record of a recipe that calibrates names the targets that now hold."""
-    return {**model.recipe, **({"calibration": targets.model_dump()} if model.recipe.get("calibrate") else {})}
+def task_calibration(calibration: Calibration, task: str) -> Calibration:
+    """Return a calibration with the parts of one task, and the out-of-distribution threshold."""
+    return Calibration(**{name: getattr(calibration, name) for name in (*_TASK_PARTS[task], "familiarity")})
 
 
-def _check_tasks(model: Model, data: Domain) -> None:
-    ours, remedy = model.domain, "Calibrate on data like those that it was trained on"
-    if ours.classes and data.classes:
-        check_classes(ours, model.name, data, remedy)
-    elif not (ours.has_depth and data.has_depth):
+def merge_records(new: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
+    """Join two records of digests by id. An earlier frame whose id is taken by another image is renamed."""
+    renamed = {
+        id if new.get(id, digest) == digest else f"{id} ({digest[:8]})": digest for id, digest in earlier.items()
+    }
+    return renamed | dict(new)
+
+
+def find_frames(model: Model, dataset: Dataset, split: str | None) -> tuple[HeldOut, Split | None]:
+    """Return the checked frames to calibrate on, and the model's training frames that the dataset has.
+
+    Without `split`, they are the model's own calibration part in a folder, and all unseen frames in a sequence.
+    """
+    own = None
+    if split is None and not dataset.single and not (own := _recorded_frames(dataset, model.frames.calibration)):
         raise SegdepthError(
-            f"{model.name} predicts {ours.tasks}, and {data.name} has {data.tasks or 'no truth'}. {remedy}."
+            f"{dataset.root} has none of the calibration frames of {model.name}. "
+            f"Pass {argument('split')} with a split that it was not trained on: {', '.join(dataset.splits)}."
         )
-
-
-def _warn_of_unknown_frames(models: Sequence[Model]) -> None:
-    if names := [model.name for model in models if not model.frames.train]:
+    frames = match_classes(open_split(dataset, own.name if own else split), model.domain, model.name)
+    held = HeldOut.of(model, replace(frames, ids=own.ids) if own else frames)
+    has_own = split is None and not set(held.digests.values()).isdisjoint(model.frames.calibration.values())
+    if held.trained_on and not has_own:
+        remedy = "Choose frames that it has not seen"
+        if split and model.frames.calibration:
+            remedy += f", or leave {argument('split')} out for its own calibration frames"
+        raise SegdepthError(
+            f"{model.name} was trained on {len(held.trained_on)} of the {len(frames)} frames of the split "
+            f"{frames.name!r}, such as {held.trained_on[0]!r}, so its calibration would be too confident. {remedy}."
+        )
+    if not held.frames:
+        raise SegdepthError(f"{model.name} was validated on all these frames. Choose frames that it has not seen.")
+    if held.tasks.isdisjoint(_predicted_tasks(model)):
+        raise SegdepthError(
+            f"{model.name} predicts {model.domain.tasks}, and no frame of the split {frames.name!r} of "
+            f"{frames.domain.name} has a truth for that. Calibrate on other frames."
+        )
+    if not model.frames.train:
         log.warning(
-            "There is no record of the frames that %s was trained on. If these are among them, the promises are void.",
-            " or ".join(names),
+            "%s has no record of its training frames. The calibration holds only if none of these is among them.",
+            model.name,
         )
+    if dataset.single:
+        return held, replace(frames, ids=held.trained_on)
+    return held, _recorded_frames(dataset, model.frames.train)
+
+
+def _recorded_frames(dataset: Dataset, record: Mapping[str, str]) -> Split | None:
+    """Return the frames that have a record's ids and pixels, from the split with most of them, or None."""
+    best, digests = None, set(record.values())
+    for name in sorted(dataset.splits, key=lambda name: name != "train"):
+        if len(best or ()) == len(record):
+            break
+        try:
+            split = dataset.split(name)
+        except SegdepthError:  # an empty or incomplete split does not keep them from being found in another
+            continue
+        named = split.subset(index for index, id in enumerate(split.ids) if id in record)
+        read = track(read_ahead(partial(_image_digest, named), named.ids), "Looking for the model's frames", len(named))
+        found = [index for index, digest in enumerate(read) if digest in digests]
+        if len(found) > len(best or ()):
+            best = named.subset(found)
+    return best
+
+
+def _image_digest(split: Split, id: str) -> str:
+    image = split.locate(id).read("image")
+    assert image is not None
+    return image_digest(image)
+
+
+def _tasks_with_truth(example: Example, domain: Domain) -> set[str]:
+    tasks = set()
+    if example.labels is not None and (example.labels != VOID).any():
+        tasks.add("segmentation")
+    if example.depth is not None and valid_depth(example.depth, domain.depth_range or ANY_DEPTH).any():
+        tasks.add("depth")
+    return tasks
+
+
+def _predicted_tasks(model: Model) -> list[str]:
+    predicts = {"segmentation": bool(model.domain.classes), "depth": model.domain.has_depth}
+    return [task for task in predicts if predicts[task]]
+
+
+def _is_calibrated(model: Model, task: str) -> bool:
+    fitted = model.calibration.model_dump(exclude_defaults=True) if model.calibration else {}
+    return any(part in fitted for part in _TASK_PARTS[task])

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from segdepth.calibration.conformal import EDGES, Misses, frames_needed, histogram
+from segdepth.calibration.conformal import EDGES, MiscoverageCurve, frames_needed, histogram
 from segdepth.core.calibration import (
     LEAST_DEPTH,
     CalibrationTargets,
@@ -23,14 +23,16 @@ from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
 from segdepth.data.dataset import Split
 from segdepth.inference.cache import FeatureCache
-from segdepth.inference.predictor import Predictor, predict_batch
-from segdepth.metrics.counting import fails_delta1
+from segdepth.inference.engine import Engine
+from segdepth.metrics.depth import fails_delta1
+
+log = logging.getLogger(__name__)
 
 # Below this share, the risk rests on the pixels of too few images, and the mask would be of no use.
 LEAST_KEPT = 0.01
 
 
-class Risks:
+class RiskCurve:
     """For every threshold, sums over images of the pixels kept, of the wrong ones among them, and of their products."""
 
     def __init__(self) -> None:
@@ -38,14 +40,14 @@ class Risks:
         self.sums = np.zeros((5, len(EDGES)))
 
     def add(self, counts: NDArray[np.int64], wrong_counts: NDArray[np.int64]) -> None:
-        """One image's `histogram` of uncertainties: for all its pixels with a truth, and for the wrong ones."""
+        """Add one image's `histogram` of uncertainties: for all its pixels with a truth, and for the wrong ones."""
         if pixels := int(counts.sum()):
             kept, wrong = (each.cumsum()[:-1].astype(np.float64) for each in (counts, wrong_counts))
             self.frames, self.pixels = self.frames + 1, self.pixels + pixels
             self.sums += kept, wrong, kept * kept, kept * wrong, wrong * wrong
 
     def bound(self) -> NDArray[np.float64]:
-        """For every threshold, the share wrong among the kept plus its standard error over images; inf if few are."""
+        """Return each threshold's risk plus one standard error over images; inf where too few pixels are kept."""
         kept, wrong, kept_kept, kept_wrong, wrong_wrong = self.sums
         divisor = kept.clip(min=1)
         risk = wrong / divisor
@@ -54,7 +56,7 @@ class Risks:
         return np.where(kept >= LEAST_KEPT * self.pixels, risk + error, np.inf)
 
     def threshold(self, risk: float) -> tuple[float | None, float]:
-        """The highest whose `bound` is within `risk`, or None, and the share of the pixels that it keeps."""
+        """Return the highest threshold whose `bound` is within `risk`, or None, and the share of pixels it keeps."""
         met = np.flatnonzero(self.bound() <= risk)
         if not len(met):
             return None, 0.0
@@ -64,94 +66,86 @@ class Risks:
         return float(EDGES[index]), float(kept[index] / self.pixels)
 
 
-log = logging.getLogger(__name__)
-
-
 @dataclass
-class Evidence:
-    """What the frames have shown of one task."""
+class TaskCurves:
+    """The miscoverage and the risk of one task at every threshold, over the frames so far."""
 
-    misses: Misses = field(default_factory=Misses)
-    risks: Risks = field(default_factory=Risks)
+    miscoverage: MiscoverageCurve = field(default_factory=MiscoverageCurve)
+    risks: RiskCurve = field(default_factory=RiskCurve)
 
     def add_classes(self, prediction: Prediction, labels: Tensor) -> None:
-        """For an unbatched prediction and integer labels (H, W) with `VOID`."""
+        """Add an unbatched prediction and its integer labels (H, W) with `VOID`."""
         assert prediction.labels is not None and prediction.entropy is not None
         labels = labels.to(prediction.labels.device).long()
-        reach, top = torch.empty_like(prediction.entropy), 0
-        for strip in prediction.prob_chunks():
-            rows = slice(top, top := top + strip.shape[1])
+        scores, top = torch.empty_like(prediction.entropy), 0
+        for chunk in prediction.prob_chunks():
+            rows = slice(top, top := top + chunk.shape[1])
             # A temperature only scales this, so the sets do not depend on one that was fitted on the same frames.
-            reach[rows] = strip.amax(0).log() - strip.gather(0, labels[None, rows].clamp(min=0))[0].log()
-        self._add(labels != VOID, reach, prediction.entropy, prediction.labels != labels)
+            scores[rows] = chunk.amax(0).log() - chunk.gather(0, labels[None, rows].clamp(min=0))[0].log()
+        self._add(labels != VOID, scores, prediction.entropy, prediction.labels != labels)
 
     def add_depth(self, prediction: Prediction, truth: Tensor, depth_range: tuple[float, float]) -> None:
-        """For an unbatched prediction and float32 metres (H, W)."""
+        """Add an unbatched prediction and its float32 metres (H, W)."""
         assert prediction.depth is not None and prediction.depth_var is not None
         depth, truth = prediction.depth, truth.to(prediction.depth.device)
         deviation = relative_deviation(depth, prediction.depth_var)
-        reach = (truth / depth.clamp(min=LEAST_DEPTH)).log_().abs_().div_(deviation)  # likewise for the variance's
-        self._add(valid_depth(truth, depth_range), reach, deviation, fails_delta1(depth, truth))
+        # Likewise, the scale of the variance only scales this.
+        scores = (truth / depth.clamp(min=LEAST_DEPTH)).log_().abs_().div_(deviation)
+        self._add(valid_depth(truth, depth_range), scores, deviation, fails_delta1(depth, truth))
 
-    def cover(self, level: float, name: str) -> ConformalThreshold | None:
-        frames, needed, reach = self.misses.frames, frames_needed(1 - level), self.misses.threshold(level)
-        if reach is not None:
+    def conformal_threshold(self, level: float, name: str) -> ConformalThreshold | None:
+        """Return the threshold that covers `level` of the pixels, or None after a warning about `name`."""
+        frames, needed = self.miscoverage.frames, frames_needed(1 - level)
+        if (reach := self.miscoverage.threshold(level)) is not None:
             return ConformalThreshold(level=level, frames=frames, reach=reach)
-        if 0 < frames < needed:
+        if frames < needed:
             log.warning(
-                "Too few frames for %s: the level %g needs at least %d with a truth, and there are %d. "
-                "The model gives none. Calibrate on more frames, or lower the level.",
-                *(name, level, needed, frames),
+                f"Too few frames for {name}: the level {level:g} needs at least {needed} with a truth, and there are "
+                f"{frames}. The model gives none. Calibrate on more frames, or lower the level."
             )
-        elif frames:
-            log.warning(
-                "No %s reach the level %g: the model rules the truth out too often. It gives none.", name, level
-            )
+        else:
+            log.warning(f"No {name} reach the level {level:g}, so the model gives none. Lower the level.")
         return None
 
-    def trust(self, risk: float, name: str) -> TrustThreshold | None:
+    def trust_threshold(self, risk: float, name: str) -> TrustThreshold:
+        """Return the threshold that meets `risk`, or one that keeps nothing after a warning about `name`."""
         frames, needed = self.risks.frames, frames_needed(risk)
-        if not frames:
-            return None
         threshold, kept = self.risks.threshold(risk) if frames >= needed else (None, 0.0)
         if frames < needed:
             log.warning(
-                "Too few frames to trust any %s: the risk %g needs at least %d with a truth, and there are %d. "
-                "The mask keeps nothing. Calibrate on more frames, or raise the risk.",
-                *(name, risk, needed, frames),
+                f"Too few frames to trust any {name}: the risk {risk:g} needs at least {needed} with a truth, and "
+                f"there are {frames}. The mask keeps nothing. Calibrate on more frames, or raise the risk."
             )
         elif threshold is None:
             least = float(self.risks.bound().min())
+            possible = f"; {math.ceil(1000 * least) / 1000:g} could" if least < 0.99 else ""
             log.warning(
-                "The risk %g cannot be met for %s, not even by keeping %g %% of the pixels%s. The mask keeps nothing. "
-                "Raise the risk, or train a better model.",
-                *(risk, name, 100 * LEAST_KEPT, f"; {math.ceil(1000 * least) / 1000:g} could" if least < 0.99 else ""),
+                f"The risk {risk:g} cannot be met for {name}, not even by keeping {100 * LEAST_KEPT:g} % of the "
+                f"pixels{possible}. The mask keeps nothing. Raise the risk, or train a better model."
             )
         return TrustThreshold(risk=risk, frames=frames, threshold=threshold, kept=kept)
 
-    def _add(self, valid: Tensor, reach: Tensor, uncertainty: Tensor, wrong: Tensor) -> None:
-        self.misses.add(histogram(reach[valid]))
+    def _add(self, valid: Tensor, nonconformity: Tensor, uncertainty: Tensor, wrong: Tensor) -> None:
+        self.miscoverage.add(histogram(nonconformity[valid]))
         self.risks.add(histogram(uncertainty[valid]), histogram(uncertainty[valid & wrong]))
 
 
-def fit_pixels(
-    predictor: Predictor, frames: Split, targets: CalibrationTargets, cache: FeatureCache | None
+def fit_thresholds(
+    engine: Engine, frames: Split, targets: CalibrationTargets, cache: FeatureCache | None
 ) -> dict[str, ConformalThreshold | TrustThreshold | None]:
-    """Those four parts of a `Calibration`, by their names. What cannot be had is logged as a warning."""
-    classes, depth = Evidence(), Evidence()
-    for scene in track(frames, "Fitting sets, intervals and masks"):
-        prediction = predict_batch(predictor, scene.image[None], cache)[0]
-        if prediction.labels is not None and scene.labels is not None:
-            classes.add_classes(prediction, scene.labels)
-        if prediction.depth is not None and scene.depth is not None:
-            depth.add_depth(prediction, scene.depth, frames.domain.depth_range or ANY_DEPTH)
-    domain = predictor.domain
-    for name, predicted, evidence in (("labels", domain.classes, classes), ("depths", domain.has_depth, depth)):
-        if predicted and not evidence.misses.frames:
-            log.warning("No calibration frame has true %s, so the model's %s stay uncalibrated.", name, name)
-    return {
-        "class_sets": classes.cover(targets.level, "class sets"),
-        "depth_interval": depth.cover(targets.level, "depth intervals"),
-        "class_trust": classes.trust(targets.class_risk, "labels"),
-        "depth_trust": depth.trust(targets.depth_risk, "depths"),
-    }
+    """Return the thresholds of the tasks that have ground truth, by their names in a `Calibration`."""
+    classes, depth = TaskCurves(), TaskCurves()
+    predictions = engine.predict_each(frames, cache)
+    for example, prediction in track(predictions, "Fitting sets, intervals and masks", len(frames)):
+        if prediction.labels is not None and example.labels is not None:
+            classes.add_classes(prediction, example.labels)
+        if prediction.depth is not None and prediction.depth_var is not None and example.depth is not None:
+            depth.add_depth(prediction, example.depth, frames.domain.depth_range or ANY_DEPTH)
+    thresholds: dict[str, ConformalThreshold | TrustThreshold | None] = {}
+    if classes.risks.frames:
+        thresholds["class_sets"] = classes.conformal_threshold(targets.level, "class sets")
+        thresholds["class_trust"] = classes.trust_threshold(targets.class_risk, "labels")
+    if depth.risks.frames:
+        thresholds["depth_interval"] = depth.conformal_threshold(targets.level, "depth intervals")
+        thresholds["depth_trust"] = depth.trust_threshold(targets.depth_risk, "depths")
+    return thresholds

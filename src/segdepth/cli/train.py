@@ -1,13 +1,23 @@
 """The commands that write a model: `train`, `calibrate` and `distill`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from segdepth.cli import completion, console, options
 
+if TYPE_CHECKING:
+    from segdepth.inference.predictor import Predictor
+
 _RECIPE_HELP = "A TOML file, or a name from `segdepth show`. For your own dataset, start with own-data."
+_SPLIT_HELP = "A split that was not trained on. Default: the model's own calibration part."
+_LEVEL_HELP = "The share of an image's pixels that class sets and depth intervals cover, on average."
+_ALARMS_HELP = "The share of ordinary images that may be called unfamiliar."
+_UNLABELLED_HELP = "Further images to learn from, without ground truth. Repeatable."
+_STUDENT_RECIPE_HELP = "The student's: a TOML file, or a name from `segdepth show`. Default: the teacher's."
+_SEED_HELP = "Seeds every random draw. Default: the recipe's."
 
 
 def train(
@@ -20,105 +30,52 @@ def train(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train a model or an ensemble. The same command resumes it."""
-    from segdepth.training.recipe import read_recipe
-    from segdepth.training.train import train as train_model
+    from segdepth.api import training
 
-    train_model(read_recipe(recipe, changes or ()), data, out, split=split, device=device, overwrite=overwrite)
+    predictor = training.train(recipe, data, _settings(changes), out, split=split, device=device, overwrite=overwrite)
+    _print_calibration(predictor)
     console.say(f"The model is in {out}")
 
 
-if TYPE_CHECKING:
-    from segdepth.core.calibration import Calibration
-
-_SPLIT_HELP = "A split that was not trained on. Default: the model's own calibration part."
-_LEVEL_HELP = "The share of an image's pixels that class sets and depth intervals cover, on average. Default: 0.9."
-
-
 def calibrate(
-    context: Context,
     models: options.Models,
     data: options.Data,
     out: options.OutModel,
     split: Annotated[str | None, Option(metavar="NAME", help=_SPLIT_HELP)] = None,
-    level: Annotated[float | None, Option(metavar="SHARE", help=_LEVEL_HELP)] = None,
-    risk: Annotated[
-        float | None, Option(metavar="SHARE", help="The share of trusted pixels that may be wrong. Default: 0.1.")
-    ] = None,
+    level: Annotated[float, Option(metavar="SHARE", help=_LEVEL_HELP)] = 0.9,
+    risk: Annotated[float, Option(metavar="SHARE", help="The share of trusted pixels that may be wrong.")] = 0.1,
     class_risk: Annotated[float | None, Option(metavar="SHARE", help="--risk for the labels alone.")] = None,
     depth_risk: Annotated[float | None, Option(metavar="SHARE", help="--risk for the depths alone.")] = None,
-    false_alarms: Annotated[
-        float | None, Option(metavar="SHARE", help="The share of ordinary frames called unfamiliar. Default: 0.05.")
-    ] = None,
+    false_alarms: Annotated[float, Option(metavar="SHARE", help=_ALARMS_HELP)] = 0.05,
     no_cache: options.NoCache = False,
     device: options.Device = "auto",
     samples: options.Samples = None,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Teach a model which of its answers to trust.
+    """Calibrate a model's uncertainty on held-out frames.
 
-    Fits a temperature, class sets, depth intervals, masks of trusted pixels and an alarm for unfamiliar images, and
-    writes them with the unchanged weights to a new model.
+    Fits temperature scaling, conformal class sets and depth intervals, masks of trusted pixels and a detector of
+    unfamiliar images, and writes them with the unchanged weights to a new model.
     """
-    from segdepth.core.calibration import CalibrationTargets
-    from segdepth.core.errors import SegdepthError
+    from segdepth.api import training
+    from segdepth.inference.predictor import load
 
-    given = {
-        name: share
-        for name in ("risk", *CalibrationTargets.model_fields)
-        if (share := context.params[name]) is not None
-    }
-    for name, share in given.items():
-        if not 0 < share < 1:
-            raise SegdepthError(f"--{name.replace('_', '-')} {share:g} is no share. Give a number between 0 and 1.")
-    both = dict.fromkeys(("class_risk", "depth_risk"), given.pop("risk")) if "risk" in given else {}
-    targets = CalibrationTargets(**both | given)
-    from segdepth.calibration.calibrate import calibrate as calibrate_models
-
-    calibration = calibrate_models(
-        *(models, data, out, targets),
-        split=split,
-        device=device,
-        samples=samples,
-        seed=seed,
+    predictor = training.calibrate(
+        load(*models, device=device, samples=samples, seed=seed),
+        data,
+        split,
+        level=level,
+        risk=risk,
+        class_risk=class_risk,
+        depth_risk=depth_risk,
+        false_alarms=false_alarms,
         cache=not no_cache,
+        out=out,
         overwrite=overwrite,
     )
-    for line in _promises(calibration) if calibration else ():
-        console.say(line)
-    console.say(f"This holds for images like the calibration frames. The model is in {out}")
-
-
-def _promises(fitted: "Calibration") -> list[str]:
-    lines = [f"Temperature {fitted.temperature:.3f}, variance scale {fitted.variance_scale:.3f}"]
-    for name, cover in (("Class sets", fitted.class_sets), ("Depth intervals", fitted.depth_interval)):
-        if cover:
-            lines.append(
-                f"{name}: cover {100 * cover.level:g} % of an image's pixels, guaranteed on average over images "
-                f"({cover.frames} frames)"
-            )
-    masks = ("labels", "entropy", fitted.class_trust), ("depths", "deviation ÷ depth", fitted.depth_trust)
-    for name, measure, trust in masks:
-        if trust and trust.threshold is None:
-            lines.append(
-                f"Trusted {name}: none, since a risk of {100 * trust.risk:g} % cannot be shown ({trust.frames} frames)"
-            )
-        elif trust:
-            lines.append(
-                f"Trusted {name}: at most {100 * trust.risk:g} % wrong, {trust.basis} and not guaranteed; "
-                f"{measure} up to {trust.threshold:.3g} keeps {100 * trust.kept:.1f} % of the pixels"
-            )
-    if alarm := fitted.familiarity:
-        lines.append(
-            f"Unfamiliar: above {alarm.threshold:.3g}, with at most {100 * alarm.false_alarms:.3g} % false alarms "
-            f"({alarm.frames} frames, against {alarm.reference_frames} {alarm.reference} frames)"
-        )
-    return lines
-
-
-_UNLABELLED_HELP = "Further images to learn from, without truth. Repeatable."
-_SEED_HELP = "Seeds every random draw. Default: the recipe's."
-_RECIPE_HELP_DISTILL = "The student's: a TOML file, or a name from `segdepth show`. Default: the teacher's."
+    _print_calibration(predictor)
+    console.say(f"The model is in {out}")
 
 
 def distill(
@@ -128,7 +85,7 @@ def distill(
     split: options.TrainingSplit = "train",
     unlabelled: Annotated[list[Path] | None, Option(metavar="DIR", help=_UNLABELLED_HELP)] = None,
     recipe: Annotated[
-        str | None, Option("--recipe", metavar="RECIPE", help=_RECIPE_HELP_DISTILL, autocompletion=completion.recipes)
+        str | None, Option("--recipe", metavar="RECIPE", help=_STUDENT_RECIPE_HELP, autocompletion=completion.recipes)
     ] = None,
     changes: options.RecipeChanges = None,
     device: options.Device = "auto",
@@ -138,20 +95,44 @@ def distill(
 ) -> None:
     """Compress an ensemble into a single pass.
 
-    Trains one student to answer as MODEL, its teacher, does. The same command resumes it.
+    Trains one student to predict what MODEL, its teacher, does. The same command resumes it.
     """
-    from segdepth.training.distillation.distill import distill as train_student
+    from segdepth.api import training
+    from segdepth.inference.predictor import load
 
-    train_student(
-        models,
+    settings = _settings(changes)
+    if seed is not None:
+        settings["seed"] = seed
+    predictor = training.distill(
+        load(*models, device="cpu", samples=samples),  # only the copy that teaches has to be on the device
         data,
         out,
         recipe=recipe,
-        changes=[*(changes or ()), *([] if seed is None else [f"seed={seed}"])],
+        settings=settings,
         split=split,
         unlabelled=unlabelled or (),
-        samples=samples,
         device=device,
         overwrite=overwrite,
     )
+    _print_calibration(predictor)
     console.say(f"The student is in {out}")
+
+
+def _settings(changes: Sequence[str] | None) -> dict[str, Any]:
+    """Return the values of --set as a nested dict."""
+    from segdepth.core.config import apply_change
+    from segdepth.training.recipe import PATH_KEYS
+
+    settings: dict[str, Any] = {}
+    for change in changes or ():
+        apply_change(settings, change, PATH_KEYS)
+    return settings
+
+
+def _print_calibration(predictor: "Predictor") -> None:
+    from segdepth.core.calibration import describe_calibration
+
+    if calibration := predictor.engine.calibration:
+        console.say(f"Temperature {calibration.temperature:.3f}, variance scale {calibration.variance_scale:.3f}")
+        for line in describe_calibration(calibration).values():
+            console.say(line)

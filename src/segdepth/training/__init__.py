@@ -1,1 +1,1 @@
-"""From a recipe to a model."""
+"""Training: from a recipe and a dataset to a model."""

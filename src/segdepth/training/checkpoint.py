@@ -1,4 +1,4 @@
-"""The state of one member's training, and keeping it on disk."""
+"""The state of one member's training, and its checkpoint file."""
 
 import math
 import time
@@ -19,11 +19,11 @@ from segdepth.storage.fingerprint import tensors_digest
 
 FORMAT = 1
 MIN_SECONDS = 10.0
-_SAVING_SHARE = 0.02  # of the time
+_SAVING_SHARE = 0.02
 
 
 class DivergedError(SegdepthError):
-    """A loss, a weight or an answer is no longer a number."""
+    """A loss, a weight or a prediction is no longer finite."""
 
 
 def checkpoint_name(member: int) -> str:
@@ -32,10 +32,10 @@ def checkpoint_name(member: int) -> str:
 
 @dataclass
 class State:
-    """The random state, the data order, the schedule and the active head all follow from `step`.
+    """What a checkpoint holds. The random state, data order, learning rate and active head follow from `step`.
 
     Attributes:
-        step: How many are done.
+        step: The number of optimiser steps done.
         best: The weights that had `best_score` on the validation frames.
         kept: The epoch and the validation scores of the weights that the member would keep now.
     """
@@ -61,7 +61,7 @@ class State:
         return bool(torch.stack([tensor.isfinite().all() for tensor in self.network.trained_state().values()]).all())
 
     def is_due(self) -> bool:
-        """Whether it is time to save: often for a small network, and never for much of the time."""
+        """Return whether to save now: every `MIN_SECONDS`, or less often if saving would take over 2 % of the time."""
         return time.monotonic() >= self._due
 
     def save(self, file: Path) -> None:
@@ -83,14 +83,14 @@ class State:
 
     def restore(self, file: Path) -> None:
         remedy = "Delete it to train this member from its start."
-        damaged = f"{file} is damaged, or is no checkpoint. {remedy}"
+        damaged = f"{file} is damaged, or is not a checkpoint. {remedy}"
         try:
             content = torch.load(file, "cpu", weights_only=True)
-            found, is_whole = content["format"], content.pop("digest", None) == _digest(content)
+            found, is_intact = content["format"], content.pop("digest", None) == _digest(content)
         except Exception as error:  # a damaged pickle can raise almost anything
             raise SegdepthError(damaged) from error
         check_format(found, FORMAT, file)
-        if not is_whole:
+        if not is_intact:
             raise SegdepthError(damaged)
         try:
             self._restore(content)
@@ -110,7 +110,7 @@ class State:
 
 
 def _digest(content: dict[str, Any]) -> str:
-    """torch.load would not notice a changed byte in a tensor."""
+    """Return a checksum of the content, since torch.load would not notice a changed byte in a tensor."""
     values = dict(_leaves(content))
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     return tensors_digest(tensors, {name: repr(value) for name, value in values.items() if name not in tensors})

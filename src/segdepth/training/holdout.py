@@ -1,98 +1,139 @@
-"""Dividing the train split into parts, and the statistics that training needs of them."""
+"""Dividing a split into the parts for training, validation and calibration."""
 
-import logging
 import math
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-import torch
-
-from segdepth.calibration.conformal import frames_needed
-from segdepth.core.domain import Domain
+from segdepth.calibration.conformal import frames_needed_for
+from segdepth.core.calibration import CalibrationTargets
 from segdepth.core.errors import SegdepthError
-from segdepth.core.example import VOID, Example, valid_depth
-from segdepth.core.progress import task
 from segdepth.data.dataset import Split
-from segdepth.models.model import SeenFrames
-from segdepth.storage.fingerprint import tensors_digest
-from segdepth.training.recipe import Holdout, Recipe
+from segdepth.training.recipe import AUTO_SHARE, Holdout, Recipe
 
-log = logging.getLogger(__name__)
+RUN_LENGTH = 10  # neighbouring frames often show the same place, so they are held out together
+AMPLE_FRAMES = 100  # with fewer to train on, at most half of a split may be held out
+_POSITIONS = {"calibration": 0.25, "validation": 0.75}  # where in its block of the split a run lies
+_DEFAULT_TARGETS = CalibrationTargets()
 
-# Neighbouring frames often show the same place, so frames are held out in runs of about this length.
-RUN = 10
+# From the indices of some frames to the name of the part of each one that is held out.
+_Choose = Callable[[Sequence[int]], dict[int, str]]
 
 
-@dataclass(frozen=True)
-class Parts:
+class Parts(NamedTuple):
     train: Split
     validation: Split
     calibration: Split
 
 
-def divide(split: Split, holdout: Holdout) -> Parts:
-    """Disjoint parts that depend on no seed. The calibration part does not move when the validation part changes."""
-    validation, calibration = (_count(amount, len(split)) for amount in (holdout.validation, holdout.calibration))
-    if validation + calibration >= len(split):
-        raise SegdepthError(
-            f"holdout.validation = {holdout.validation:g} and holdout.calibration = {holdout.calibration:g} take "
-            f"{validation + calibration} frames, and the split {split.name!r} has {len(split)}. Hold out fewer."
-        )
-    calibrating, rest = _take(range(len(split)), calibration, position=0.25)
-    validating, rest = _take(rest, validation, position=0.75)
-    return Parts(split.subset(rest), split.subset(validating), split.subset(calibrating))
+def divide(
+    split: Split, holdout: Holdout, targets: CalibrationTargets = _DEFAULT_TARGETS, digests: Sequence[str] = ()
+) -> Parts:
+    """Return disjoint parts that depend on no seed, or refuse if too little is left to train on.
 
-
-def divide_as_before(split: Split, holdout: Holdout, uses: Sequence[str | None], labelled: Sequence[bool]) -> Parts:
-    """What other models held out stays so, and `holdout` is met by adding labelled frames to that.
-
-    `uses` has what those models did with each frame. A frame that they have seen is not added for calibration.
+    Frames with equal `digests` are copies. They count as one frame, and stay in one part.
     """
-    rest = [index for index, use in enumerate(uses) if use not in ("validation", "calibration")]
-    held = {}
-    for part, position in (("calibration", 0.25), ("validation", 0.75)):
-        before = [index for index, use in enumerate(uses) if use == part]
-        fit = [index for index in rest if labelled[index] and (part == "validation" or not uses[index])]
-        wanted = _count(getattr(holdout, part), len(split)) - len(before)
-        added, _ = _take(fit, max(0, min(wanted, len(fit))), position)
-        held[part], rest = split.subset(sorted(before + added)), sorted(set(rest) - set(added))
-    if not rest:
+    keys = digests or split.ids
+    held = _choose_with_copies(lambda indices: _choose(indices, holdout, targets), keys)
+    sizes = Counter({key: held.get(index, "train") for index, key in enumerate(keys)}.values())
+    require_training_frames(sizes["train"], sizes["validation"], sizes["calibration"])
+    return _to_parts(split, held)
+
+
+def divide_by_position(split: Split, holdout: Holdout) -> Parts:
+    """Return the parts that follow from the frames' order alone: copies are not looked for, and "auto" is a tenth."""
+    return _to_parts(split, _choose(range(len(split)), holdout.at_least(), _DEFAULT_TARGETS))
+
+
+def divide_like(
+    split: Split, recipe: Recipe, uses: Mapping[str, str], digests: Sequence[str], labelled: Sequence[bool]
+) -> Parts:
+    """Hold out what other models held out, and add labelled frames until the recipe's holdout is met.
+
+    `uses` has how those models used each frame, by digest. A frame that they have seen is not added for calibration.
+    """
+
+    def choose(indices: Sequence[int]) -> dict[int, str]:
+        held = {index: use for index in indices if (use := uses.get(digests[index])) in _POSITIONS}
+        for part, count in _counts(recipe.holdout, recipe.calibration, len(indices)).items():
+            free = [index for index in indices if labelled[index] and index not in held]
+            if part == "calibration":
+                free = [index for index in free if digests[index] not in uses]
+            missing = count - list(held.values()).count(part)
+            held |= dict.fromkeys(_take_runs(free, missing, _POSITIONS[part]), part)
+        return held
+
+    return _to_parts(split, _choose_with_copies(choose, digests))
+
+
+def require_training_frames(train: int, validation: int, calibration: int) -> None:
+    """Refuse parts of these sizes if they leave too few frames to train on."""
+    total = train + validation + calibration
+    if not _leaves_enough(total, validation + calibration):
+        most = max(total // 2, total - AMPLE_FRAMES)
         raise SegdepthError(
-            f"Of the {len(split)} frames of the split {split.name!r}, {len(held['validation'])} are held out for "
-            f"validation and {len(held['calibration'])} for calibration, so none is left to train on. "
-            "Lower holdout.validation and holdout.calibration, or use more frames."
-        )
-    return Parts(split.subset(rest), **held)
-
-
-def warn_of_few_frames(recipe: Recipe, parts: Parts) -> None:
-    """Calibration would say so only after the training, when no more frames can be held out."""
-    targets = recipe.calibration
-    needed = max(map(frames_needed, (1 - targets.level, targets.class_risk, targets.depth_risk, targets.false_alarms)))
-    if recipe.calibrate and len(parts.calibration) < needed:
-        log.warning(
-            "%d frames are held out for calibration, and its targets need %d, so the model will lack some promises. "
-            "For all of them, start again with --set holdout.calibration=%d.",
-            *(len(parts.calibration), needed, needed),
+            f"Of {total} different frames, {validation} are held out for validation and {calibration} for calibration, "
+            f"which leaves {train} to train on. Hold out fewer (holdout.validation and holdout.calibration may take "
+            f"{most} together), or add frames."
         )
 
 
 def without_fold(split: Split, folds: int, member: int) -> Split:
-    """Members that see other places disagree more: each leaves out every `folds`-th run, starting at its own."""
+    """Leave out every `folds`-th run of frames, starting at run `member`, so that members see different places."""
     if not folds or len(split) < folds:
         return split
-    run = min(RUN, len(split) // folds)
+    run = min(RUN_LENGTH, len(split) // folds)
     return split.subset(index for index in range(len(split)) if index // run % folds != member % folds)
+
+
+def _leaves_enough(frames: int, held_out: int) -> bool:
+    return frames - held_out >= min(held_out, AMPLE_FRAMES)
+
+
+def _counts(holdout: Holdout, targets: CalibrationTargets, frames: int) -> dict[str, int]:
+    """Return the size of each held-out part. Calibration comes first, so that it does not move with validation."""
+    validation = _count(holdout.validation, frames)
+    if holdout.calibration != "auto":
+        return {"calibration": _count(holdout.calibration, frames), "validation": validation}
+    affordable = [needed for needed in frames_needed_for(targets) if _leaves_enough(frames, validation + needed)]
+    return {"calibration": max([_count(AUTO_SHARE, frames), *affordable]), "validation": validation}
 
 
 def _count(amount: float, frames: int) -> int:
     return max(1, round(amount * frames)) if 0 < amount < 1 else int(amount)
 
 
-def _take(indices: Sequence[int], count: int, position: float) -> tuple[list[int], list[int]]:
-    """One run from each of several equal blocks, at `position` (0 to 1) in it, and the indices that are left."""
-    runs = math.ceil(count / RUN)
+def _choose(indices: Sequence[int], holdout: Holdout, targets: CalibrationTargets) -> dict[int, str]:
+    held: dict[int, str] = {}
+    for part, count in _counts(holdout, targets, len(indices)).items():
+        free = [index for index in indices if index not in held]
+        held |= dict.fromkeys(_take_runs(free, count, _POSITIONS[part]), part)
+    return held
+
+
+def _choose_with_copies(choose: _Choose, digests: Sequence[str]) -> dict[int, str]:
+    """Choose among all frames. If a chosen one has a copy, choose among the distinct images, and add their copies."""
+    held, occurrences = choose(range(len(digests))), Counter(digests)
+    if all(occurrences[digests[index]] == 1 for index in held):
+        return held
+    first: dict[str, int] = {}
+    for index, digest in enumerate(digests):
+        first.setdefault(digest, index)
+    held = choose(list(first.values()))
+    return {index: held[first[digest]] for index, digest in enumerate(digests) if first[digest] in held}
+
+
+def _to_parts(split: Split, held: Mapping[int, str]) -> Parts:
+    indices: dict[str, list[int]] = {part: [] for part in Parts._fields}
+    for index in range(len(split)):
+        indices[held.get(index, "train")].append(index)
+    return Parts(*map(split.subset, indices.values()))
+
+
+def _take_runs(indices: Sequence[int], count: int, position: float) -> list[int]:
+    """Return up to `count` indices: one run from each of several equal blocks, at `position` (0 to 1) in its block."""
+    count = min(count, len(indices))
+    runs = math.ceil(count / RUN_LENGTH)
     taken: list[int] = []
     end = 0
     for run in range(runs):
@@ -103,66 +144,4 @@ def _take(indices: Sequence[int], count: int, position: float) -> tuple[list[int
         start = min(max(start, end), len(indices) - (count - len(taken)))
         end = start + length
         taken += indices[start:end]
-    return taken, sorted(set(indices) - set(taken))
-
-
-_THREADS = 4
-
-
-@dataclass(frozen=True)
-class DatasetStats:
-    """
-    Attributes:
-        digest: Changes with any pixel of any frame, truth included, and with the classes and the depth range.
-        class_pixels: For each class, in the frames that are trained on.
-        mean_depth: Metres, likewise; 0 without depth.
-        usual_size: Height and width of the frame among those whose shape is the median.
-    """
-
-    frames: SeenFrames
-    digest: str
-    class_pixels: tuple[int, ...]
-    mean_depth: float
-    usual_size: tuple[int, int]
-
-
-def dataset_stats(parts: Parts, domain: Domain) -> DatasetStats:
-    """`domain` has the tasks that are going to be trained; each must have some truth."""
-    seen: dict[str, dict[str, str]] = {name: {} for name in vars(parts)}
-    class_pixels, depth_sum, depth_pixels = torch.zeros(len(domain.classes), dtype=torch.int64), 0.0, 0
-    digest, sizes = repr((domain.classes, domain.depth_range)), []
-    with task("Reading the frames", sum(map(len, vars(parts).values()))) as advance:
-        for name, part in vars(parts).items():
-            for scene in read_examples_ahead(part):
-                seen[name][scene.id] = scene.digest()
-                truths = {key: truth for key in ("labels", "depth") if (truth := getattr(scene, key)) is not None}
-                digest = tensors_digest(truths, [digest, scene.id, seen[name][scene.id]])
-                if name == "train":
-                    sizes.append((scene.image.shape[0], scene.image.shape[1]))
-                if name == "train" and domain.classes and scene.labels is not None:
-                    class_pixels += torch.bincount(scene.labels.flatten() - VOID, minlength=len(class_pixels) + 1)[1:]
-                if name == "train" and domain.depth_range and scene.depth is not None:
-                    valid = valid_depth(scene.depth, domain.depth_range)
-                    depth_sum += float(scene.depth.where(valid, 0).sum(dtype=torch.float64))
-                    depth_pixels += int(valid.sum())
-                advance()
-    for truth, wanted, pixels in (
-        ("label", domain.classes, class_pixels.sum()),
-        ("depth", domain.has_depth, depth_pixels),
-    ):
-        if wanted and not pixels:
-            raise SegdepthError(
-                f"None of the {len(parts.train)} frames to train on has a valid {truth}. "
-                "Run `segdepth data check`, or leave that task out of the recipe's tasks."
-            )
-    usual = sorted(sizes, key=lambda size: size[0] / size[1])[len(sizes) // 2]
-    return DatasetStats(
-        SeenFrames(**seen), digest[:20], tuple(class_pixels.tolist()), depth_sum / max(1, depth_pixels), usual
-    )
-
-
-def read_examples_ahead(split: Split) -> Iterator[Example]:
-    # A few at a time, since map() would read ahead without bound.
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for start in range(0, len(split), _THREADS):
-            yield from pool.map(split.__getitem__, range(start, min(start + _THREADS, len(split))))
+    return taken

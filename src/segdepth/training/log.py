@@ -22,19 +22,19 @@ def require_tensorboard() -> None:
 
 @contextmanager
 def open_log(folder: RunDir, member: int, done: int, terms: Iterable[str], tensorboard: bool) -> Iterator[Record]:
-    """Gives `record(step, values)`. Rows that a killed run wrote after its step `done` are dropped first."""
+    """Yield `record(step, values)`, which appends a row. Rows that a killed run wrote after step `done` are dropped."""
     file = folder.file(LOG_FILE)
     columns = ("member", "step", "epoch", "head", "learning_rate", "loss", *terms, "miou", "rmse", "delta1", "format")
     rows = ",".join(columns), *_rows_through(file, len(columns), member, done)
     write_text(file, "".join(f"{line}\n" for line in rows))
     with ExitStack() as stack:
-        board = None
+        writer = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             events = folder.inside(f"tensorboard/member-{member}")
             earlier = set(events.path.glob("*"))
-            board = stack.enter_context(SummaryWriter(events.path, purge_step=done + 1))
+            writer = stack.enter_context(SummaryWriter(events.path, purge_step=done + 1))
             for new in set(events.path.iterdir()) - earlier:
                 events.adopt(new.name)
 
@@ -45,15 +45,16 @@ def open_log(folder: RunDir, member: int, done: int, terms: Iterable[str], tenso
                 cells = row | {name: f"{value:.6g}" for name, value in numbers.items()}
                 csv.DictWriter(stream, columns, lineterminator="\n").writerow(cells)
             for name, value in numbers.items():
-                if board:
-                    board.add_scalar(name, value, step)
+                if writer:
+                    writer.add_scalar(name, value, step)
 
         yield record
 
 
 def _rows_through(file: Path, columns: int, member: int, step: int) -> Iterator[str]:
+    """Yield the complete rows of an earlier log, up to this member's step."""
     for line in file.read_text(encoding="utf-8", errors="replace").splitlines() if file.exists() else ():
         cells = line.split(",")
-        whole = len(cells) == columns and cells[0].isdecimal() and cells[1].isdecimal()
-        if whole and (int(cells[0]), int(cells[1])) <= (member, step):
+        complete = len(cells) == columns and cells[0].isdecimal() and cells[1].isdecimal()
+        if complete and (int(cells[0]), int(cells[1])) <= (member, step):
             yield line

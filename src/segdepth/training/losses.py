@@ -1,4 +1,4 @@
-"""The losses, and the module that joins them with a network."""
+"""The losses against the ground truth, and the module that computes them for a network."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from segdepth.core.calibration import LEAST_DEPTH
 from segdepth.core.errors import SegdepthError
-from segdepth.core.example import VOID
+from segdepth.core.example import VOID, nearest
 from segdepth.core.fusion import Sample
 from segdepth.core.transforms import upsample
 from segdepth.inference.cache import FeatureCache
@@ -23,12 +23,12 @@ _VARIANCE_WEIGHT = 1 / 60  # small, so that the layers that both outputs share s
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """For logits (B, C, H, W), integer labels (B, H, W) with VOID, and one weight per class."""
+    """Return the weighted sum for logits (B, C, H, W), integer labels (B, H, W) with VOID, and class weights (C,)."""
     return F.cross_entropy(logits.float(), labels.long(), weights, ignore_index=VOID, reduction="sum")
 
 
 def gaussian_nll(mean: Tensor, variance: Tensor, truth: Tensor) -> Tensor:
-    """½((y − μ)² / s² + ln s²) for maps (B, H, W) in m and m², wherever the truth is finite and positive."""
+    """Sum ½((y − μ)² / s² + ln s²) over the pixels with a finite, positive truth. Maps are (B, H, W), in m and m²."""
     valid = torch.isfinite(truth) & (truth > 0)
     # Masked before the arithmetic: afterwards, 0 × NaN would still poison the gradient.
     error = mean.float() - truth.where(valid, 0)
@@ -38,9 +38,9 @@ def gaussian_nll(mean: Tensor, variance: Tensor, truth: Tensor) -> Tensor:
 
 
 def log_depth_loss(mean: Tensor, relative_variance: Tensor, truth: Tensor) -> Tensor:
-    """|ln y − ln μ|, and a little of the Gaussian NLL of the relative error, which moves only the variance.
+    """Sum |ln y − ln μ| and a small Gaussian NLL of the relative error, which trains only the variance.
 
-    Under the NLL alone, a large variance excuses a pixel from getting its mean right.
+    Under the NLL alone, a large variance would weaken the gradient of a wrong mean.
     """
     valid = torch.isfinite(truth) & (truth > 0)
     ratio = truth.where(valid, 1) / mean.float().clamp(min=LEAST_DEPTH)
@@ -49,6 +49,8 @@ def log_depth_loss(mean: Tensor, relative_variance: Tensor, truth: Tensor) -> Te
 
 
 class Objective(nn.Module):
+    """A network with its loss. It returns sums, so that a batch can be split over processes and accumulated."""
+
     weights: Tensor
 
     def __init__(self, network: Network, loss: Loss, weights: Tensor, cache: FeatureCache | None) -> None:
@@ -58,43 +60,39 @@ class Objective(nn.Module):
 
     @property
     def terms(self) -> dict[str, float]:
-        """The weight of each term of the loss, by its name in the log; 0 for a task that the network lacks."""
+        """The weight of each term of the loss, by its name in the log; 0 for a task that is not trained."""
         return {
-            "class_loss": 1 if self.network.class_heads else 0,
-            "depth_loss": self.loss.depth_weight if self.network.depth_heads else 0,
+            "class_loss": 1 if is_trainable(self.network.class_heads) else 0,
+            "depth_loss": self.loss.depth_weight if is_trainable(self.network.depth_heads) else 0,
         }
 
     def forward(self, batch: TrainBatch, head: int) -> Tensor:
-        """float32 (terms + 1,): the sum of each term, and the count of depths above 0."""
+        """Return float32 (terms + 1,): the sum of each term, and the count of predicted depths above 0."""
         pixels = to_pixels(batch.images)
         features = self.cache.features(self.network.encoder, pixels) if self.cache else None
-        return self._against_truth(self.network(pixels, head, features), batch)
+        return self._supervised_terms(self.network(pixels, head, features), batch)
 
     def divisors(self, batch: TrainBatch) -> Tensor:
-        """float32 (terms,): what the sums are divided by, once added up over the whole global batch."""
+        """Return float32 (terms,): this batch's part of what each sum is divided by."""
         labels, depth = self._truths(batch)
         weights = torch.cat([self.weights.new_zeros(1), self.weights])
         labelled = weights[labels.long() - VOID].sum() if len(self.weights) else weights[0]
         return torch.stack([labelled, (depth > 0).sum().float()])
 
-    def _against_truth(self, sample: Sample, batch: TrainBatch) -> Tensor:
+    def _supervised_terms(self, sample: Sample, batch: TrainBatch) -> Tensor:
         labels, depth = self._truths(batch)
         with torch.autocast(labels.device.type, enabled=False):
             return torch.stack([self._class_loss(sample, labels), *self._depth_loss(sample, depth)])
 
     def _truths(self, batch: TrainBatch) -> tuple[Tensor, Tensor]:
-        return self._sampled(batch.labels), self._sampled(batch.depth)
+        return self._subsample(batch.labels), self._subsample(batch.depth)
 
-    def _sampled(self, maps: Tensor) -> Tensor:
-        """(B, H, W) at the size at which the loss is taken."""
+    def _subsample(self, maps: Tensor) -> Tensor:
+        """Return maps (B, H, W) at the size at which the loss is computed."""
         if self.loss.full_size:
             return maps
-        rows, columns = (self._centres(length, maps.device) for length in maps.shape[1:])
+        rows, columns = (nearest(side, math.ceil(side / self.network.stride), maps.device) for side in maps.shape[1:])
         return maps[:, rows[:, None], columns]
-
-    def _centres(self, length: int, device: torch.device) -> Tensor:
-        cells = math.ceil(length / self.network.stride)
-        return (2 * torch.arange(cells, device=device) + 1) * length // (2 * cells)
 
     def _class_loss(self, sample: Sample, labels: Tensor) -> Tensor:
         if sample.logits is None:
@@ -106,16 +104,20 @@ class Objective(nn.Module):
             return truth.new_zeros(()), truth.new_zeros(())
         mean, variance = sample.depth_at((truth.shape[1], truth.shape[2]))
         assert variance is not None
-        alive = (mean > 0).sum().float()
+        positive = (mean > 0).sum().float()
         if self.loss.depth == "gaussian":
-            return gaussian_nll(mean, variance, truth), alive
+            return gaussian_nll(mean, variance, truth), positive
         # No gradient may reach the mean from here. An exponential head's variance has mean² as a factor, which cancels.
         divisor = mean if sample.activation == "exp" else mean.detach().clamp(min=LEAST_DEPTH)
-        return log_depth_loss(mean, variance / divisor.square(), truth), alive
+        return log_depth_loss(mean, variance / divisor.square(), truth), positive
+
+
+def is_trainable(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def class_weights(loss: Loss, class_pixels: Sequence[int]) -> Tensor:
-    """float32 (C,). Only their ratios matter, since the loss is divided by the weights of its pixels."""
+    """Return float32 (C,). Only their ratios matter, since the loss is divided by the weights of its pixels."""
     if loss.class_weights and class_pixels and len(loss.class_weights) != len(class_pixels):
         raise SegdepthError(
             f"loss.class_weights has {len(loss.class_weights)} values, and the dataset has {len(class_pixels)} "

@@ -11,17 +11,18 @@ from segdepth.training.recipe import Optimizer
 
 _MOMENTUM, _ITERATIONS = 0.9, 4
 _POLYNOMIAL = (3.4445, -4.775, 2.0315)
+_LEAST_MUON_SIDE = 32
 
 
 class MuonAdamW(AdamW):
-    """A group with `muon` set steps along its orthogonalised Nesterov momentum, scaled so that AdamW's rates apply."""
+    """AdamW, with Muon for the groups that set `muon`: orthogonalised Nesterov momentum, scaled to AdamW's rates."""
 
     def step(self, closure: None = None) -> Any:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"] if group["muon"] else ():
                 if weight.grad is not None:
                     self._orthogonal_step(weight, weight.grad, group["lr"], group["weight_decay"])
-                    weight.grad = None  # so that AdamW passes it over
+                    weight.grad = None  # so that AdamW skips it
         return super().step()
 
     @torch.no_grad()
@@ -35,7 +36,7 @@ class MuonAdamW(AdamW):
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:
-    """Newton–Schulz steps, which push every singular value towards 1."""
+    """Push every singular value towards 1 with Newton–Schulz iterations."""
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalise(matrix.T).T
     linear, cubic, quintic = _POLYNOMIAL
@@ -46,11 +47,8 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     return matrix
 
 
-_LEAST_MUON_SIDE = 32
-
-
 def make_optimizer(network: Network, settings: Optimizer) -> MuonAdamW:
-    """Each group's `factor` is its rate as a multiple of the schedule's."""
+    """Return the optimiser. Each parameter group's `factor` multiplies the schedule's learning rate."""
     groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
         part = name.partition(".")[0]
@@ -65,6 +63,6 @@ def make_optimizer(network: Network, settings: Optimizer) -> MuonAdamW:
 
 
 def learning_rate(settings: Optimizer, step: int, steps: int) -> float:
-    """For the step that has `step` others before it, of `steps` in all."""
-    rise = min(1.0, (step + 1) / (settings.warmup * steps)) if settings.warmup else 1.0
-    return settings.learning_rate * rise * (1 - step / steps) ** settings.power
+    """Return the learning rate at `step`, counted from 0: a linear warm-up times a polynomial decay."""
+    warmup = min(1.0, (step + 1) / (settings.warmup * steps)) if settings.warmup else 1.0
+    return settings.learning_rate * warmup * (1 - step / steps) ** settings.power

@@ -5,49 +5,41 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from segdepth.core.calibration import CalibrationTargets
-from segdepth.core.config import Settings, apply_change, parse
+from segdepth.core.config import Settings, apply_change
 from segdepth.core.domain import Domain
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import SegdepthError, on_command_line
 from segdepth.core.limits import MAX_SAMPLES
 from segdepth.models.model import DEFAULT_SAMPLES
 from segdepth.models.neck import NeckSettings
 from segdepth.models.network import MAX_HEADS
 from segdepth.models.preprocess import Preprocess, Side
+from segdepth.storage.defaults import parse_stored
 from segdepth.storage.files import check_format, read_toml
 from segdepth.storage.fingerprint import file_digest, fingerprint, json_digest
 from segdepth.storage.resources import shipped_recipes
 
-_ENDINGS = (".json", ".safetensors", ".bin")
-
-
-def weights_fingerprint(name: str) -> str:
-    """For a folder, a digest of its settings and tensors. Any other name, such as one on the hub, stands for itself."""
-    if not os.path.isdir(name):  # noqa: PTH112 (any length)
-        return name
-    found = [*Path(name).glob("[!.]*"), *Path(name).glob("encoder-*/[!.]*")]
-    files = [file.resolve() for file in found if file.suffix in _ENDINGS and file.is_file()]
-    digests = sorted(_digest(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
-    return f"a folder with the digest {json_digest(digests)}"
-
-
-@cache
-def _digest(file: Path, size: int, modified: int) -> str:
-    """A study asks for every job, again and again. `size` and `modified` tell when to read anew."""
-    return file_digest(file)
-
-
 FORMAT = 1
 PATH_KEYS = ("encoder", "init")
+AUTO_SHARE = 0.1  # the least that holdout.calibration = "auto" takes
+_WEIGHT_SUFFIXES = (".json", ".safetensors", ".bin")
+
+MAX_MEMBERS = 256
+MAX_EPOCHS = 100_000
+MAX_BATCH_SIZE = 4096
+MAX_VIEWS = 256
+MAX_PROCESSES = 64
+Scale = Annotated[float, Field(gt=0, le=16)]
 Task = Literal["segmentation", "depth"]
 
 
 class Augment(Settings):
-    """
+    """Data augmentation.
+
     Attributes:
         scale: The range of the random factor on the model's working size.
         crop: Height and width of what is trained on. Default: the size under [input]; if that resizes, the working
@@ -57,11 +49,11 @@ class Augment(Settings):
         views: With a frozen encoder, how many fixed variants of each frame are cached; 0 draws new ones every time.
     """
 
-    scale: tuple[PositiveFloat, PositiveFloat] = (0.5, 2.0)
+    scale: tuple[Scale, Scale] = (0.5, 2.0)
     crop: tuple[Side, Side] | None = None
     flip: float = Field(0.5, ge=0, le=1)
     scale_depth: bool = False
-    views: int = Field(0, ge=0)
+    views: int = Field(0, ge=0, le=MAX_VIEWS)
 
 
 class Optimizer(Settings):
@@ -86,7 +78,8 @@ class Optimizer(Settings):
 
 
 class Loss(Settings):
-    """
+    """The training loss.
+
     Attributes:
         depth: The paper's Gaussian NLL, or L1 on the logarithm with an NLL that fits only the variance.
         depth_weight: Of the depth loss, against 1 for the classes.
@@ -103,21 +96,29 @@ class Loss(Settings):
 
 
 class Holdout(Settings):
-    """Frames of the train split that are not trained on: a count each or, below 1, a share."""
+    """Frames of the train split that are not trained on: a count each or, below 1, a share.
+
+    Attributes:
+        calibration: "auto" is a tenth, or more if the calibration targets need more and the split can spare them.
+    """
 
     validation: NonNegativeFloat = 0
-    calibration: NonNegativeFloat = 0
+    calibration: NonNegativeFloat | Literal["auto"] = 0
+
+    def at_least(self) -> Self:
+        """Return the holdout with "auto" replaced by its least share."""
+        return self.model_copy(update={"calibration": AUTO_SHARE}) if self.calibration == "auto" else self
 
     @model_validator(mode="after")
-    def _whole_frames(self) -> "Holdout":
-        for name, amount in self:
+    def _check_counts(self) -> "Holdout":
+        for name, amount in self.at_least():
             if amount > 1 and amount % 1:
                 raise ValueError(f"{name} = {amount} is neither a count of frames nor a share below 1")
         return self
 
 
 class Recipe(Settings):
-    """docs/training.md describes every key."""
+    """The settings of a training run. docs/training.md describes every key."""
 
     format: int = FORMAT
     encoder: str = "mit-b2"
@@ -127,23 +128,23 @@ class Recipe(Settings):
     init: str = ""
     tasks: tuple[Task, ...] = ()
 
-    members: int = Field(1, ge=1)
-    folds: int = Field(0, ge=0)
+    members: int = Field(1, ge=1, le=MAX_MEMBERS)
+    folds: int = Field(0, ge=0, le=MAX_MEMBERS)
     heads: int = Field(1, ge=1, le=MAX_HEADS)
     mc_dropout: float = Field(0, ge=0, lt=1)
     samples: int = Field(DEFAULT_SAMPLES, ge=1, le=MAX_SAMPLES)
 
-    epochs: int = Field(100, ge=1)
-    batch_size: int = Field(8, ge=1)
+    epochs: int = Field(100, ge=1, le=MAX_EPOCHS)
+    batch_size: int = Field(8, ge=1, le=MAX_BATCH_SIZE)
     seed: int = Field(0, ge=0)
-    validate_every: int = Field(1, ge=1)
+    validate_every: int = Field(1, ge=1, le=MAX_EPOCHS)
     keep: Literal["last", "best"] = "last"
     calibrate: bool = False
 
     precision: Literal["float32", "bfloat16", "float16", "auto"] = "float32"
-    accumulate: int = Field(1, ge=1)
-    devices: int = Field(1, ge=1)
-    workers: int = Field(0, ge=0)
+    accumulate: int = Field(1, ge=1, le=MAX_BATCH_SIZE)
+    devices: int = Field(1, ge=1, le=MAX_PROCESSES)
+    workers: int = Field(0, ge=0, le=MAX_PROCESSES)
     tensorboard: bool = False
 
     neck: NeckSettings = NeckSettings()
@@ -161,19 +162,20 @@ class Recipe(Settings):
         return crop
 
     def fitted_to(self, frame: tuple[int, int]) -> Self:
-        """With the crop that shows all of a frame of that size, if frames are resized and no crop is given."""
+        """Return the recipe with a crop that shows all of such a frame, if frames are resized and it has no crop."""
         if self.augment.crop or self.input.mode != "resize":
             return self
         augment = self.augment.model_copy(update={"crop": self.input.working_size(*frame, multiple=1)})
         return self.model_copy(update={"augment": augment})
 
     def fingerprint(self) -> dict[str, Any]:
-        """Without the keys that only say how the work is spread, and with folders by their content: they may move."""
-        values = fingerprint(self, without=("format", "accumulate", "devices", "workers", "tensorboard"))
+        """Return the settings that shape the model. Folders count by their content, so that they may be moved."""
+        recipe = self.model_copy(update={"holdout": self.holdout.at_least()})
+        values = fingerprint(recipe, without=("format", "accumulate", "devices", "workers", "tensorboard"))
         return values | {key: weights_fingerprint(values[key]) for key in PATH_KEYS if key in values}
 
     @model_validator(mode="after")
-    def _agrees_with_itself(self) -> "Recipe":
+    def _check_conflicts(self) -> "Recipe":
         parts = self.devices * self.accumulate
         conflicts = {
             "folds = 1 would leave out every frame; choose 0, or 2 and more": self.folds == 1,
@@ -204,14 +206,21 @@ class Recipe(Settings):
 
 
 def read_recipe(name: str | Path, changes: Sequence[str] = ()) -> Recipe:
-    """`changes` are `key=value`, with dots in the keys of tables and TOML for the values."""
+    """Read a recipe by its path or name. `changes` are `key=value`, with dotted keys and TOML values."""
     content = recipe_content(name)
     apply_changes(content, changes, name)
-    return parse(Recipe, content, f"The recipe {name}" + (" with --set" if changes else ""))
+    return parse_stored(Recipe, content, describe_source(f"The recipe {name}", changes))
+
+
+def describe_source(source: str, changes: Sequence[str]) -> str:
+    """Name a recipe and its overrides for a message."""
+    if not changes:
+        return source
+    return f"{source} with {'--set' if on_command_line() else 'settings'}"
 
 
 def recipe_content(name: str | Path) -> dict[str, Any]:
-    """The keys of a file, unchecked."""
+    """Return the keys of a recipe file, without validating them."""
     file = Path(name) if os.path.isfile(name) else shipped_recipes().get(str(name))  # noqa: PTH113 (any length)
     if file is None:
         raise SegdepthError(
@@ -220,18 +229,19 @@ def recipe_content(name: str | Path) -> dict[str, Any]:
     content = read_toml(file)
     for key in PATH_KEYS:
         if isinstance(content.get(key), str) and content[key]:
-            content[key] = _beside(file, content[key])
+            content[key] = _resolve_path(file, content[key])
     return content
 
 
 def apply_changes(content: dict[str, Any], changes: Sequence[str], source: object) -> None:
+    """Apply `key=value` overrides to a recipe's content in place, and check its format."""
     for change in changes:
         apply_change(content, change, PATH_KEYS)
     check_format(content.get("format", FORMAT), FORMAT, source)
 
 
-def _beside(file: Path, name: str) -> str:
-    """A path in a recipe is looked for beside the recipe first, and may be written with backslashes."""
+def _resolve_path(file: Path, name: str) -> str:
+    """Look for a path from a recipe beside the recipe's file first. It may be written with backslashes."""
     name = name.replace("\\", "/")
     path = file.parent / name
     return str(path.resolve()) if os.path.isdir(path) else name  # noqa: PTH112 (any length)
@@ -243,18 +253,23 @@ def tasks_of(domain: Domain) -> tuple[Task, ...]:
 
 
 def with_tasks(domain: Domain, tasks: Collection[Task]) -> Domain:
-    """The domain without what belongs to any other task."""
+    """Return the domain with only these tasks."""
     if "segmentation" not in tasks:
         domain = replace(domain, classes=(), colours=())
     return domain if "depth" in tasks else replace(domain, depth_range=None)
 
 
-def trained_domain(recipe: Recipe, data: Domain) -> Domain:
-    """The dataset's domain, with only the recipe's tasks."""
-    for task in recipe.tasks:
-        if task not in tasks_of(data):
-            raise SegdepthError(
-                f"The recipe's tasks include {task}, but the dataset {data.name} has only {data.tasks}. "
-                "Pass --set 'tasks=[]' to train on what it has."
-            )
-    return with_tasks(data, recipe.tasks or tasks_of(data))
+def weights_fingerprint(name: str) -> str:
+    """Return a digest of a folder's settings and tensors. Any other name, such as one on the hub, is returned as is."""
+    if not os.path.isdir(name):  # noqa: PTH112 (any length)
+        return name
+    found = [*Path(name).glob("[!.]*"), *Path(name).glob("encoder-*/[!.]*")]
+    files = [file.resolve() for file in found if file.suffix in _WEIGHT_SUFFIXES and file.is_file()]
+    digests = sorted(_cached_digest(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+    return f"a folder with the digest {json_digest(digests)}"
+
+
+@cache
+def _cached_digest(file: Path, size: int, modified: int) -> str:
+    """Hash a file once for each `size` and time `modified`, since a study asks again for every job."""
+    return file_digest(file)

@@ -1,155 +1,149 @@
-"""From a recipe and a dataset to a model folder."""
+"""`train`: from a recipe and a dataset to a model."""
 
 import logging
-import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from lightning_fabric import Fabric
 
-from segdepth.calibration.calibrate import calibrated, held_out
 from segdepth.core.devices import choose_device
 from segdepth.core.domain import Domain
-from segdepth.core.errors import SegdepthError
-from segdepth.core.progress import track
+from segdepth.core.errors import SegdepthError, argument, setting
 from segdepth.data.check import open_split
 from segdepth.data.dataset import Split
-from segdepth.inference.cache import FeatureCache, stop_filling
-from segdepth.models.encoder import Encoder
-from segdepth.models.folder import MODEL_FILE, finish_model, has_member, read_members, write_member
+from segdepth.data.layouts import Data
+from segdepth.models.folder import open_model
 from segdepth.models.model import Model
-from segdepth.models.network import Network
-from segdepth.models.preprocess import to_pixels
-from segdepth.storage.run_dir import RunDir, open_run_dir, require_apart
-from segdepth.training.checkpoint import DivergedError, checkpoint_name
-from segdepth.training.data import TrainDataset
-from segdepth.training.distributed import launch, make_fabric
-from segdepth.training.holdout import DatasetStats, Parts, dataset_stats, divide, warn_of_few_frames, without_fold
-from segdepth.training.log import require_tensorboard
-from segdepth.training.losses import Objective, class_weights
+from segdepth.storage.fingerprint import json_digest
+from segdepth.training.holdout import divide, divide_by_position
+from segdepth.training.losses import class_weights
 from segdepth.training.model_factory import ModelFactory
-from segdepth.training.recipe import Recipe, trained_domain
-from segdepth.training.trainer import Trainer
+from segdepth.training.recipe import Recipe, Task, tasks_of, with_tasks
+from segdepth.training.run import Run, holds_model, prepare
+from segdepth.training.stats import DatasetStats, read_frames
 
 log = logging.getLogger(__name__)
 
-_RESCUE_SECONDS = 60
+_TRUTH_NAMES = {"segmentation": "label", "depth": "depth"}
 
 
 def train(
     recipe: Recipe,
-    data: Path | Split,
-    out: Path,
+    data: Data,
+    out: Path | None = None,
     *,
     split: str = "train",
-    device: str = "auto",
+    classes: Sequence[str] = (),
+    device: str | torch.device = "auto",
     overwrite: bool = False,
-) -> None:
-    """On a dataset's `split`, or on the frames given. Resumes what `out` holds; a finished model stays."""
-    target = choose_device(device)
-    fabric = make_fabric(recipe, target)
-    if recipe.tensorboard:
-        require_tensorboard()
-    require_apart(out, [recipe.init, recipe.encoder])
-    frames = data if isinstance(data, Split) else open_split(data, split)
-    domain, parts = trained_domain(recipe, frames.domain), divide(frames, recipe.holdout)
-    start = ModelFactory(recipe, domain)
-    found = dataset_stats(parts, domain)
-    weights = class_weights(recipe.loss, found.class_pixels)
+    on_step: Callable[[], None] | None = None,
+) -> Model:
+    """Train a model. With `out`, store it there, resume unfinished work, and return a finished model as it is.
 
-    settings = recipe.fingerprint() | {"the data's digest": found.digest, "the first weights' digest": start.digest()}
-    with open_run_dir(out, "train", settings, overwrite=overwrite) as folder:
-        if folder.has(MODEL_FILE):
-            log.info("%s already holds this model.", out)
-            return
-        warn_of_few_frames(recipe, parts)
-        run = Run(recipe.fitted_to(found.usual_size), domain, parts, start, found, weights, folder)
-        launch(fabric, recipe.devices, run.train_members)
-        run.finish(target)
+    Args:
+        classes: The names of the classes of a sequence. Default: those of the `init` model, or else numbers.
+        on_step: Called after each optimiser step.
+    """
+    fabric = prepare(recipe, choose_device(device), out)
+    parent = open_model(recipe.init) if recipe.init else None
+    frames = _open_frames(data, split, classes, parent)
+    wanted = _wanted_tasks(recipe, frames.domain, parent)
+    data_domain = with_tasks(frames.domain, wanted)
+    by_position = divide_by_position(frames, recipe.holdout)
+    frame_stats, data_digest = read_frames(by_position, data_domain)
+    factory = ModelFactory(recipe, data_domain, parent)
+    settings = recipe.fingerprint() | {"the data's digest": data_digest, "the first weights' digest": factory.digest()}
+    # Asked before the keys below are added: a model that segdepth 0.1 stored has none of them, and counts as done.
+    if out and not overwrite and holds_model(out, "train", settings):
+        return open_model(out)
+
+    parts = divide(frames, recipe.holdout, recipe.calibration, [frame_stats[id].digest for id in frames.ids])
+    if (ids := [part.ids for part in parts]) != [part.ids for part in by_position]:
+        settings["the parts' digest"] = json_digest(ids)
+    stats = DatasetStats.of(parts, frame_stats)
+    domain = with_tasks(data_domain, stats.tasks)
+    weights = class_weights(recipe.loss, stats.class_pixels if domain.classes else ())
+    if kept_task := _task_without_truth(wanted, stats, parent):
+        assert parent is not None
+        settings["the kept task"] = kept_task
+        recipe = _sampled_like(recipe, parent, kept_task)
+        factory = ModelFactory(recipe, _with_task_of(domain, parent.domain, kept_task), parent, kept_task)
+        if kept_task == "segmentation":
+            weights = torch.ones(len(parent.domain.classes))
+    run = Run(recipe.fitted_to(stats.median_size), domain, parts, factory, stats, weights, on_step=on_step)
+    return run.execute(fabric, out, "train", settings, overwrite)
 
 
-@dataclass(frozen=True)
-class Run:
-    recipe: Recipe
-    domain: Domain
-    parts: Parts
-    start: ModelFactory
-    dataset_stats: DatasetStats
-    class_weights: torch.Tensor
-    folder: RunDir
+def _open_frames(data: Data, split: str, classes: Sequence[str], parent: Model | None) -> Split:
+    if not classes:
+        return open_split(data, split, domain=parent.domain if parent else None)
+    frames = open_split(data, split, domain=Domain("", tuple(classes)))
+    if frames.domain.classes != tuple(classes):
+        raise SegdepthError(
+            f"{argument('classes')} names the labels of a sequence of examples, but {frames.domain.name} has "
+            f"{'class names of its own' if frames.domain.classes else 'no labels'}. Leave it out."
+        )
+    return frames
 
-    def train_members(self, fabric: Fabric) -> None:
-        cached: set[Encoder] = set()
-        for member in range(self.recipe.members):
-            if has_member(self.folder, member):
-                continue
-            network = self.start.network(member, self.dataset_stats.mean_depth).to(fabric.device)
-            views = TrainDataset(self.parts.train, self.domain, self.recipe, network.encoder.multiple)
-            cache = None
-            if count := self.recipe.augment.views * len(views.split):
-                cache = FeatureCache(count, torch.float16, required=True)
-                if network.encoder not in cached:
-                    _fill(cache, network.encoder, views, fabric)
-                    cached.add(network.encoder)
-            views = replace(views, split=without_fold(views.split, self.recipe.folds, member))
-            objective = Objective(network, self.recipe.loss, self.class_weights, cache)
-            self._train(Trainer(fabric, objective, views, self.parts.validation, self.folder, member))
 
-    def finish(self, device: torch.device) -> None:
-        for index in range(self.recipe.members):  # a kill may have come between a member's last file and this
-            self._remove_checkpoint(index)
-        # Read back, so that the calibration is fitted to the very weights that were stored.
-        model = self._model(read_members(self.folder.path, self.recipe.members))
-        if self.recipe.calibrate:
-            for member in model.members:
-                member.to(device)
-            model = self._calibrate(model)
-        finish_model(self.folder, model, self.recipe.model_dump(mode="json"))
-
-    def _train(self, training: Trainer) -> None:
-        writes, folder = training.fabric.is_global_zero, self.folder
-        try:
-            training.run()
-        except DivergedError as error:
-            if not writes:
-                time.sleep(_RESCUE_SECONDS)  # if the first process has diverged too, it ends the run before then
-            remedy = 'Lower optimizer.learning_rate, set optimizer.clip, or choose precision = "float32".'
+def _wanted_tasks(recipe: Recipe, data: Domain, parent: Model | None) -> set[Task]:
+    """Return the recipe's tasks, or else all that the data or the model to fine-tune has."""
+    available = {*tasks_of(data), *(tasks_of(parent.domain) if parent else ())}
+    for task in recipe.tasks:
+        if task not in available:
             raise SegdepthError(
-                " ".join([str(error), *([self._rescue(training)] if writes else []), remedy])
-            ) from error
-        if writes:
-            write_member(folder, training.member, training.state.network)
-            self._remove_checkpoint(training.member)
-
-    def _remove_checkpoint(self, member: int) -> None:
-        if self.folder.has(name := checkpoint_name(member)):
-            self.folder.file(name).unlink()
-
-    def _rescue(self, training: Trainer) -> str:
-        if not self.folder.has(training.checkpoint):
-            return "That is before its first checkpoint."
-        state, rescued = training.state, self.folder.inside("last-good")
-        state.restore(self.folder.file(training.checkpoint))
-        write_member(rescued, 0, state.network)
-        finish_model(rescued, self._model((state.network,)), self.recipe.model_dump(mode="json"))
-        return f"The checkpoint of step {state.step} is kept, and {rescued.path} holds it as a model for `init`."
-
-    def _model(self, members: tuple[Network, ...]) -> Model:
-        frames = self.dataset_stats.frames.model_copy(update={"inherited": self.start.inherited_frames()})
-        return Model(self.folder.path.name, members, self.domain, self.recipe.input, self.recipe.samples, frames)
-
-    def _calibrate(self, model: Model) -> Model:
-        frames = held_out(model, self.parts.calibration, refuse=False).frames
-        return calibrated(model, frames, self.parts.train, self.recipe.calibration)
+                f"The recipe's tasks include {task}, but the dataset {data.name} has only {data.tasks or 'images'}. "
+                f"Pass {setting('tasks', [])} to train on what it has."
+            )
+    return set(recipe.tasks) or available
 
 
-@torch.no_grad()
-def _fill(cache: FeatureCache, encoder: Encoder, views: TrainDataset, fabric: Fabric) -> None:
-    """Training would fill the cache as it goes, but then its time left would mean nothing."""
-    frames = range(fabric.global_rank, len(views.split), fabric.world_size)
-    picks = [[views.fixed(frame, number)] for frame in frames for number in range(views.recipe.augment.views)]
-    with fabric.autocast():
-        for batch in track(views.load(picks, fabric.device), "Caching features", len(picks)):
-            cache.features(encoder, to_pixels(batch.images))
-            stop_filling(cache.has_grown)
+def _task_without_truth(wanted: set[Task], stats: DatasetStats, parent: Model | None) -> Task | None:
+    """Return the task that has to be kept from the model to fine-tune, and refuse one that cannot be."""
+    frames = f"None of the {len(stats.frames.train)} frames to train on"
+    if not stats.tasks:
+        truths = " or ".join(sorted(_TRUTH_NAMES[task] for task in wanted or _TRUTH_NAMES))
+        raise SegdepthError(f"{frames} has a valid {truths}. Run `segdepth data check`, or train on other data.")
+    missing = next(iter(wanted - stats.tasks), None)
+    if missing and not (parent and missing in tasks_of(parent.domain)):
+        raise SegdepthError(
+            f"{frames} has a valid {_TRUTH_NAMES[missing]}. Run `segdepth data check`, "
+            f"or pass {setting('tasks', list(stats.tasks))}."
+        )
+    return missing
+
+
+def _with_task_of(domain: Domain, parent: Domain, task: Task) -> Domain:
+    if task == "depth":
+        return replace(domain, depth_range=parent.depth_range)
+    return replace(domain, classes=parent.classes, colours=parent.colours)
+
+
+def _sampled_like(recipe: Recipe, parent: Model, kept_task: Task) -> Recipe:
+    """Return the recipe with the parent's value of every key that would change the predictions of the kept task."""
+    first = parent.networks[0].architecture
+    keys: dict[str, Any] = {
+        "members": len(parent.members),
+        "heads": first.heads,
+        "mc_dropout": first.mc_dropout,
+        "samples": parent.samples,
+        "frozen": all(network.encoder.frozen for network in parent.networks),
+        "input": parent.intake,
+    }
+    augment: dict[str, Any] = {} if keys["frozen"] else {"views": 0}
+    if parent.intake != recipe.input:
+        augment["crop"] = None if parent.intake.size else recipe.crop
+    trained_task = "depth" if kept_task == "segmentation" else "segmentation"
+    replaced = [key for key, value in keys.items() if getattr(recipe, key) != value]
+    log.info(
+        "The data has no truth for %s, so the model keeps that task of %s unchanged, and only the %s heads are "
+        "trained%s. To drop it and train all layers, pass %s.",
+        kept_task,
+        parent.name,
+        trained_task,
+        f", with its own {', '.join(replaced)}" if replaced else "",
+        setting("tasks", [trained_task]),
+    )
+    return recipe.model_copy(update=keys | {"augment": recipe.augment.model_copy(update=augment)})

@@ -2,10 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 
 import torch
 from lightning_fabric import Fabric
@@ -13,142 +12,135 @@ from torch import Tensor, nn
 
 from segdepth.core.devices import derive_seed, seeded
 from segdepth.core.errors import SegdepthError
-from segdepth.core.example import VOID
 from segdepth.core.progress import Stopped, stop_requested, task
 from segdepth.data.dataset import Split
 from segdepth.inference.cache import FeatureCache
-from segdepth.inference.predictor import Predictor, predict_batch
-from segdepth.metrics.scorer import Scorer
+from segdepth.inference.engine import Engine
+from segdepth.metrics.collection import MetricCollection
+from segdepth.metrics.distributed import pool
+from segdepth.metrics.settings import Scoring
 from segdepth.models.model import Model
 from segdepth.models.network import Network, predicting
 from segdepth.storage.run_dir import RunDir
 from segdepth.training.checkpoint import DivergedError, State, checkpoint_name
 from segdepth.training.data import TrainBatch, TrainDataset
 from segdepth.training.log import Record, open_log
-from segdepth.training.losses import Objective
+from segdepth.training.losses import Objective, is_trainable
 from segdepth.training.optimizer import learning_rate, make_optimizer
-
-_SCORES = {"miou": "segmentation", "rmse": "depth", "delta1": "depth"}
-
-
-def validate(network: Network, frames: Split, views: TrainDataset) -> dict[str, float | None]:
-    """The network is used as its model will be. With several processes, each passes its share of the frames."""
-    domain, recipe = views.domain, views.recipe
-    predictor = Predictor(Model("", (network,), domain, recipe.input, recipe.samples))
-    scorer = Scorer(
-        classes=len(domain.classes) or None, depth_range=domain.depth_range, void=VOID, scores=list(_SCORES)
-    )
-    cache = FeatureCache(len(frames)) if recipe.augment.views else None
-    for scene in frames:
-        prediction = predict_batch(predictor, scene.image[None], cache)
-        if not all(maps.isfinite().all() for maps in (prediction.entropy, prediction.depth_var) if maps is not None):
-            raise DivergedError(f"The prediction for the validation frame {scene.id} is not finite.")
-        given: dict[str, Any] = {}
-        if domain.classes and scene.labels is not None:
-            given |= {"probs": prediction.probs, "labels": scene.labels[None]}
-        if domain.has_depth and scene.depth is not None:
-            given |= {"depth": prediction.depth, "true_depth": scene.depth[None]}
-        if given:
-            scorer.update(**given, ids=[scene.id])
-    scores = scorer.compute()
-    return {name: (scores[task] or {}).get(name) for name, task in _SCORES.items()}
-
 
 log = logging.getLogger(__name__)
 
-_SCORE_FORMS = {"miou": "mIoU {:.3f}", "rmse": "RMSE {:.3f} m", "delta1": "δ1 {:.3f}"}
+_SCORE_TASKS = {"miou": "segmentation", "rmse": "depth", "delta1": "depth"}
+_SCORE_FORMATS = {"miou": "mIoU {:.3f}", "rmse": "RMSE {:.3f} m", "delta1": "δ1 {:.3f}"}
+
+
+def validate(network: Network, frames: Split, dataset: TrainDataset) -> dict[str, float | None]:
+    """Score the network as its model will predict. With several processes, each passes its share of the frames."""
+    domain, recipe = dataset.domain, dataset.recipe
+    engine = Engine([replace(Model.of(network), intake=recipe.input, samples=recipe.samples)])
+    metrics = MetricCollection(domain, Scoring(scores=tuple(_SCORE_TASKS)))
+    cache = FeatureCache(len(frames)) if recipe.augment.views else None
+    for example, prediction in engine.predict_each(frames, cache):
+        if not all(maps.isfinite().all() for maps in (prediction.entropy, prediction.depth_var) if maps is not None):
+            raise DivergedError(f"The prediction for the validation frame {example.id} is not finite.")
+        labels = example.labels if domain.classes else None
+        depth = example.depth if domain.has_depth else None
+        metrics.add(example.id, prediction, labels, depth)
+    scores = pool(metrics).compute(check=False).scores
+    return {name: (scores[task] or {}).get(name) for name, task in _SCORE_TASKS.items()}
 
 
 @dataclass
 class Trainer:
+    """Trains the objective's network with the dataset's recipe.
+
+    Attributes:
+        member: The network's index in its ensemble. It seeds the data order, the augmentation and dropout.
+        folder: For the checkpoint and the log. Training resumes from a checkpoint there. Without, nothing is written.
+        on_step: Called after each optimiser step.
+    """
+
     fabric: Fabric
     objective: Objective
-    views: TrainDataset
+    dataset: TrainDataset
     validation: Split
-    folder: RunDir
-    member: int
+    member: int = 0
+    folder: RunDir | None = None
+    on_step: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
-        fabric, self.recipe = self.fabric, self.views.recipe
+        fabric, self.recipe = self.fabric, self.dataset.recipe
+        self.seed = derive_seed(self.recipe.seed, self.member)
+        self.epoch_steps = self.dataset.epoch_steps
+        self.steps = self.recipe.epochs * self.epoch_steps
+        self.heads = self.objective.network.architecture.heads
+        if self.steps < self.heads:
+            raise SegdepthError(
+                f"heads = {self.heads} take turns, but there are only {self.steps} steps, so some would never "
+                "be trained. Raise epochs, or lower batch_size."
+            )
         if fabric.world_size > 1 and fabric.device.type == "cuda":
             nn.SyncBatchNorm.convert_sync_batchnorm(self.objective)
         network = self.objective.to(fabric.device).network.train()
+        for part in network.children():
+            part.train(is_trainable(part))  # the BatchNorm statistics of a frozen part must not move either
         self.state = State(network, make_optimizer(network, self.recipe.optimizer), fabric.strategy.precision)
         self.checkpoint = checkpoint_name(self.member)
-        if self.folder.has(self.checkpoint):
+        if self.folder and self.folder.has(self.checkpoint):
             self.state.restore(self.folder.file(self.checkpoint))
             log.info("Resuming member %d after step %d", self.member, self.state.step)
         self.module, self.optimizer = fabric.setup(self.objective, self.state.optimizer)
-        self.seed = derive_seed(self.recipe.seed, self.member)
-        self.epoch_steps = self.views.epoch_steps
-        self.steps = self.recipe.epochs * self.epoch_steps
-        self.warned = False
-        if self.steps < self.recipe.heads:
-            raise SegdepthError(
-                f"heads = {self.recipe.heads} take turns, but there are only {self.steps} steps, so some would never "
-                "be trained. Raise epochs, or lower batch_size."
-            )
+        self._warned_of_dead_head = False
 
     def batches(self) -> Iterator[TrainBatch]:
-        """This process's share of each step that is left."""
+        """Yield this process's share of each step that is left."""
         rank, processes = self.fabric.global_rank, self.fabric.world_size
-        shares = (picks[rank::processes] for picks in self.views.schedule(self.seed, self.state.step))
-        return self.views.load(shares, self.fabric.device)
+        shares = (views[rank::processes] for views in self.dataset.schedule(self.seed, self.state.step))
+        return self.dataset.load(shares, self.fabric.device)
 
     def run(self) -> None:
-        """Leaves the network with the weights that the recipe keeps."""
-        fabric, state = self.fabric, self.state
+        """Train to the last step, and leave the network with the weights that the recipe keeps."""
+        state = self.state
         description = f"Member {self.member + 1} of {self.recipe.members}" if self.recipe.members > 1 else "Training"
-        writes = fabric.is_global_zero
-        records = open_log(self.folder, self.member, state.step, self.objective.terms, self.recipe.tensorboard)
-        with records if writes else nullcontext() as record, task(description, self.steps, state.step) as advance:
+        with self._open_log() as record, task(description, self.steps, state.step) as advance:
             for batch in self.batches():
-                advance(note=f"loss {self._advance(batch, record):.3f}")
-                stops = self._stops()
-                if writes and (stops or state.is_due()):
-                    self._require_finite()
-                    state.save(self.folder.file(self.checkpoint))
-                if stops:
-                    fabric.barrier()  # the first process to end takes the others with it
-                    raise Stopped(f"Training was saved and stopped after step {state.step} of {self.steps}.")
-        self._require_finite()
+                row = self.step(batch)
+                if record:
+                    record(state.step, row)
+                advance(note=f"loss {row['loss']:.3f}")
+                self._save_if_due()
+                if self.on_step:
+                    self.on_step()
+        self._require_finite_weights()
         if state.best:
             state.set_weights(state.best)
-        self._require_answers()
-        if scores := [form.format(state.kept[name]) for name, form in _SCORE_FORMS.items() if name in state.kept]:
-            on = f"on {len(self.validation)} validation frames"
-            log.info("%s keeps epoch %d: %s %s.", description, state.kept["epoch"], ", ".join(scores), on)
+        self._require_finite_loss()
+        if scores := [form.format(state.kept[name]) for name, form in _SCORE_FORMATS.items() if name in state.kept]:
+            frames = f"{len(self.validation)} validation frames"
+            log.info("%s keeps epoch %d: %s on %s.", description, state.kept["epoch"], ", ".join(scores), frames)
 
-    def _stops(self) -> bool:
-        """Alike in all processes, though the request may reach them in different steps."""
-        if self.fabric.world_size == 1:
-            return stop_requested()
-        return bool(self._total(torch.tensor(float(stop_requested()), device=self.fabric.device)))
-
-    def _advance(self, batch: TrainBatch, record: Record | None) -> float:
+    def step(self, batch: TrainBatch) -> dict[str, float | None]:
+        """Take one optimiser step, validate if that is due, and return the step's row of the log."""
         state, recipe = self.state, self.recipe
-        epoch, head = state.step // self.epoch_steps, state.step % recipe.heads
+        epoch, head = state.step // self.epoch_steps, state.step % self.heads
         rate = learning_rate(recipe.optimizer, state.step, self.steps)
         with seeded(derive_seed(self.seed, state.step, self.fabric.global_rank), self.fabric.device):
-            losses = self._backward(batch, head)
-        loss = sum(self.objective.terms[name] * value for name, value in losses.items())
+            losses = self.backward(batch, head)
+        weights = self.objective.terms
+        loss = sum(weights[name] * value for name, value in losses.items())
         if not math.isfinite(loss):
             raise DivergedError(f"The loss of member {self.member} is {loss} at step {state.step + 1}.")
         self._update(rate)
-        values: dict[str, float | None] = {"epoch": epoch + 1, "head": head, "learning_rate": rate, "loss": loss}
-        values |= losses
-        if self.validation and (
-            state.step % (self.epoch_steps * recipe.validate_every) == 0 or state.step == self.steps
-        ):
-            values |= self._validate()
-        if record:
-            record(state.step, values)
-        return loss
+        row: dict[str, float | None] = {"epoch": epoch + 1, "head": head, "learning_rate": rate, "loss": loss, **losses}
+        is_due = state.step % (self.epoch_steps * recipe.validate_every) == 0 or state.step == self.steps
+        if self.validation and is_due:
+            row |= self._validate()
+        return row
 
-    def _backward(self, batch: TrainBatch, head: int) -> dict[str, float]:
-        """The gradient of the global batch's mean losses, however that batch is cut up. Returns those that count."""
+    def backward(self, batch: TrainBatch, head: int) -> dict[str, float]:
+        """Compute the gradient of the global batch's mean loss, and return the terms whose weight is not 0."""
         fabric, terms, chunks = self.fabric, self.objective.terms, batch.chunks(self.recipe.accumulate)
-        divisors = self._total(self.objective.divisors(batch)).clamp(min=1e-6)
+        divisors = self._all_reduce(self.objective.divisors(batch)).clamp(min=1e-6)
         # DDP averages the processes' gradients, and they have to be added.
         factors = fabric.world_size * divisors.new_tensor(list(terms.values())) / divisors
         totals = divisors.new_zeros(len(terms) + 1)
@@ -157,13 +149,15 @@ class Trainer:
                 sums = self._forward(chunk, head)
                 fabric.backward((sums[:-1] * factors).sum())
             totals += sums.detach()
-        *losses, alive = (self._total(totals) / torch.cat([divisors, divisors.new_ones(1)])).tolist()
-        if self.state.network.depth_heads and not alive and not self.warned:
-            self.warned = True
+        *losses, positive_depths = (self._all_reduce(totals) / torch.cat([divisors, divisors.new_ones(1)])).tolist()
+        if self.state.network.depth_heads and not positive_depths and not self._warned_of_dead_head:
+            self._warned_of_dead_head = True
             log.warning(
-                "Depth head %d of member %d answers 0 for every pixel at step %d: its ReLU is dead, and may never "
+                "Depth head %d of member %d predicts 0 for every pixel at step %d: its ReLU is dead, and may never "
                 "learn again. Lower optimizer.learning_rate, or set optimizer.clip.",
-                *(head, self.member, self.state.step + 1),
+                head,
+                self.member,
+                self.state.step + 1,
             )
         return {name: loss for name, loss in zip(terms, losses, strict=True) if terms[name]}
 
@@ -188,11 +182,30 @@ class Trainer:
         self.optimizer.zero_grad(set_to_none=True)
         self.state.step += 1
 
+    def _open_log(self) -> AbstractContextManager[Record | None]:
+        if not self.folder or not self.fabric.is_global_zero:
+            return nullcontext()
+        return open_log(self.folder, self.member, self.state.step, self.objective.terms, self.recipe.tensorboard)
+
+    def _save_if_due(self) -> None:
+        """Write a checkpoint if it is time to, or if a stop was requested; then heed that request."""
+        if not self.folder:
+            return
+        fabric, state, stop = self.fabric, self.state, stop_requested()
+        if fabric.world_size > 1:  # the request may reach the processes in different steps
+            stop = bool(self._all_reduce(torch.tensor(float(stop), device=fabric.device)))
+        if fabric.is_global_zero and (stop or state.is_due()):
+            self._require_finite_weights()
+            state.save(self.folder.file(self.checkpoint))
+        if stop:
+            fabric.barrier()  # the first process to end would kill the one that is saving
+            raise Stopped(f"Training was saved and stopped after step {state.step} of {self.steps}.")
+
     def _validate(self) -> dict[str, float | None]:
         state, fabric = self.state, self.fabric
-        self._require_finite()
+        self._require_finite_weights()
         frames = self.validation[fabric.global_rank :: fabric.world_size]
-        scores = validate(state.network, frames, self.views)
+        scores = validate(state.network, frames, self.dataset)
         score = sum(scores.get(name) or 0 for name in ("miou", "delta1"))
         if is_best := self.recipe.keep == "best" and score > state.best_score:
             state.best_score, state.best = score, state.weights()
@@ -201,20 +214,20 @@ class Trainer:
             state.kept["epoch"] = state.step // self.epoch_steps
         return scores
 
-    def _require_finite(self) -> None:
+    def _require_finite_weights(self) -> None:
         if not self.state.is_finite():
             raise DivergedError(f"A weight of member {self.member} is not finite after step {self.state.step}.")
 
     @torch.no_grad()
-    def _require_answers(self) -> None:
-        """Weights can be finite and still too large, which only a further pass shows."""
-        batch = next(self.views.load([[self.views.fixed(0, 0)]], self.fabric.device))
+    def _require_finite_loss(self) -> None:
+        """Run one more forward pass, since the last step can leave weights that are finite but too large."""
+        batch = next(self.dataset.load([[self.dataset.fixed_view(0, 0)]], self.fabric.device))
         with predicting(self.objective), self.fabric.autocast():
             if not self.objective(batch, 0).isfinite().all():
                 raise DivergedError(f"The loss of member {self.member} is not finite after its last step.")
 
-    def _total(self, values: Tensor) -> Tensor:
-        """The sum over the processes."""
+    def _all_reduce(self, values: Tensor) -> Tensor:
+        """Return the sum over the processes."""
         if self.fabric.world_size > 1:
             torch.distributed.all_reduce(values)
         return values

@@ -1,1 +1,1 @@
-"""From any model to a student that answers in a single pass."""
+"""Knowledge distillation: from any model to a student that predicts in a single pass."""

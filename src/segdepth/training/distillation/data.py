@@ -14,80 +14,76 @@ from torch import Tensor
 
 from segdepth.core.devices import derive_seed
 from segdepth.core.domain import Domain
-from segdepth.core.errors import SegdepthError
-from segdepth.core.example import VOID, Example, valid_depth
-from segdepth.core.progress import track
+from segdepth.core.errors import SegdepthError, command, setting
+from segdepth.core.example import Example
+from segdepth.core.transforms import Transform
 from segdepth.data.dataset import ExampleFiles, Locate, MapFile, Split
 from segdepth.data.images import read_image
 from segdepth.inference.sources import name_images
-from segdepth.training.data import Pick, TrainBatch, TrainDataset, View, shown_part, stacked
+from segdepth.training.data import FrameView, TrainBatch, TrainDataset, View, stack_fields
 from segdepth.training.distillation.recipe import StudentRecipe
-from segdepth.training.holdout import Parts, divide_as_before, read_examples_ahead
+from segdepth.training.holdout import Parts, divide_like, require_training_frames
 from segdepth.training.recipe import Recipe
+from segdepth.training.stats import read_frames
 
 log = logging.getLogger(__name__)
 
 
-def find_unlabelled(sources: Sequence[Path], out: Path) -> list[tuple[str, Path]]:
-    """Each image with its id, as `predict` finds them. Different folders may have the same ids."""
-    return [named for source in sources for named in name_images([source], out).items()]
+def find_unlabelled(sources: Sequence[Path]) -> list[tuple[str, Path]]:
+    """Return each image with its id, as `predict` finds them. Different folders may have the same ids."""
+    return [named for source in sources for named in name_images([source]).items()]
 
 
 def student_parts(
     split: Split, images: Sequence[tuple[str, Path]], domain: Domain, recipe: Recipe, uses: Mapping[str, str]
 ) -> tuple[Parts, int]:
-    """The parts, and how many frames at the end of the training part have no truth.
+    """Return the parts, and how many frames at the end of the training part have no ground truth.
 
     Args:
-        uses: What the teacher did with each frame that it has seen, by digest.
+        images: Further images to train on, from `find_unlabelled`.
+        uses: How the teacher used each frame that it has seen, by digest.
     """
-    scenes = track(read_examples_ahead(split), "Looking for the teacher's frames", len(split))
-    found = {scene.id: (scene.digest(), _has_truth(scene, domain)) for scene in scenes}
-    digests, labelled = zip(*(found[id] for id in split.ids), strict=True)
-    parts = divide_as_before(split, recipe.holdout, [uses.get(digest) for digest in digests], labelled)
-    if recipe.calibrate and not any(found[id][1] for id in parts.calibration.ids):
+    frames, _ = read_frames([split], domain, "Looking for the teacher's frames")
+    digests = [frames[id].digest for id in split.ids]
+    labelled = [frames[id].has_truth for id in split.ids]
+    parts = divide_like(split, recipe, uses, digests, labelled)
+    files = _new_images(split, images, {*digests, *(digest for digest, use in uses.items() if use != "training")})
+    require_training_frames(len(parts.train) + len(files), len(parts.validation), len(parts.calibration))
+    if recipe.calibrate and not any(frames[id].has_truth for id in parts.calibration.ids):
         raise SegdepthError(
             f"calibrate = true needs frames with truth that the teacher has not seen, and the split {split.name!r} "
-            "has none. Pass --set calibrate=false, and run `segdepth calibrate` on other frames."
+            f"has none. Pass {setting('calibrate', False)}, and run {command('calibrate')} on other frames."
         )
-    if seen := sum(uses.get(found[id][0]) == "training" for id in parts.validation.ids):
-        log.warning("The teacher was trained on %d validation frames, so the scores in the log are too good.", seen)
-
-    files = _new_images(split, images, {*digests, *(digest for digest, use in uses.items() if use != "training")})
-    ids = sorted(parts.train.ids, key=lambda id: not found[id][1])
+    ids = sorted(parts.train.ids, key=lambda id: not frames[id].has_truth)
     train = replace(split, ids=(*ids, *files), locate=_WithImages(split.locate, files))
-    return replace(parts, train=train), len(files) + sum(not found[id][1] for id in ids)
-
-
-def _has_truth(scene: Example, domain: Domain) -> bool:
-    if domain.classes and scene.labels is not None and (scene.labels != VOID).any():
-        return True
-    return bool(domain.depth_range and scene.depth is not None and valid_depth(scene.depth, domain.depth_range).any())
+    return parts._replace(train=train), len(files) + sum(not frames[id].has_truth for id in ids)
 
 
 def _new_images(split: Split, images: Sequence[tuple[str, Path]], known: Container[str]) -> dict[str, Path]:
-    """Without copies, and without the `known` digests. An id has a part of the digest, which makes it unique."""
+    """Return the images by a unique id, without copies and without those whose digest is `known`."""
     if not images:
         return {}
     files = {str(index): file for index, (_, file) in enumerate(images)}
-    plain = Split(split.name, split.domain, tuple(files), _WithImages(split.locate, files))
+    numbered = Split(split.name, split.domain, tuple(files), _WithImages(split.locate, files))
+    frames, _ = read_frames([numbered], split.domain, "Reading the images")
     new: dict[str, tuple[str, Path]] = {}
-    for scene, (id, file) in zip(
-        track(read_examples_ahead(plain), "Reading the images", len(plain)), images, strict=True
-    ):
-        if (digest := scene.digest()) not in known:
-            new.setdefault(digest, (f"unlabelled/{id} ({digest[:8]})", file))
+    for frame, (id, file) in zip(frames.values(), images, strict=True):
+        if frame.digest not in known:
+            new.setdefault(frame.digest, (f"unlabelled/{id} ({frame.digest[:8]})", file))
     if len(new) < len(images):
-        log.warning(
+        log.info(
             "%d of the %d unlabelled images are left out: they are copies of others, frames of the split, "
             "or frames that the teacher held out.",
-            *(len(images) - len(new), len(images)),
+            len(images) - len(new),
+            len(images),
         )
     return dict(new.values())
 
 
 @dataclass(frozen=True)
 class _WithImages:
+    """Locates the files of a split's frames, and of some further images."""
+
     others: Locate
     files: Mapping[str, Path]
 
@@ -96,16 +92,16 @@ class _WithImages:
 
 
 class StudentBatch(TrainBatch):
-    """bool `shown` (B, H, W) is false in the padding."""
+    """A batch with a bool `mask` (B, H, W) that is false in the padding."""
 
-    def __init__(self, images: Tensor, labels: Tensor, depth: Tensor, shown: Tensor) -> None:
+    def __init__(self, images: Tensor, labels: Tensor, depth: Tensor, mask: Tensor) -> None:
         super().__init__(images, labels, depth)
-        self.shown = shown
+        self.mask = mask
 
 
 @dataclass(frozen=True)
-class _Padded(Example):
-    shown: Tensor = field(kw_only=True)
+class _MaskedExample(Example):
+    mask: Tensor = field(kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -119,15 +115,15 @@ class StudentDataset(TrainDataset):
     def epoch_steps(self) -> int:
         return self._labelled().epoch_steps
 
-    def schedule(self, seed: int, first_step: int) -> Iterator[list[Pick]]:
-        """Every batch has the same number of unlabelled images, which go through epochs of their own."""
+    def schedule(self, seed: int, first_step: int) -> Iterator[list[FrameView]]:
+        """Yield batches that all have the same number of unlabelled images, which have their own epochs."""
         labelled = self._labelled()
         batches, first = labelled.schedule(seed, first_step), len(labelled.split)
         if not (slots := self.recipe.batch_size - labelled.recipe.batch_size):
             return batches
         others = self._part(self.split[first:], batch_size=slots, epochs=self.recipe.epochs * self.epoch_steps)
         pairs = zip(batches, others.schedule(derive_seed(seed, "unlabelled"), first_step), strict=False)
-        return ([*picks, *((first + frame, view) for frame, view in more)] for picks, more in pairs)
+        return ([*views, *((first + frame, view) for frame, view in more)] for views, more in pairs)
 
     def _labelled(self) -> TrainDataset:
         frames = len(self.split) - self.unlabelled
@@ -137,21 +133,21 @@ class StudentDataset(TrainDataset):
     def _part(self, split: Split, **changes: int) -> TrainDataset:
         return TrainDataset(split, self.domain, self.recipe.model_copy(update=changes), self.multiple)
 
-    def _render(self, scene: Example, view: View, size: tuple[int, int], crop: tuple[int, int]) -> Example:
-        rendered, part = super()._render(scene, view, size, crop), shown_part(view, size, crop)
-        shown = torch.zeros(crop, dtype=torch.bool)
-        shown[part] = True
+    def _augment(self, example: Example, view: View, transform: Transform) -> Example:
+        example, content = super()._augment(example, view, transform), transform.content
+        mask = torch.zeros(transform.size, dtype=torch.bool)
+        mask[content] = True
         if (strength := self.recipe.distill.jitter) and not self.recipe.augment.views:
-            rendered.image[part] = jitter(rendered.image[part], strength, derive_seed(scene.id, repr(view)))
-        return _Padded(**vars(rendered), shown=shown)
+            example.image[content] = jitter(example.image[content], strength, derive_seed(example.id, repr(view)))
+        return _MaskedExample(**vars(example), mask=mask)
 
     @staticmethod
-    def _collate(scenes: list[Example]) -> TrainBatch:
-        return StudentBatch(*stacked(scenes, "image", "labels", "depth", "shown"))
+    def _collate(examples: list[Example]) -> TrainBatch:
+        return StudentBatch(*stack_fields(examples, "image", "labels", "depth", "mask"))
 
 
 def unlabelled_slots(recipe: StudentRecipe, labelled: int, unlabelled: int) -> int:
-    """How many images of a batch are set aside for the unlabelled: their share of all, up to the recipe's share."""
+    """Return how many images of a batch are unlabelled: their share of all images, up to the recipe's limit."""
     if not labelled or not unlabelled:
         return 0
     size, share = recipe.batch_size, recipe.distill.unlabelled
@@ -164,11 +160,11 @@ def unlabelled_slots(recipe: StudentRecipe, labelled: int, unlabelled: int) -> i
 
 
 def jitter(image: Tensor, strength: float, seed: int) -> Tensor:
-    """uint8 (H, W, 3) with brightness, contrast and saturation times 1 ± `strength`, and the hue ± that many turns."""
-    chance, picture = random.Random(seed), Image.fromarray(image.contiguous().numpy())
-    for quality in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
-        picture = quality(picture).enhance(chance.uniform(1 - strength, 1 + strength))
-    turn = round(255 * chance.uniform(-strength, strength))
+    """Scale the brightness, contrast and saturation of uint8 (H, W, 3) by 1 ± `strength`, and shift its hue."""
+    rng, picture = random.Random(seed), Image.fromarray(image.contiguous().numpy())
+    for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
+        picture = enhancer(picture).enhance(rng.uniform(1 - strength, 1 + strength))
+    turn = round(255 * rng.uniform(-strength, strength))
     hue, *rest = picture.convert("HSV").split()
     picture = Image.merge("HSV", [hue.point(lambda value: (value + turn) % 255), *rest])
     return torch.from_numpy(np.array(picture.convert("RGB")))

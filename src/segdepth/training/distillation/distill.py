@@ -1,8 +1,9 @@
-"""From a teacher and a dataset to a student's model folder."""
+"""`distill`: from a teacher and a dataset to a student."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -10,151 +11,161 @@ import torch
 from lightning_fabric import Fabric
 
 from segdepth.core.devices import choose_device
-from segdepth.core.domain import Domain, check_classes
-from segdepth.core.errors import SegdepthError
+from segdepth.core.domain import Domain
+from segdepth.core.errors import SegdepthError, setting
 from segdepth.core.progress import track
 from segdepth.data.check import open_split
-from segdepth.data.dataset import Split
+from segdepth.data.dataset import match_classes
+from segdepth.data.layouts import Data
 from segdepth.inference.cache import FeatureCache, stop_filling
-from segdepth.models.folder import MODEL_FILE, has_member, open_model
-from segdepth.models.model import Model, frame_uses
-from segdepth.models.network import Network
-from segdepth.storage.run_dir import open_run_dir, require_apart
+from segdepth.models.folder import open_model
+from segdepth.models.model import Model, SeenFrames, frame_uses
+from segdepth.storage.run_dir import require_apart
 from segdepth.training.distillation.data import StudentDataset, find_unlabelled, student_parts, unlabelled_slots
 from segdepth.training.distillation.losses import StudentObjective
 from segdepth.training.distillation.recipe import RecordedRecipe, StudentRecipe, stored_recipe, student_recipe
-from segdepth.training.distillation.teacher import AnswerCache, Teacher
-from segdepth.training.distributed import choose_precision, launch, make_fabric
-from segdepth.training.holdout import dataset_stats, warn_of_few_frames
-from segdepth.training.log import require_tensorboard
+from segdepth.training.distillation.teacher import TargetCache, Teacher
+from segdepth.training.distributed import choose_precision
 from segdepth.training.losses import class_weights
 from segdepth.training.model_factory import ModelFactory
 from segdepth.training.recipe import Recipe, tasks_of, with_tasks
-from segdepth.training.train import Run
+from segdepth.training.run import Run, prepare
+from segdepth.training.stats import DatasetStats, read_frames
 from segdepth.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_UNKNOWN_DEPTH = 1.0  # metres: where a new depth head starts if no frame has depth
-
 
 def distill(
-    teachers: Sequence[str | Path],
-    data: Path | Split,
-    out: Path,
+    teachers: Sequence[str | Path | Model],
+    data: Data,
+    out: Path | None = None,
     *,
     recipe: str | Path | Recipe | None = None,
     changes: Sequence[str] = (),
     split: str = "train",
     unlabelled: Sequence[Path] = (),
-    samples: int | None = None,
-    device: str = "auto",
+    device: str | torch.device = "auto",
     overwrite: bool = False,
-) -> None:
-    """On a dataset's `split`, or on the frames given. Resumes what `out` holds; a finished student stays.
+) -> Model:
+    """Train a student. With `out`, store it there, resume unfinished work, and return a finished student as it is.
 
     Args:
-        teachers: Several make a deep ensemble.
+        teachers: Models or their names; several make a deep ensemble. They are not changed.
         recipe: The student's. Default: the first teacher's.
         changes: To that recipe and to its table [distill], each `key=value`.
-        unlabelled: Images, or folders of them.
-        samples: Draws of a teacher with MC dropout.
+        unlabelled: Further images, or folders of them.
     """
-    target = choose_device(device)
-    require_apart(out, [*teachers, *unlabelled])
-    images, models = find_unlabelled(unlabelled, out), [open_model(name) for name in teachers]
-    student = student_recipe(stored_recipe(teachers[0], models[0]), recipe, changes)
-    require_apart(out, [student.init, student.encoder])
-    fabric = make_fabric(student, target)
-    if student.tensorboard:
-        require_tensorboard()
-    teacher = Teacher(teachers, samples, student.seed, models)
-    frames = data if isinstance(data, Split) else open_split(data, split)
-    domain, with_truth = _domains(student, teacher, frames.domain)
-    inherits = student.distill.start == "teacher"
-    start = ModelFactory(student.model_copy(update={"init": str(teachers[0])}) if inherits else student, domain)
-    uses = frame_uses([model.frames for model in (*models, start.parent) if model])
+    models = [each if isinstance(each, Model) else open_model(each) for each in teachers]
+    if out:
+        require_apart(out, [*(model.source for model in models), *unlabelled])
+    images = find_unlabelled(unlabelled)
+    student = student_recipe(stored_recipe(models[0]), recipe, changes)
+    fabric = prepare(student, choose_device(device), out)
+    _require_sources(student, models)
+    teacher = Teacher(deepcopy(models), student.seed)
+
+    frames = open_split(data, split, domain=teacher.domain)
+    if "segmentation" in (student.tasks or tasks_of(teacher.domain)):
+        frames = match_classes(frames, teacher.domain, teacher.description["name"])
+    domain, data_domain = _domains(student, teacher, frames.domain)
+    if student.distill.start == "teacher":
+        factory = ModelFactory(student.model_copy(update={"init": models[0].source}), domain, teacher.models[0])
+    else:
+        factory = ModelFactory(student, domain)
+    uses = frame_uses([model.frames for model in (*models, factory.parent) if model])
     parts, without_truth = student_parts(frames, images, domain, student, uses)
-    unlabelled_slots(student, len(parts.train) - without_truth, without_truth)  # refuses before --out is touched
-    found = dataset_stats(parts, with_truth)
-    weights = class_weights(student.loss, found.class_pixels or [1] * len(domain.classes))
+    unlabelled_slots(student, len(parts.train) - without_truth, without_truth)  # refuses before `out` is touched
+    frame_stats, data_digest = read_frames(parts, data_domain)
+    stats = DatasetStats.of(parts, frame_stats)
+    if untaught := set(tasks_of(domain)) - stats.tasks - set(tasks_of(teacher.domain)):
+        raise SegdepthError(
+            f"Neither the teacher nor any frame to train on has {untaught.pop()}. Pass {setting('tasks', [])}."
+        )
+    class_pixels = stats.class_pixels if any(stats.class_pixels) else [1] * len(domain.classes)
+    weights = class_weights(student.loss, class_pixels)
 
     settings = student.fingerprint() | {
         "the teacher's digest": teacher.description["digest"],
-        "the data's digest": found.digest,
-        "the first weights' digest": start.digest(),
+        "the data's digest": data_digest,
+        "the first weights' digest": factory.digest(),
     }
-    with open_run_dir(out, "distill", settings, overwrite=overwrite) as folder:
-        if folder.has(MODEL_FILE):
-            log.info("%s already holds this student.", out)
-            return
-        log.info("The student starts from %s.", "the teacher's first member" if inherits else "its recipe's weights")
-        warn_of_few_frames(student, parts)
-        recorded = RecordedRecipe(**dict(student.fitted_to(found.usual_size)), student_of=teacher.description)
-        run = DistillRun(recorded, domain, parts, start, found, weights, folder, teacher, without_truth, uses)
-        launch(fabric, student.devices, run.train_members)
-        run.finish(target)
+    start = "the teacher's first member" if student.distill.start == "teacher" else "its recipe's weights"
+    log.info("The student starts from %s.", start)
+    student_of = {key: teacher.description[key] for key in ("name", "method", "digest")}
+    recorded = RecordedRecipe(**dict(student.fitted_to(stats.median_size)), student_of=student_of)
+    run = DistillRun(recorded, domain, parts, factory, stats, weights, teacher, without_truth, uses)
+    return run.execute(fabric, out, "distill", settings, overwrite)
+
+
+def _require_sources(student: StudentRecipe, models: Sequence[Model]) -> None:
+    """Refuse what would have to be read from disk, for a teacher that exists only in memory."""
+    remedy = "Save the teacher with predictor.save, and load it again."
+    if student.devices > 1 and not all(model.source for model in models):
+        raise SegdepthError(f"With devices = {student.devices}, each process reads the teacher from disk. {remedy}")
+    if student.distill.start == "recipe" and not (student.encoder or student.init):
+        raise SegdepthError(f"The student's recipe names no encoder. Pass {setting('encoder', 'NAME')}.")
 
 
 def _domains(recipe: Recipe, teacher: Teacher, data: Domain) -> tuple[Domain, Domain]:
-    """The student's domain, and the part of it for which the dataset has truth."""
-    taught, name = teacher.predictor.domain, teacher.description["name"]
-    teaches = tasks_of(taught)
-    tasks = recipe.tasks or teaches
-    if not set(tasks) & set(teaches) or not set(tasks) <= {*teaches, *tasks_of(data)}:
+    """Return the student's domain, and the part of it that the dataset has."""
+    name, teacher_tasks = teacher.description["name"], set(tasks_of(teacher.domain))
+    tasks = recipe.tasks or tasks_of(teacher.domain)
+    if teacher_tasks.isdisjoint(tasks) or not teacher_tasks.union(tasks_of(data)).issuperset(tasks):
         raise SegdepthError(
-            f"The student's tasks are {' and '.join(tasks)}, but {name} predicts {taught.tasks}, and the dataset "
-            f"{data.name} has {data.tasks or 'no truth'}. Pass --set 'tasks=[]' to learn the teacher's tasks."
+            f"The student's tasks are {' and '.join(tasks)}, but {name} predicts {teacher.domain.tasks}, and the "
+            f"dataset {data.name} has {data.tasks or 'no truth'}. Pass {setting('tasks', [])} for the teacher's tasks."
         )
-    taught, data = with_tasks(taught, tasks), with_tasks(data, tasks)
-    if taught.classes and data.classes:
-        remedy = "Fine-tune the teacher on this dataset first" + ", or pass --set 'tasks=[depth]'" * taught.has_depth
-        check_classes(taught, name, data, remedy, same_names=True)
+    taught, data = with_tasks(teacher.domain, tasks), with_tasks(data, tasks)
     named = data if data.classes else taught
     return Domain(data.name, named.classes, named.colours, data.depth_range or taught.depth_range), data
 
 
 @dataclass(frozen=True)
 class DistillRun(Run):
+    """The training run of a student.
+
+    Attributes:
+        unlabelled: How many frames at the end of the training part have no ground truth.
+        uses: How the teacher used each frame that it has seen, by digest.
+    """
+
     recipe: StudentRecipe
     teacher: Teacher
     unlabelled: int
     uses: Mapping[str, str]
 
-    def train_members(self, fabric: Fabric) -> None:
-        if has_member(self.folder, 0):
-            return
-        recipe, teacher = self.recipe, self.teacher
-        network = self.start.network(0, self.dataset_stats.mean_depth or _UNKNOWN_DEPTH).to(fabric.device)
-        teacher.join(network, fabric.device)
-        views = StudentDataset(self.parts.train, self.domain, recipe, network.encoder.multiple, self.unlabelled)
-        objective = StudentObjective(network, recipe, self.class_weights, teacher)
+    def make_trainer(self, fabric: Fabric, member: int) -> Trainer:
+        """Return the student's trainer, with the features and the teacher's targets of fixed views cached."""
+        network = self.factory.network(member, self.stats.mean_depth or 1).to(fabric.device)
+        self.teacher.attach(network, fabric.device)
+        dataset = StudentDataset(self.parts.train, self.domain, self.recipe, network.encoder.multiple, self.unlabelled)
+        objective = StudentObjective(network, self.recipe, self.class_weights, self.teacher)
         if not any(objective.terms.values()):
             raise SegdepthError("Every term of the loss has the weight 0. Raise one of those under [distill].")
-        training = Trainer(fabric, objective, views, self.parts.validation, self.folder, 0)
-        if recipe.augment.views:
-            self._cache(objective, training)
-        self._train(training)
+        trainer = Trainer(fabric, objective, dataset, self.parts.validation, member, self.folder)
+        if self.recipe.augment.views:
+            self._fill_caches(objective, trainer)
+        return trainer
 
-    def _cache(self, objective: StudentObjective, training: Trainer) -> None:
-        """The features and the teacher's answers, for every view that is still going to be trained on."""
-        fabric, views = training.fabric, training.views
-        picks = list(dict.fromkeys(chain.from_iterable(views.schedule(training.seed, training.state.step))))
-        precision = choose_precision(self.recipe.precision, fabric.device)
-        objective.cache = FeatureCache(len(picks), torch.float16, required=True)
-        objective.stored = AnswerCache(self.teacher, len(picks), objective.network.encoder, precision)
-        share = [[pick] for pick in picks[fabric.global_rank :: fabric.world_size]]
-        with fabric.autocast():
-            for batch in track(views.load(share, fabric.device), "Caching the teacher's answers", len(share)):
-                objective.inputs(batch)
-                stop_filling(objective.stored.shelf.has_grown)
-
-    def _model(self, members: tuple[Network, ...]) -> Model:
-        model, own = super()._model(members), self.dataset_stats.frames
-        held = set(own.validation.values())
-        shaped = (
+    def seen_frames(self) -> SeenFrames:
+        """Return the student's record of frames. It inherits those that shaped the teacher, unless it validates too."""
+        validation = set(self.stats.frames.validation.values())
+        inherited = [
             digest
             for digest, use in self.uses.items()
-            if use == "training" or (use == "validation" and digest not in held)
-        )
-        return replace(model, frames=own.model_copy(update={"inherited": tuple(sorted(shaped))}))
+            if use == "training" or (use == "validation" and digest not in validation)
+        ]
+        return self.stats.frames.model_copy(update={"inherited": tuple(sorted(inherited))})
+
+    def _fill_caches(self, objective: StudentObjective, trainer: Trainer) -> None:
+        fabric, dataset = trainer.fabric, trainer.dataset
+        views = list(dict.fromkeys(chain.from_iterable(dataset.schedule(trainer.seed, trainer.state.step))))
+        precision = choose_precision(self.recipe.precision, fabric.device)
+        objective.cache = FeatureCache(len(views), torch.float16, required=True)
+        objective.target_cache = TargetCache(self.teacher, len(views), objective.network.encoder, precision)
+        share = [[view] for view in views[fabric.global_rank :: fabric.world_size]]
+        with fabric.autocast():
+            for batch in track(dataset.load(share, fabric.device), "Caching the teacher's predictions", len(share)):
+                objective.inputs(batch)
+                stop_filling(objective.target_cache.files.has_grown)

@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from segdepth.core.config import Settings, parse
-from segdepth.core.errors import SegdepthError
+from segdepth.core.config import Settings
+from segdepth.core.errors import SegdepthError, argument, setting
 from segdepth.models.folder import MODEL_FILE, first_encoder
 from segdepth.models.model import Model
-from segdepth.training.recipe import Recipe, apply_changes, recipe_content
+from segdepth.storage.defaults import parse_stored
+from segdepth.training.recipe import Recipe, apply_changes, describe_source, recipe_content
 
 _CROP = (512, 512)  # for a checkpoint that names no size
 _ARCHITECTURE = ("encoder", "pretrained", "layers", "neck", "init")
@@ -42,12 +43,12 @@ class Distillation(Settings):
 
 
 class StudentRecipe(Recipe):
-    """docs/distillation.md describes the further keys."""
+    """A recipe with the table [distill], which docs/distillation.md describes."""
 
     distill: Distillation = Distillation()
 
     @model_validator(mode="after")
-    def _is_a_single_pass(self) -> "StudentRecipe":
+    def _check_single_pass(self) -> "StudentRecipe":
         for key, value in _SINGLE_PASS.items():
             if getattr(self, key) != value:
                 raise ValueError(
@@ -57,20 +58,21 @@ class StudentRecipe(Recipe):
 
 
 class RecordedRecipe(StudentRecipe):
-    """As model.json has it. `student_of` is the teacher's name, method and digest."""
+    """A student's recipe as model.json records it. `student_of` is the teacher's name, method and digest."""
 
     student_of: dict[str, str]
 
 
-def stored_recipe(name: str | Path, model: Model) -> dict[str, Any]:
-    """The recipe that a model records, or the first of joined ones. Without any, the paper's at the model's size."""
+def stored_recipe(model: Model) -> dict[str, Any]:
+    """Return the recipe that a model records, or the first of joined ones, or else the paper's at the model's size."""
     recipe = model.recipe
     while recipe.get("joined"):
         recipe = recipe["joined"][0]
     if recipe:
         return dict(recipe)
+    in_folder = model.source and (Path(model.source) / MODEL_FILE).exists()
     return {
-        "encoder": first_encoder(Path(name)) if (Path(name) / MODEL_FILE).exists() else str(name),
+        "encoder": first_encoder(Path(model.source)) if in_folder else model.source,
         "frozen": model.members[0].encoder.frozen,
         "input": model.intake.model_dump(mode="json"),
         "augment": {"crop": model.intake.size or _CROP},
@@ -78,11 +80,11 @@ def stored_recipe(name: str | Path, model: Model) -> dict[str, Any]:
 
 
 def student_recipe(
-    teachers: dict[str, Any], given: str | Path | Recipe | None, changes: Sequence[str]
+    teacher_recipe: dict[str, Any], given: str | Path | Recipe | None, changes: Sequence[str]
 ) -> StudentRecipe:
-    """From the teacher's recipe, or from the one given, with `distill.start` decided."""
-    own = {key: value for key, value in teachers.items() if key in Recipe.model_fields} | {"devices": 1}
-    theirs = parse(Recipe, own, "The teacher's recipe")
+    """Return the recipe given, or else the teacher's, for a single pass, with `distill.start` resolved."""
+    own = {key: value for key, value in teacher_recipe.items() if key in Recipe.model_fields} | {"devices": 1}
+    theirs = parse_stored(Recipe, own, "The teacher's recipe")
     if given is None:
         content, source = theirs.model_dump(mode="json"), "The teacher's recipe"
         content["init"] = _kept_init(theirs.init, changes)
@@ -93,7 +95,7 @@ def student_recipe(
     content |= _SINGLE_PASS
     content.pop("samples", None)
     apply_changes(content, changes, source)
-    recipe = parse(StudentRecipe, content, source + (" with --set" if changes else ""))
+    recipe = parse_stored(StudentRecipe, content, describe_source(source, changes))
     if recipe.distill.start != "auto":
         return recipe
     same = all(getattr(recipe, key) == getattr(theirs, key) for key in _ARCHITECTURE)
@@ -102,13 +104,13 @@ def student_recipe(
 
 
 def _kept_init(init: str, changes: Sequence[str]) -> str:
-    """A fine-tuned teacher's `init` would silently override every change to the student's network."""
+    """Return the student's `init`. That of a fine-tuned teacher would override any change to the network."""
     keys = {change.partition("=")[0].partition(".")[0].strip() for change in changes}
     if "encoder" in keys:
         return ""
     if init and "init" not in keys and (unused := sorted(keys.intersection(_ARCHITECTURE))):
         raise SegdepthError(
             f"The teacher was fine-tuned from {init}, which gives the student its network, so {unused[0]} would not "
-            "be used. For another network, also pass --set encoder=NAME, or a --recipe."
+            f"be used. For another network, also pass {setting('encoder', 'NAME')}, or {argument('recipe', 'NAME')}."
         )
     return init

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from segdepth.core.batch import Batch
 from segdepth.core.chunked_fusion import fuse
 from segdepth.inference.cache import FeatureCache, TensorCache
+from segdepth.inference.engine import Engine
 from segdepth.inference.ensemble import share_frozen_encoders
-from segdepth.inference.predictor import Predictor, describe, draw_samples
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import open_model
 from segdepth.models.model import Model
@@ -19,10 +19,12 @@ from segdepth.models.network import Network
 from segdepth.models.preprocess import Preprocess
 from segdepth.storage.fingerprint import tensors_digest
 
+CACHE_FORMAT = 1  # raise it when the same teacher would give other targets
+
 
 @dataclass(frozen=True)
-class Answers:
-    """float32 maps; an absent task's are None.
+class Targets:
+    """The teacher's float32 maps. Those of a task that it lacks are None.
 
     Attributes:
         probs: (B, C, h, w), the mean over the samples.
@@ -36,39 +38,38 @@ class Answers:
 
 
 class Teacher:
-    """Several models make a deep ensemble. It is uncalibrated, and takes each view whole, as the student does."""
+    """The ensemble of some models, uncalibrated. It takes each view whole, as the student does.
 
-    def __init__(
-        self, names: Sequence[str | Path], samples: int | None, seed: int, models: Sequence[Model] = ()
-    ) -> None:
-        """`models` are those behind `names`, if they are open already."""
-        self.names, self.samples, self.seed = names, samples, seed
-        self.models = [
-            replace(model, calibration=None, intake=Preprocess()) for model in models or map(open_model, names)
-        ]
+    It moves the models' networks and swaps their encoders, so they must not be shared with a user's predictor.
+    """
+
+    def __init__(self, models: Sequence[Model], seed: int) -> None:
+        self.models = [replace(model, calibration=None, intake=Preprocess()) for model in models]
         share_frozen_encoders(self.models)
-        self.predictor = Predictor(*self.models, samples=samples, seed=seed)
-        self.description = describe(self.predictor)
+        self.engine = Engine(self.models, seed=seed)
+        self.domain, self.description = self.engine.domain, self.engine.describe()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The models of transformers do not survive pickling, so another process reads them itself.
-        return Teacher, (self.names, self.samples, self.seed)
+        return _reopen, ([(model.source, model.samples) for model in self.models], self.engine.seed)
 
-    def join(self, student: Network, device: torch.device) -> None:
-        """Moves to the student's device, and takes the student's encoder wherever it has the same frozen one."""
+    def attach(self, student: Network, device: torch.device) -> None:
+        """Move to the student's device, and use the student's encoder wherever it has the same frozen one."""
         share_frozen_encoders([Model.of(student), *self.models])
-        for model in self.models:
-            for member in model.members:
-                member.to(device)
+        self.engine.to(device)
 
     @torch.no_grad()
-    def __call__(self, images: Tensor, size: tuple[int, int], known: dict[Encoder, Sequence[Tensor]]) -> Answers:
-        """Maps at `size` for uint8 (B, H, W, 3). `known` has the features of these images that are at hand."""
-        fused = fuse(draw_samples(self.predictor, images, _Known(known)), size)
-        return Answers(fused.probs, fused.depth, fused.depth_var)
+    def __call__(self, images: Tensor, size: tuple[int, int], known: dict[Encoder, Sequence[Tensor]]) -> Targets:
+        """Return maps at `size` for uint8 (B, H, W, 3). `known` has features that are already computed for them."""
+        fused = fuse(self.engine.samples(Batch(images), _KnownFeatures(known)), size)
+        return Targets(fused.probs, fused.depth, fused.depth_var)
 
 
-class _Known(FeatureCache):
+def _reopen(sources: Sequence[tuple[str, int]], seed: int) -> Teacher:
+    return Teacher([replace(open_model(source), samples=samples) for source, samples in sources], seed)
+
+
+class _KnownFeatures(FeatureCache):
     """Hands the samplers the features that the student has computed already."""
 
     def __init__(self, known: dict[Encoder, Sequence[Tensor]]) -> None:
@@ -79,11 +80,8 @@ class _Known(FeatureCache):
         return list(self.known[encoder]) if encoder in self.known else encoder(pixels)
 
 
-CACHE_FORMAT = 1  # raise it when the same teacher comes to answer differently
-
-
-class AnswerCache:
-    """One file for each view, with the probabilities in float16. An answer is the same whether it was stored or not.
+class TargetCache:
+    """Stores the targets of each view, with probabilities in float16. Fresh targets are rounded in the same way.
 
     Args:
         encoder: The student's, whose rounded features the teacher may be given.
@@ -94,10 +92,10 @@ class AnswerCache:
         self.teacher, self.encoder = teacher, encoder
         about = teacher.description
         key = [CACHE_FORMAT, about["digest"], encoder.digest(), precision]
-        self.shelf = TensorCache(key, f"the answers of the teacher {about['name']}", images, required=True)
+        self.files = TensorCache(key, f"the predictions of the teacher {about['name']}", images, required=True)
 
-    def answers(self, images: Tensor, size: tuple[int, int], features: Sequence[Tensor]) -> Answers:
-        """For uint8 (B, H, W, 3) and the encoder's maps of them."""
+    def targets(self, images: Tensor, size: tuple[int, int], features: Sequence[Tensor]) -> Targets:
+        """Return the targets at `size` for uint8 (B, H, W, 3) and the encoder's features of them."""
         each = [
             self._maps(image, size, [level[index : index + 1] for level in features])
             for index, image in enumerate(images)
@@ -105,16 +103,16 @@ class AnswerCache:
         maps = {name: torch.cat([one[name] for one in each]).to(images.device).float() for name in each[0]}
         if "probs" in maps:
             maps["probs"] /= maps["probs"].sum(1, keepdim=True)
-        return Answers(**maps)
+        return Targets(**maps)
 
     def _maps(self, image: Tensor, size: tuple[int, int], features: Sequence[Tensor]) -> dict[str, Tensor]:
         digest = tensors_digest({"image": image}, size)
-        if stored := self.shelf.load(digest):
+        if stored := self.files.load(digest):
             return stored
         maps = {
             name: (tensor.half() if name == "probs" else tensor).cpu().contiguous()
             for name, tensor in vars(self.teacher(image[None], size, {self.encoder: features})).items()
             if tensor is not None
         }
-        self.shelf.store(digest, maps)
+        self.files.store(digest, maps)
         return maps

@@ -11,7 +11,7 @@ from segdepth.inference.writers import is_saved_map
 from segdepth.storage.manifest import FETCH, read_manifest
 
 
-def name_images(sources: Sequence[Path], out: Path | None = None) -> dict[str, Path]:
+def name_images(sources: Sequence[Path]) -> dict[str, Path]:
     """Return the images in files and folders, by id. What segdepth itself wrote below a folder is passed over.
 
     An id is the path below the folder, or the file's own name, without the ending. Of files that differ only in

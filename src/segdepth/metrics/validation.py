@@ -78,10 +78,11 @@ def _prob_chunks(key: str, scores: Tensor, size: Size) -> Iterator[Tensor]:
     """Yield the float32 (C, rows, W) probabilities of one sample (1, C, h, w), so that they never exist whole."""
     small = None if scores.shape[-2:] == size else _sample(key, scores)
     for rows in class_chunks(scores.shape[1], size, scores.device):
-        if small is None:
-            yield _sample(key, scores[:, :, rows]).probs_at((rows.stop - rows.start, size[1]))[0]
-        else:
+        if small is not None:
             yield small.probs_at(size, rows)[0]
+        else:
+            chunk = scores[0, :, rows].float()
+            yield chunk.softmax(0) if key == "logits" else chunk
 
 
 def _depth_fields(maps: Mapping[str, Tensor], size: Size) -> dict[str, Any]:

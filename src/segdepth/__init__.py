@@ -25,10 +25,10 @@ if TYPE_CHECKING:  # a type checker must not see __getattr__, or it would accept
     from segdepth.api.evaluation import evaluate
     from segdepth.api.export import export_onnx
     from segdepth.api.result import EvaluationResult
+    from segdepth.api.scorer import Scorer
     from segdepth.api.training import calibrate, distill, train
     from segdepth.core.prediction import Prediction
     from segdepth.inference.predictor import Predictor, load
-    from segdepth.metrics.scorer import Scorer
     from segdepth.models.network import build
 else:
     # Resolved on first use, so that the command line starts without torch and Scorer works without transformers.
@@ -40,7 +40,7 @@ else:
         "train": "segdepth.api.training",
         "evaluate": "segdepth.api.evaluation",
         "Predictor": "segdepth.inference.predictor",
-        "Scorer": "segdepth.metrics.scorer",
+        "Scorer": "segdepth.api.scorer",
         "build": "segdepth.models.network",
         "export_onnx": "segdepth.api.export",
         "load": "segdepth.inference.predictor",

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 import segdepth
-from segdepth.core import progress as stopping
+from segdepth.core import progress
 from segdepth.inference.cache import list_cache
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import open_model
@@ -62,16 +62,24 @@ def test_a_killed_run_with_muon_ends_with_the_same_weights(run, interrupt_after)
     assert run("killed", "members=1").members[0].digest() == whole.members[0].digest()
 
 
-def test_a_request_to_stop_ends_the_filling_only_if_it_got_further(run, encoded, monkeypatch, tmp_path):
-    monkeypatch.setattr(stopping, "_flag", ctypes.c_bool(True))
+@pytest.fixture
+def stop():
+    """The flag by which a parent process asks this one to stop."""
+    progress.follow_requests(flag := ctypes.c_bool())
+    yield flag
+    flag.value = False
+
+
+def test_a_request_to_stop_ends_the_filling_only_if_it_got_further(run, stop):
+    stop.value = True
     for cached in (1, 2):
-        with pytest.raises(stopping.Stopped, match="Caching was stopped"):
+        with pytest.raises(progress.Stopped, match="Caching was stopped"):
             run("a")
         assert [entry.images for entry in list_cache()] == [cached]
-    stopping._flag.value = False
+    stop.value = False
     run("b", "members=1", "calibrate=false")
-    stopping._flag.value = True
-    with pytest.raises(stopping.Stopped, match="after step 1 "):
+    stop.value = True
+    with pytest.raises(progress.Stopped, match="after step 1 "):
         run("a")
 
 

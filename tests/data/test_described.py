@@ -273,7 +273,10 @@ def test_a_path_in_a_list_may_start_anywhere_above_its_image(tmp_path, text):
     assert listed(tmp_path, text) == ("x",)
 
 
-@pytest.mark.parametrize("text", ["1,2,x", "1\t2", '"1";"x"', "rgb/1.png rgb/2.png", "1.png,2.png", "1, rgb/x.png"])
+@pytest.mark.parametrize(
+    "text",
+    ["1,2,x", "1\t2", '"1";"x"', "rgb/1.png rgb/2.png", "1.png,2.png", "/d/rgb/1.png /d/rgb/2.png", "1, rgb/x.png"],
+)
 def test_several_frames_in_one_row_are_refused(tmp_path, text):
     with pytest.raises(SegdepthError, match=r"Line 1 .* several frames"):
         listed(tmp_path, text)

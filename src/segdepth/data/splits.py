@@ -19,6 +19,7 @@ _FRAMES_PER_ROUND, _MAX_ROUNDS = 200, 10
 _SHOWN = 5
 # A space separates columns only after a file's ending: "room 2" must never be read as the frame "room".
 _CELL = re.compile(r'"([^"]+)"|(\S[^\t,;]*?\.[A-Za-z][A-Za-z0-9]{2,3})(?= )|([^\s,;][^\t,;]*)')
+_ENDING_BEFORE_COLUMN = re.compile(r"\.[A-Za-z][A-Za-z0-9]{2,3}[\s,;]")
 
 
 def divide(
@@ -97,7 +98,7 @@ def read_list(path: Path, images: Pattern, files: Mapping[str, str]) -> set[str]
     if unknown:
         raise SegdepthError(
             f"{path} names {len(unknown)} frame(s) without an image ({'; '.join(unknown[:_SHOWN])}). "
-            f"Each line must be the {{id}} of a file {images.root / images.text}, such as {next(iter(files))!r}, "
+            f"Each line must start with the {{id}} of a file {images.root / images.text}, such as {next(iter(files))!r}, "
             "or that file's path. Correct those lines, or start them with #."
         )
     return ids
@@ -115,7 +116,7 @@ class _FrameFinder:
         """Return the ids in a line's columns, or none if its first column names no frame."""
         if line in self._ids:
             return {line}
-        if whole := self._by_path(line):
+        if not _ENDING_BEFORE_COLUMN.search(line) and (whole := self._by_path(line)):  # it may hold a comma
             return {whole}
         cells = ["".join(groups).strip() for groups in _CELL.findall(line)]
         if cells and cells[0] in self._ids:

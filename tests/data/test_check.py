@@ -122,6 +122,12 @@ def test_black_and_white_masks_are_refused_until_a_key_settles_them(tmp_path, cl
     assert open_split(tmp_path)[0].labels.unique().tolist() == [-1, 0]
 
 
+@pytest.mark.parametrize("command", [["data", "check"], ["evaluate", "--data"], ["score", "predictions", "--data"]])
+def test_every_command_passes_the_check(tmp_path, cli, command):
+    result = cli(*command, with_masks(tmp_path / "d", [0, 255], classes=TWO), "--out", tmp_path / "out")
+    assert result.code == 1 and "black and white" in result.err
+
+
 def test_the_suggested_mapping_works_when_pasted(tmp_path):
     with pytest.raises(SegdepthError) as error:
         open_split(with_masks(tmp_path, [0, 255], classes=TWO))

@@ -190,9 +190,10 @@ class Trap:
         return self.path.touch, ()
 
 
-def test_a_pickle_is_never_loaded(tmp_path):
+@pytest.mark.parametrize("name", ["a.npy", "a.npz"])
+def test_a_pickle_is_never_loaded(tmp_path, name):
     with pytest.raises(SegdepthError, match="as NPY"):
-        read_depth(save(tmp_path / "a.npy", np.array([[Trap(tmp_path / "ran")]])), None)
+        read_depth(save(tmp_path / name, np.array([[Trap(tmp_path / "ran")]])), None)
     assert not (tmp_path / "ran").exists()
 
 

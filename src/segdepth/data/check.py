@@ -151,7 +151,8 @@ def _label_problem(dataset: Dataset, split: Split, summary: Summary) -> str | No
     if "first_label" in dataset.unconfirmed and only_first_is_absent and not _first_class_elsewhere(dataset, split):
         return (
             f"Every class occurs except the first, {classes[0]}, so the stored values may count from 1. "
-            "Set first_label = 1 in dataset.toml if they do, and first_label = 0 if they do not."
+            "Set first_label = 1 in dataset.toml if they do, and first_label = 0 if they do not. "
+            f'If that class is transparent in the masks, set transparent = "{classes[0]}".'
         )
     return None
 

@@ -1,6 +1,7 @@
 """Image and array files to NumPy arrays, through Pillow, tifffile and NumPy."""
 
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -253,11 +254,10 @@ def _decode_netpbm(stream: IO[bytes], picture: ImageFile.ImageFile, file: File) 
     picture.load()
     if picture.mode not in ("L", "RGB", "I"):
         return Raster(picture, "Netpbm", lossless=True)
-    values = np.asarray(picture, np.uint16 if picture.mode == "I" else np.uint8)
-    if maximum == np.iinfo(values.dtype).max:
-        maximum = None
-    if maximum:
-        values = np.rint(values * (maximum / np.iinfo(values.dtype).max)).astype(values.dtype)
+    kind, top = (np.uint16, 65535) if picture.mode == "I" else (np.uint8, 255)
+    if maximum is None or maximum == top:
+        return Raster(np.asarray(picture, kind), "Netpbm", lossless=True)
+    values = np.rint(np.asarray(picture) * (maximum / top)).astype(kind)
     return Raster(values, "Netpbm", lossless=True, maximum=maximum)
 
 
@@ -280,9 +280,12 @@ def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def _read_npz(path: Path) -> np.ndarray:
-    with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
-        if len(archive.files) != 1:
-            raise SegdepthError(f"{path} is an NPZ with the arrays {archive.files[:8]}. Save one array in each file.")
-        if archive.zip.infolist()[0].file_size > 9 * MAX_PIXELS:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        if len(members) != 1:
+            names = [member.filename.removesuffix(".npy") for member in members[:8]]
+            raise SegdepthError(f"{path} is an NPZ with the arrays {names}. Save one array in each file.")
+        if members[0].file_size > 9 * MAX_PIXELS:  # float64 and a header
             raise SegdepthError(f"{path} is beyond the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down.")
-        return np.asarray(archive[archive.files[0]])
+        with archive.open(members[0]) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)

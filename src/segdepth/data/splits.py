@@ -98,8 +98,8 @@ def read_list(path: Path, images: Pattern, files: Mapping[str, str]) -> set[str]
     if unknown:
         raise SegdepthError(
             f"{path} names {len(unknown)} frame(s) without an image ({'; '.join(unknown[:_SHOWN])}). "
-            f"Each line must start with the {{id}} of a file {images.root / images.text}, such as {next(iter(files))!r}, "
-            "or that file's path. Correct those lines, or start them with #."
+            f"Each line must start with the {{id}} of a file {images.root / images.text}, "
+            f"such as {next(iter(files))!r}, or that file's path. Correct those lines, or start them with #."
         )
     return ids
 

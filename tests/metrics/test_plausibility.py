@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from metrics.made_up import assert_same, only, part, predictions, scorer, scores
+from PIL import Image
 from pytest import approx
 
 from segdepth import Scorer, SegdepthError
@@ -202,3 +203,24 @@ def test_padding_counts_once_even_if_it_is_predicted_anew():
     counting.update(**part(NAMED | {"depth": BATCH["depth"] * np.float32(1 + 1e-6)}, [2]))
     counting.update(**{key: np.concatenate([values[3:], RESAMPLED[key][:1]]) for key, values in NAMED.items()})
     assert_same(counting.compute(), scores(NAMED))
+
+
+@pytest.mark.parametrize(
+    ("classes", "arrays", "message"),
+    [
+        (["crack"], {"probs": np.ones((1, 4, 4))}, "one class"),
+        (["road", "crack"], {"probs": np.full((1, 4, 4), 0.3)}, "1 − p and p"),
+        (["road", "crack"], {"logits": np.stack([np.full((4, 4), 0.3), np.full((4, 4), 0.7)])}, "are probabilities"),
+    ],
+)
+def test_saved_predictions_are_refused_alike(cli, tmp_path, classes, arrays, message):
+    for folder in ("data/rgb/test", "data/masks/test", "saved"):
+        (tmp_path / folder).mkdir(parents=True)
+    patterns = 'images = "rgb/{split}/{id}.png"\nlabels = "masks/{split}/{id}.png"'
+    (tmp_path / "data/dataset.toml").write_text(f"classes = {classes}\n{patterns}")
+    Image.new("RGB", (4, 4), "grey").save(tmp_path / "data/rgb/test/a.png")
+    Image.fromarray(np.eye(4, dtype=np.uint8) * (len(classes) - 1)).save(tmp_path / "data/masks/test/a.png")
+    np.savez(tmp_path / "saved/a.npz", **arrays)
+    finished = cli("score", tmp_path / "saved", "--data", tmp_path / "data", "--out", tmp_path / "out")
+    assert finished.code != 0
+    assert message in finished.err

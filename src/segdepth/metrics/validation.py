@@ -66,23 +66,18 @@ def _class_fields(maps: Mapping[str, Tensor], size: Size) -> dict[str, Any]:
     samples = maps[key] if maps[key].ndim == 4 else maps[key][None]
     if len(samples) == 1:
         return {"_chunks": partial(_prob_chunks, key, samples, size)}
-    fused = fuse((_sample(key, sample[None]) for sample in samples), size)[0]
+    floats = (sample[None].float() for sample in samples)
+    fused = fuse((Sample(logits=each) if key == "logits" else Sample(probs=each) for each in floats), size)[0]
     return {"_chunks": fused.prob_chunks, "entropy_epistemic": fused.entropy_epistemic}
-
-
-def _sample(key: str, scores: Tensor) -> Sample:
-    return Sample(logits=scores.float()) if key == "logits" else Sample(probs=scores.float())
 
 
 def _prob_chunks(key: str, scores: Tensor, size: Size) -> Iterator[Tensor]:
     """Yield the float32 (C, rows, W) probabilities of one sample (1, C, h, w), so that they never exist whole."""
-    small = None if scores.shape[-2:] == size else _sample(key, scores)
+    if scores.shape[-2:] != size:
+        scores = scores.float()  # a full-size map is converted chunk by chunk instead
     for rows in class_chunks(scores.shape[1], size, scores.device):
-        if small is not None:
-            yield small.probs_at(size, rows)[0]
-        else:
-            chunk = scores[0, :, rows].float()
-            yield chunk.softmax(0) if key == "logits" else chunk
+        chunk = upsample(scores, size, rows)[0].float()
+        yield chunk.softmax(0) if key == "logits" else chunk
 
 
 def _depth_fields(maps: Mapping[str, Tensor], size: Size) -> dict[str, Any]:
@@ -270,11 +265,3 @@ def _check_void(unlabelled: Tensor, classes: int, void: Collection[int], name: s
             f"{name} contains {int(unlabelled[0])}, which is neither a class from 0 to {classes - 1} nor void "
             f"({list(void)}). Map the labels to class indices, or set void."
         )
-
-
-def check_values(maps, size, source):  # OLD
-    for key, values in maps.items():
-        _check_values(key, values, size, f"{source}: {key}")
-
-
-check_shapes = _check_shapes

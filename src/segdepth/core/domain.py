@@ -108,7 +108,7 @@ def class_order(model: Domain, model_name: str, data: Domain) -> tuple[int, ...]
     A few classes may have other names, if every shared name has the same index on both sides.
     """
     remedy = (
-        f"List the model's classes under `classes` in dataset.toml, and assign the stored labels to them under "
+        "List the model's classes under `classes` in dataset.toml, and assign the stored labels to them under "
         f"[mapping]. They are: {', '.join(model.classes[:50])}{', ...' if len(model.classes) > 50 else ''}."
     )
     count = len(model.classes)
@@ -125,21 +125,6 @@ def class_order(model: Domain, model_name: str, data: Domain) -> tuple[int, ...]
         raise SegdepthError(f"{mismatch}, and the classes cannot be matched by name. {remedy}")
     log.warning("%s. The other names agree, so these are taken to be the same class.", mismatch)
     return tuple(range(count))
-
-
-def check_classes(model: Domain, name: str, data: Domain, remedy: str, *, same_names: bool = False) -> None:
-    """Refuses data whose labels cannot be the model's. Other names are only warned of, unless `same_names`."""
-    if len(model.classes) != len(data.classes):
-        raise SegdepthError(
-            f"{name} predicts {len(model.classes)} classes, and {data.name} has {len(data.classes)}. {remedy}."
-        )
-    if not (mismatch := class_mismatch(model, name, data, data.name)):
-        return
-    if set(map(_normalised, model.classes)) == set(map(_normalised, data.classes)):
-        raise SegdepthError(f"{mismatch}: they have the same classes in another order. Map the dataset's labels.")
-    if same_names:
-        raise SegdepthError(f"{mismatch}. {remedy}.")
-    log.warning("%s. Classes are compared by their index, whatever their names.", mismatch)
 
 
 def _same_class(one: str, other: str, index: int) -> bool:

@@ -77,10 +77,6 @@ def open_split(data: Data, split: str | None = None, *, domain: Domain | None = 
     return opened
 
 
-def quick_check(dataset: Dataset, split_name: str | None = None) -> None:  # TEMPORARY
-    open_split(dataset, split_name)
-
-
 def full_check(dataset: Dataset, split_names: Sequence[str]) -> Findings:
     """Read every file of those splits, and apply the same rules as `open_split`. Warnings are logged."""
     findings = Findings()

@@ -124,14 +124,6 @@ def file_name(file: File) -> str:
 
 
 @contextmanager
-def quiet_pillow() -> Iterator[None]:
-    """Hide Pillow's warnings about odd metadata, and about sizes that are within our own limit."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="PIL")
-        yield
-
-
-@contextmanager
 def decoding_errors(name: str) -> Iterator[None]:
     """Turn any failure of a decoder into a `SegdepthError` that names the file."""
     try:

@@ -9,6 +9,7 @@ import pytest
 
 from segdepth import SegdepthError
 from segdepth.storage.locks import LockLostError, hold, is_held
+from segdepth.storage.manifest import recorded_files
 from segdepth.storage.run_dir import open_run_dir
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it forks")
@@ -81,12 +82,12 @@ def test_a_kill_while_the_lock_was_being_written_clears(tmp_path, short_lease, c
 
 def test_a_suspended_process_that_lost_its_folder_writes_no_more(tmp_path, short_lease):
     child = signal_while_holding(open_run_dir(tmp_path, "train", {}), signal.SIGSTOP)
-    try:
-        with open_run_dir(tmp_path, "train", {}) as folder:
-            folder.file("ours.txt").touch()
-    finally:
+    with open_run_dir(tmp_path, "train", {}) as folder:
+        ours = folder.file("ours.txt")
         os.kill(child, signal.SIGCONT)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+        ours.touch()
+    assert recorded_files(tmp_path) == {ours}
     assert [file.name for file in tmp_path.glob("*.txt")] == ["ours.txt"]
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from segdepth.core.config import differences
 from segdepth.core.errors import SegdepthError, argument, on_command_line
 from segdepth.storage.files import PARTIAL_PREFIX
-from segdepth.storage.locks import Lock, hold, holds_lock_in
+from segdepth.storage.locks import Lock, LockLostError, hold, holds_lock_in
 from segdepth.storage.manifest import FETCH, KIND_OF_MARKER, MANIFEST_FILE, Manifest, read_manifest, record_file
 
 _LOCK = ".segdepth.lease"
@@ -235,6 +235,8 @@ def _work_in(folder: Path, manifest: Manifest) -> Iterator[tuple[Path, list[str]
     _remove_partial_files(folder, manifest.files)
     try:
         yield folder, manifest.files
+    except LockLostError:
+        raise  # the folder is another process's now
     except BaseException:
         with suppress(OSError, SegdepthError):  # a full disk must not hide the error that ended the work
             _tidy_manifest(folder, finished=False)
@@ -272,6 +274,8 @@ def _stage(path: Path, earlier: Manifest, wanted: Manifest) -> Iterator[tuple[Pa
     try:
         with _work_in(staging, begun) as work:
             yield work
+    except LockLostError:
+        raise  # the folder is another process's now
     except BaseException:
         with suppress(OSError):
             if all(entry.name == MANIFEST_FILE for entry in staging.iterdir()):  # there is nothing to resume

@@ -245,6 +245,7 @@ class MetricCollection:
     def _count_tasks(
         self, prediction: Prediction, truths: Mapping[str, Tensor], jointly: bool, source: str
     ) -> dict[str, _TaskCounts]:
+        """Count the tasks of one image, on two threads where that is faster."""
         # ACE is the one score that is enough work to keep a second thread busy once it is done with the depth.
         has_ace = "ace" in self.scoring.wanted("segmentation")
         if len(truths) == 2 and has_ace and is_worth_a_thread(truths["depth"], prediction.depth):
@@ -253,11 +254,15 @@ class MetricCollection:
                 classes = self._count_classes(prediction, truths["segmentation"], jointly, source, worker)
                 wait = worker.submit(partial(self._count_uncertainty, "depth", wait(), jointly))
                 return {"segmentation": self._count_uncertainty("segmentation", classes, jointly), "depth": wait()}
-        count = {"segmentation": partial(self._count_classes, worker=BackgroundWorker()), "depth": self._count_depth}
-        return {
-            task: self._count_uncertainty(task, count[task](prediction, truth, jointly, source), jointly)
-            for task, truth in truths.items()
-        }
+        counted = {}
+        if "segmentation" in truths:
+            counts = self._count_classes(prediction, truths["segmentation"], jointly, source, BackgroundWorker())
+            counted["segmentation"] = self._count_uncertainty("segmentation", counts, jointly)
+            del counts  # frees its sorted values before the depth is counted
+        if "depth" in truths:
+            counts = self._count_depth(prediction, truths["depth"], jointly, source)
+            counted["depth"] = self._count_uncertainty("depth", counts, jointly)
+        return counted
 
     def _count_classes(
         self, prediction: Prediction, labels: Tensor, jointly: bool, source: str, worker: BackgroundWorker

@@ -20,10 +20,12 @@ _ROUNDING = 1e-3  # the same image in another batch may be predicted a little di
 
 
 def is_distributed() -> bool:
+    """Return whether torch.distributed runs with more than one process."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def is_first_process() -> bool:
+    """Return whether this is the only process, or that of rank 0."""
     return not is_distributed() or dist.get_rank() == 0
 
 
@@ -100,6 +102,7 @@ class RecentImages:
             self._bytes -= _size(self._images.popleft())
 
     def by_key(self) -> dict[_Key, Snapshot]:
+        """Return the counts by task and id."""
         return {(part, image): each for parts in self._images for part, each in parts.items() for image in each.rows}
 
 

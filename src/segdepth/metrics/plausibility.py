@@ -65,18 +65,18 @@ def count_depth_evidence(state: MetricState, depth: Tensor, truth: Tensor, depth
     evidence = _DepthEvidence(
         known=len(actual),
         log_truth=np.log(actual).sum(),
-        very_far=np.count_nonzero(actual > _FARTHEST_USUAL),
-        below_one=np.count_nonzero(actual < 1),
-        above_one=np.count_nonzero(actual > 1),
+        very_far=(actual > _FARTHEST_USUAL).sum(),
+        below_one=(actual < 1).sum(),
+        above_one=(actual > 1).sum(),
     )
     near, far = torch.tensor(depth_range, dtype=truth.dtype, device="cpu").tolist()  # rounded as the truth is
     is_valid = (actual >= near) & (actual <= far)
     if is_valid.any():
-        evidence = evidence._replace(**_compare(predicted[is_valid], actual[is_valid]))
+        evidence = evidence._replace(**_image_evidence(predicted[is_valid], actual[is_valid]))
     _add(state, list(evidence))
 
 
-def _compare(predicted: Array, actual: Array) -> dict[str, float]:
+def _image_evidence(predicted: Array, actual: Array) -> dict[str, float]:
     """Return the evidence among the valid pixels of one image."""
     # Inverse and normalised depth reach 0, whose logarithm would outweigh all other pixels.
     log_predicted = np.log(predicted.clip(min=np.abs(predicted).mean() / 20 + 1e-12))

@@ -48,7 +48,3 @@ def to_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [to_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def summarise(collection, scoring, originals=None):  # OLD
-    return collection.compute(scoring.protocol, originals)

@@ -48,7 +48,7 @@ def prediction_from_arrays(
     if check:
         for key, values in maps.items():
             _check_values(key, values, size, f"{source}: {key}")
-    given = {key: _resize(maps[key].float(), size) for key in _WITHOUT_SAMPLES if key in maps}
+    given: dict[str, Any] = {key: _resize(maps[key].float(), size) for key in _WITHOUT_SAMPLES if key in maps}
     return Prediction(**_class_fields(maps, size) | _depth_fields(maps, size) | given)
 
 

@@ -1,1 +1,0 @@
-from segdepth.metrics.score import PixelErrors  # noqa: F401

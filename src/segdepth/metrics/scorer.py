@@ -1,1 +1,0 @@
-from segdepth.api.scorer import Scorer  # noqa: F401

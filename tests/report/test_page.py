@@ -83,8 +83,9 @@ def test_a_users_words_stay_text_in_a_chart(tmp_path):
 def test_latex_has_no_command_of_the_users(tmp_path):
     write(tmp_path, table_of("\\input{x} <b>&_%\n$x$"))
     (latex,) = (path.read_text() for path in tmp_path.glob("tables/*.tex"))
-    assert r"\textbackslash{}input\{x\} \textless{}b\textgreater{}\&\_\% \$x\$ & {\bfseries 1.000 $\pm$ 0.100}" in latex
-    assert r"\input" not in latex and r"{\tiny 0.500 to 1.500}" in latex and "(paper)}" in latex
+    assert r"\textbackslash{}input\{x\} \textless{}b\textgreater{}\&\_\%" in latex and r"\$x\$" in latex
+    assert r"\input" not in latex and r"{\bfseries 1.000 $\pm$ 0.100" in latex
+    assert r"{\tiny 0.500 to 1.500}" in latex and "(paper)}" in latex
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")

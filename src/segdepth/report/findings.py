@@ -51,8 +51,11 @@ def _pair_finding(title: str, scores: Sequence[Difference], evidence: str) -> Fi
         if found:
             counts.append(f"{len(found)} {verdict.replace('no interval', 'without an interval')}")
         if found and verdict in ("worse", "better"):
-            changes = [f"{score_name(each.key)} {_signed(each.value)}" for each in found]
-            parts.append(Finding("; ".join(changes), tag=verdict))
+            # The threshold scores are many and move together, so they come second.
+            changes = {each.key: f"{score_name(each.key)} {_signed(each.value)}" for each in found}
+            main = [text for key, text in changes.items() if "/thresholds/" not in key]
+            at_thresholds = [text for key, text in changes.items() if "/thresholds/" in key]
+            parts.append(Finding("; ".join(main), "; ".join(at_thresholds), verdict))
     return Finding(f"{title}: of the scores, {listing(counts)}.", evidence, parts=parts)
 
 
@@ -106,7 +109,7 @@ def _depth_calibration(scores: Mapping[str, Any]) -> Iterator[Finding]:
         return
     verdict = "too wide: the model is underconfident" if inside > _LEVEL else "too narrow: the model is overconfident"
     verdict = "about as wide as they should be" if abs(inside - _LEVEL) < _TOLERANCE else verdict
-    error = f"Over all levels, level and coverage differ by {100 * scores['depth']['calibration_error']:.1f} points."
+    error = f"Over all levels, the coverage is off by {100 * scores['depth']['calibration_error']:.1f} points."
     claim = f"The depth's Gaussian {100 * _LEVEL:g} % intervals are {verdict}."
     yield Finding(claim, f"They hold {percent(inside)} of the true depths. {error}")
 
@@ -125,7 +128,7 @@ def _selective_gain(result: Result, task: str) -> Iterator[Finding]:
     if after >= before or (lowest is not None and lowest <= 0.5):
         claim = f"The {noun} uncertainty is not shown to find the errors."
     else:
-        claim = f"Without the least certain fifth, {noun} errors are {100 * (1 - after / before):.0f} % rarer."
+        claim = f"Without the least certain fifth, {noun} errors are {percent(1 - after / before)} rarer."
     yield Finding(claim, f"{dropping} {figures}. {_sentence(result, f'{task}/auroc')}".strip())
 
 

@@ -11,8 +11,8 @@ from segdepth.viz.canvas import printable
 
 FORMAT = 1
 _TEXT_WIDTH, _COLUMN_GAP = 345, 6  # points: the text of the class `article` at 10 pt, and twice our \tabcolsep
-_LINES_PER_PAGE = 44
-_WRAP_TITLE, _WRAP_TEXT, _WRAP_HEADING = 9, 15, 30  # ems
+_LINES_PER_PAGE = 48
+_WRAP_TITLE, _WRAP_TEXT, _WRAP_HEADING = 9, 14, 30  # ems
 _GREEK = {"α": "alpha", "β": "beta", "δ": "delta", "σ": "sigma", "Δ": "Delta"}
 _MATHS = {"±": "pm", "×": "times", "÷": "div", "↑": "uparrow", "↓": "downarrow", "≤": "leq", "≥": "geq", "≈": "approx"}
 _WORDS = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
@@ -46,6 +46,7 @@ def table_latex(table: Table) -> str:
     output = [
         f"% segdepth table, format {FORMAT}. Needs \\usepackage{{booktabs}}.",
         f"% {printable(table.caption).translate(_ESCAPES)}",
+        "% Pages can break between its tabulars, so input a long table outside a float.",
         "\\begingroup\\footnotesize\\setlength{\\tabcolsep}{3pt}%",
     ]
     for part in map(table.with_columns, _split_columns(table)):
@@ -79,6 +80,8 @@ def _split_lines(table: Table) -> list[list[Line]]:
     pages: list[list[Line]] = [[]]
     height = 0
     for line in table.lines():
+        if all(value is None for value in line.values[1:]):  # such as a depth model under the columns of the classes
+            continue
         starts_part = not pages[-1] or line.part != pages[-1][-1].part
         needed = max(map(len, _cells(line))) + (2 if starts_part else 0)
         if height + needed > _LINES_PER_PAGE:
@@ -123,10 +126,10 @@ def _cells(line: Line) -> list[list[_Text]]:
 
 
 def _cell(cell: Cell, quoted: bool) -> list[_Text]:
-    texts = _wrapped(cell.text, _WRAP_TEXT, "itshape" if quoted else "bfseries" if cell.best else "")
-    if cell.interval:
-        texts.append(_Text(cell.interval, "tiny"))
-    return texts + _wrapped(cell.remark, _WRAP_TEXT, "bfseries" if cell.remark == "worse" else "itshape")
+    words = f"{cell.text} ({cell.remark})" if cell.remark else cell.text
+    bold = cell.best or cell.remark == "worse"
+    texts = _wrapped(words, _WRAP_TEXT, "itshape" if quoted else "bfseries" if bold else "")
+    return [*texts, _Text(cell.interval, "tiny")] if cell.interval else texts
 
 
 def _wrapped(words: str, ems: float, command: str = "") -> list[_Text]:
@@ -137,8 +140,10 @@ def _wrapped(words: str, ems: float, command: str = "") -> list[_Text]:
 
 
 def _rows(cells: Sequence[Sequence[_Text]]) -> Iterator[str]:
-    for texts in zip_longest(*cells, fillvalue=_Text("")):
-        yield " & ".join(text.latex() for text in texts) + " \\\\"
+    rows = list(zip_longest(*cells, fillvalue=_Text("")))
+    for texts, following in zip_longest(rows, rows[1:], fillvalue=()):
+        only_intervals_follow = {text.command for text in following if text.words} == {"tiny"}
+        yield " & ".join(text.latex() for text in texts) + (" \\\\[-4pt]" if only_intervals_follow else " \\\\")
 
 
 def _spanning(columns: int, alignment: str, text: _Text) -> str:

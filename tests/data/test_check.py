@@ -108,7 +108,6 @@ TWO = ["ground", "crack"]
     ("classes", "usual", "rare"),
     [
         (TWO, [0, 255], None),
-        (["crack"], [0, 255], None),
         ([*TWO, "stain"], [0, 255], None),
         (TWO, [0], [0, 255]),
         (TWO, [0, 1], [0, 255]),
@@ -126,6 +125,11 @@ def test_black_and_white_masks_are_refused_until_a_key_settles_them(tmp_path, cl
 def test_every_command_passes_the_check(tmp_path, cli, command):
     result = cli(*command, with_masks(tmp_path / "d", [0, 255], classes=TWO), "--out", tmp_path / "out")
     assert result.code == 1 and "black and white" in result.err
+
+
+def test_a_single_class_is_refused_whatever_void_is(tmp_path):
+    with pytest.raises(SegdepthError, match=r'classes = \["background", "crack"\].*mapping'):
+        open_split(with_masks(tmp_path, [0, 255], classes=["crack"], void=[255]))
 
 
 def test_the_suggested_mapping_works_when_pasted(tmp_path):

@@ -135,13 +135,18 @@ def _judge(dataset: Dataset, split: Split, summary: Summary) -> list[str]:
 
 def _label_problem(dataset: Dataset, split: Split, summary: Summary) -> str | None:
     classes, absent = split.domain.classes, summary.absent_classes
+    if len(classes) == 1:
+        return (
+            f"The only class is {classes[0]}, so no prediction could be wrong. Name the background too, as in "
+            f'classes = ["background", "{classes[0]}"], and for black and white masks add '
+            f'mapping = {{ 0 = "background", 255 = "{classes[0]}" }}. To use depth alone, remove labels.'
+        )
     if "void" in dataset.unconfirmed and summary.looks_black_and_white:
-        names = classes if len(classes) > 1 else ("background", *classes)
         return (
             f"The masks of the split {split.name} seem to be black and white, or cut out on a transparent ground. "
             "By default 255 and transparent pixels are void, which would leave a class out. If they are a class, say "
-            f'so in dataset.toml, as in mapping = {{ 0 = "{names[0]}", 255 = "{names[1]}" }} or '
-            f'transparent = "{names[0]}". If they are void, confirm it with void = [255].'
+            f'so in dataset.toml, as in mapping = {{ 0 = "{classes[0]}", 255 = "{classes[1]}" }} or '
+            f'transparent = "{classes[0]}". If they are void, confirm it with void = [255].'
         )
     only_first_is_absent = len(classes) > 1 and absent == [classes[0]]
     if "first_label" in dataset.unconfirmed and only_first_is_absent and not _first_class_elsewhere(dataset, split):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from segdepth.report.lookup import better
-from segdepth.report.study.conclusions import Check, ClaimPart, Conclusion, conclusions
-from segdepth.report.study.outcomes import Outcomes, Reading
+from segdepth.report.study.conclusions import Check, Claim, Conclusion, conclusions
+from segdepth.report.study.outcomes import BootstrapScore, Outcomes
 from segdepth.study.folder import open_study
 from segdepth.study.jobs import list_jobs
 
@@ -38,12 +38,12 @@ class MadeUp(Outcomes):
         rule = "median" if key.endswith("equal_share") else key.split("/")[-2]
         return merit + {"median": 1, "robust1": -0.2, "robust2": -0.4}.get(rule, 0)
 
-    def reading(self, subject, key, protocol=None):
+    def score(self, subject, key, protocol=None):
         if not self.results(subject):
-            return Reading()
+            return BootstrapScore()
         value = self.sign * self.merit(subject, key) * (1 if better(key) == "higher" else -1)
         chance = np.random.default_rng([*f"{subject}{key}".encode()])
-        return Reading({0: value + self.noise * np.append(0, chance.normal(size=1000))})
+        return BootstrapScore({0: value + self.noise * np.append(0, chance.normal(size=1000))})
 
 
 def judged(streets, sign, *changes, noise=0.001):
@@ -72,7 +72,7 @@ def test_gains_that_go_on_do_not_end_near_ten(streets, monkeypatch):
 
 
 def test_a_conclusion_fails_with_most_of_its_claims():
-    yes, no = (ClaimPart("", [Check("", "", None, verdict)]) for verdict in ("held", "did not hold"))
+    yes, no = (Claim("", [Check("", "", None, verdict)]) for verdict in ("held", "did not hold"))
     assert [Conclusion("", parts).verdict for parts in ([yes, no, no], [yes, no])] == ["did not hold", "partly held"]
 
 
@@ -89,10 +89,10 @@ def test_noise_decides_nothing(streets):
 )
 def test_no_loss_holds_only_within_the_margin_of_equivalence(streets, rmse, reach, verdict):
     class Noisy(MadeUp):
-        def reading(self, subject, key, protocol=None):
+        def score(self, subject, key, protocol=None):
             if subject.method.name == "sub-ensemble":
-                return Reading({0: np.append(rmse, rmse + np.linspace(-reach, reach, 1000))})
-            return Reading({0: np.full(1001, 13.2)})
+                return BootstrapScore({0: np.append(rmse, rmse + np.linspace(-reach, reach, 1000))})
+            return BootstrapScore({0: np.full(1001, 13.2)})
 
     study = open_study("paper-nyuv2", streets, Path("unused"), [], "cpu")
     check = conclusions(Noisy(study, 1))[1].parts[1].checks[1]
@@ -119,4 +119,4 @@ def test_what_a_plan_leaves_out_is_not_tested(streets, change, index):
 )
 def test_a_claim_follows_its_checks(yes, no, noise, verdict):
     verdicts = ["held"] * yes + ["did not hold"] * no + ["undecided"] * noise
-    assert ClaimPart("", [Check("", "", None, each) for each in verdicts]).verdict == verdict
+    assert Claim("", [Check("", "", None, each) for each in verdicts]).verdict == verdict

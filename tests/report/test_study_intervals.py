@@ -7,23 +7,23 @@ from segdepth.core.domain import Domain
 from segdepth.core.prediction import Prediction
 from segdepth.metrics.collection import MetricCollection
 from segdepth.metrics.settings import Scoring
-from segdepth.report.study.outcomes import Reading, resampled
+from segdepth.report.study.outcomes import BootstrapScore, bootstrap_scores
 
 
 def test_several_runs_without_noise_in_the_images_give_students_interval():
     values = [0.50, 0.53, 0.51, 0.56]
-    reading = Reading({seed: np.full(1001, value) for seed, value in enumerate(values)})
-    assert reading.value == pytest.approx(np.mean(values))
-    assert reading.interval == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval(), abs=1e-3)
+    score = BootstrapScore({seed: np.full(1001, value) for seed, value in enumerate(values)})
+    assert score.value == pytest.approx(np.mean(values))
+    assert score.interval == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval(), abs=1e-3)
 
 
 def test_a_difference_is_paired_and_takes_the_seeds_that_both_have():
     noise = np.random.default_rng(0).normal(size=1001)
-    first, second = Reading({0: noise + 0.01, 1: noise + 9}), Reading({0: noise, 2: noise})
+    first, second = BootstrapScore({0: noise + 0.01, 1: noise + 9}), BootstrapScore({0: noise, 2: noise})
     assert second.side(second.value) == 0
     assert (first - second).interval == pytest.approx([0.01, 0.01])
     assert ((first - second).side(), (second - first).side()) == (1, -1)
-    assert not first - Reading() and (first - Reading()).cell is None
+    assert not first - BootstrapScore() and (first - BootstrapScore()).cell is None
 
 
 def test_a_rule_is_set_against_the_percentile_that_keeps_as_many_pixels():
@@ -47,7 +47,7 @@ def test_a_rule_is_set_against_the_percentile_that_keeps_as_many_pixels():
     kept = (variances <= variances.mean(1, keepdims=True)).mean()
     uncertain = variances > np.quantile(variances, kept, axis=1, keepdims=True)
 
-    scores = resampled(metrics.compute(), "depth", "masked")
+    scores = bootstrap_scores(metrics.compute(), "depth", "masked")
     assert scores["thresholds/mean/at_equal_share"][0] == pytest.approx(uncertain[wrong].mean(), abs=3e-3)
     assert abs(scores["thresholds/mean/p_uncertain_inaccurate"][0] - uncertain[wrong].mean()) > 6e-3
     assert scores["thresholds/median/at_equal_share"] == pytest.approx(

@@ -17,15 +17,15 @@ from segdepth.report.study.outcomes import (
     ALL_METHODS,
     ECE,
     EQUAL_SHARE,
-    FINDING,
+    ERROR_DETECTION,
     RULES,
     UNCERTAINTY,
+    BootstrapScore,
     Outcomes,
-    Reading,
     Subject,
     change_in_weather,
     joint_against_single_task,
-    triple,
+    paper_keys,
 )
 from segdepth.report.table import Column, Heading, Measured, Row, Table, Value
 from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE, STUDENT, SUB_ENSEMBLE
@@ -61,7 +61,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class ClaimPart:
+class Claim:
     """One of the claims that a conclusion makes."""
 
     claim: str
@@ -85,7 +85,7 @@ class Conclusion:
     """One of the paper's conclusions, with the claims that it is split into."""
 
     claim: str
-    parts: Sequence[ClaimPart]
+    parts: Sequence[Claim]
 
     @property
     def verdict(self) -> Verdict:
@@ -129,7 +129,7 @@ def _sign(key: str) -> int:
 
 
 def _check(
-    key: str, what: str, difference: Reading, change: Change, where: str = "", margin: float = _MARGIN
+    key: str, what: str, difference: BootstrapScore, change: Change, where: str = "", margin: float = _MARGIN
 ) -> list[Check]:
     """Return the check that `difference` shows `change`, or nothing if the difference is missing."""
     if not difference:
@@ -151,10 +151,10 @@ def conclusions(outcomes: Outcomes) -> list[Conclusion]:
 
 def _ensembles(outcomes: Outcomes) -> Conclusion:
     parts = [
-        ClaimPart("The deep ensemble is the most accurate", _against_the_best_rival(outcomes, ACCURACY)),
-        ClaimPart("It has the best uncertainty", _against_the_best_rival(outcomes, UNCERTAINTY)),
-        ClaimPart("Its lead over one model grows out of domain", list(_out_of_domain(outcomes))),
-        ClaimPart("It gains little after about ten members", list(_near_ten(outcomes))),
+        Claim("The deep ensemble is the most accurate", _against_the_best_rival(outcomes, ACCURACY)),
+        Claim("It has the best uncertainty", _against_the_best_rival(outcomes, UNCERTAINTY)),
+        Claim("Its lead over one model grows out of domain", list(_out_of_domain(outcomes))),
+        Claim("It gains little after about ten members", list(_near_ten(outcomes))),
     ]
     return Conclusion("Ensembles are best, most of all out of domain, and the gains end near ten members.", parts)
 
@@ -162,11 +162,9 @@ def _ensembles(outcomes: Outcomes) -> Conclusion:
 def _sub_ensembles(outcomes: Outcomes) -> Conclusion:
     heads, single = outcomes.subject(SUB_ENSEMBLE), outcomes.subject(SINGLE)
     parts = [
-        ClaimPart("The sub-ensemble is faster than the deep ensemble", list(_faster(outcomes, heads))),
-        ClaimPart("It is no less accurate than one model", _against(outcomes, heads, single, ACCURACY, "not worse")),
-        ClaimPart(
-            "Its uncertainty is better than one model's", _against(outcomes, heads, single, UNCERTAINTY, "better")
-        ),
+        Claim("The sub-ensemble is faster than the deep ensemble", list(_faster(outcomes, heads))),
+        Claim("It is no less accurate than one model", _against(outcomes, heads, single, ACCURACY, "not worse")),
+        Claim("Its uncertainty is better than one model's", _against(outcomes, heads, single, UNCERTAINTY, "better")),
     ]
     return Conclusion("Sub-ensembles are the cheap alternative.", parts)
 
@@ -180,23 +178,23 @@ def _mc_dropout(outcomes: Outcomes) -> Conclusion:
 
     rising = _against(outcomes, rates[-1], rates[0], ACCURACY, "worse") if len(rates) > 1 else []
     parts = [
-        ClaimPart("It is better calibrated than a single pass", at_each_rate([ECE], "better")),
-        ClaimPart("It is less accurate", at_each_rate(ACCURACY, "worse")),
-        ClaimPart("The highest rate is less accurate than the lowest", rising),
+        Claim("It is better calibrated than a single pass", at_each_rate([ECE], "better")),
+        Claim("It is less accurate", at_each_rate(ACCURACY, "worse")),
+        Claim("The highest rate is less accurate than the lowest", rising),
     ]
     return Conclusion("MC dropout calibrates well but costs accuracy, most at 50 %.", parts)
 
 
 def _multi_task(outcomes: Outcomes) -> Conclusion:
     def checks(keys: Sequence[str], change: Change) -> list[Check]:
-        differences = {key: joint_against_single_task(outcomes, key).get(ALL_METHODS, Reading()) for key in keys}
+        differences = {key: joint_against_single_task(outcomes, key).get(ALL_METHODS, BootstrapScore()) for key in keys}
         what = "both tasks − one, over the methods"
         return [check for key, each in differences.items() for check in _check(key, what, each, change)]
 
     parts = [
-        ClaimPart("It improves the uncertainty of the classes", checks((ECE, *FINDING["segmentation"]), "better")),
-        ClaimPart("It does not improve that of the depth", checks(FINDING["depth"], "not better")),
-        ClaimPart("It costs accuracy", checks(ACCURACY, "worse")),
+        Claim("It improves the uncertainty of the classes", checks((ECE, *ERROR_DETECTION["segmentation"]), "better")),
+        Claim("It does not improve that of the depth", checks(ERROR_DETECTION["depth"], "not better")),
+        Claim("It costs accuracy", checks(ACCURACY, "worse")),
     ]
     claim = (
         "Multi-task learning improves the uncertainty of segmentation but not of depth, and costs a little accuracy."
@@ -206,9 +204,9 @@ def _multi_task(outcomes: Outcomes) -> Conclusion:
 
 def _thresholds(outcomes: Outcomes) -> Conclusion:
     parts = [
-        ClaimPart("Every method puts the four rules in the same order", list(_same_order(outcomes))),
-        ClaimPart("The median scores highest", list(_median_highest(outcomes))),
-        ClaimPart("A threshold of its kind is still better at an equal share kept", list(_at_equal_share(outcomes))),
+        Claim("Every method puts the four rules in the same order", list(_same_order(outcomes))),
+        Claim("The median scores highest", list(_median_highest(outcomes))),
+        Claim("A threshold of its kind is still better at an equal share kept", list(_at_equal_share(outcomes))),
     ]
     return Conclusion("The threshold affects every method alike, and the median is the best default.", parts)
 
@@ -218,9 +216,9 @@ def _against(
 ) -> list[Check]:
     checks = []
     for key in keys:
-        if baseline := outcomes.reading(second, key):
+        if baseline := outcomes.score(second, key):
             margin = _RELATIVE_RMSE_MARGIN * baseline.value if key == "depth/rmse" else _MARGIN
-            difference = outcomes.reading(first, key) - baseline
+            difference = outcomes.score(first, key) - baseline
             checks += _check(key, f"{first.label} − {second.label}", difference, change, where, margin)
     return checks
 
@@ -229,7 +227,7 @@ def _against_the_best_rival(outcomes: Outcomes, keys: Sequence[str]) -> list[Che
     checks, ensemble = [], outcomes.subject(DEEP_ENSEMBLE)
     others = _trained_apart(outcomes)
     for key in keys:
-        if values := {each: _sign(key) * reading.value for each in others if (reading := outcomes.reading(each, key))}:
+        if values := {each: _sign(key) * score.value for each in others if (score := outcomes.score(each, key))}:
             rival = max(values, key=values.__getitem__)
             checks += _against(outcomes, ensemble, rival, [key], "better")
     return checks
@@ -252,8 +250,8 @@ def _near_ten(outcomes: Outcomes) -> Iterator[Check]:
     if not candidates or subjects[0].size != 1:
         return
     near = min(candidates, key=lambda each: abs(each.size - 10))
-    for key in (*ACCURACY, *(key for task in TASKS for key in (f"{task}/nll", *triple(task)[:2]))):
-        one, ten, most = (outcomes.reading(each, key) for each in (subjects[0], near, subjects[-1]))
+    for key in (*ACCURACY, *(key for task in TASKS for key in (f"{task}/nll", *paper_keys(task)[:2]))):
+        one, ten, most = (outcomes.score(each, key) for each in (subjects[0], near, subjects[-1]))
         if (gain := most - one) and gain.side() == _sign(key) and (left := (most - ten) / gain):
             what = (
                 f"{score_name(key)}: the share of the gain from 1 to {subjects[-1].size} that comes after {near.size}"
@@ -277,11 +275,11 @@ def _same_order(outcomes: Outcomes) -> Iterator[Check]:
     """Check that all methods order each pair of rules the same way, beyond the noise."""
     subjects = outcomes.subjects()
     for task in TASKS:
-        for keys in zip(*(triple(task, rule) for rule in RULES), strict=True):
-            readings = [[outcomes.reading(subject, key) for key in keys] for subject in subjects]
-            if len(subjects) > 1 and all(map(all, readings)):
+        for keys in zip(*(paper_keys(task, rule) for rule in RULES), strict=True):
+            scores = [[outcomes.score(subject, key) for key in keys] for subject in subjects]
+            if len(subjects) > 1 and all(map(all, scores)):
                 pairs = combinations(range(len(keys)), 2)
-                orders = [{(each[i] - each[j]).side() for each in readings} for i, j in pairs]
+                orders = [{(each[i] - each[j]).side() for each in scores} for i, j in pairs]
                 swaps = sum({1, -1} <= sides for sides in orders)
                 side = -1 if swaps else int(not any(0 in sides for sides in orders))
                 name = score_name(keys[0]).removesuffix(" (mean)")
@@ -290,8 +288,10 @@ def _same_order(outcomes: Outcomes) -> Iterator[Check]:
 
 def _median_highest(outcomes: Outcomes) -> Iterator[Check]:
     for task in TASKS:
-        for place, key in enumerate(triple(task, "median")[:2]):
-            others = {rule: _over_methods(outcomes, triple(task, rule)[place]) for rule in RULES if rule != "median"}
+        for place, key in enumerate(paper_keys(task, "median")[:2]):
+            others = {
+                rule: _over_methods(outcomes, paper_keys(task, rule)[place]) for rule in RULES if rule != "median"
+            }
             if all(others.values()):
                 rival = max(others, key=lambda rule: others[rule].value)
                 difference = _over_methods(outcomes, key) - others[rival]
@@ -301,15 +301,15 @@ def _median_highest(outcomes: Outcomes) -> Iterator[Check]:
 def _at_equal_share(outcomes: Outcomes) -> Iterator[Check]:
     for task in TASKS:
         for rule in (rule for rule in RULES if rule != "median"):
-            key, name = triple(task, rule)[1], rule_label(rule)
+            key, name = paper_keys(task, rule)[1], rule_label(rule)
             even = f"{task}/thresholds/{rule}/{EQUAL_SHARE}"
             difference = _over_methods(outcomes, even) - _over_methods(outcomes, key)
             for check in _check(key, f"a percentile − {name}, over the methods", difference, "better"):
                 yield replace(check, score=f"{'depth' if task == 'depth' else 'classes'} against “{name}”")
 
 
-def _over_methods(outcomes: Outcomes, key: str) -> Reading:
-    return Reading.pooled(outcomes.reading(subject, key) for subject in _trained_apart(outcomes))
+def _over_methods(outcomes: Outcomes, key: str) -> BootstrapScore:
+    return BootstrapScore.pooled(outcomes.score(subject, key) for subject in _trained_apart(outcomes))
 
 
 def _trained_apart(outcomes: Outcomes) -> list[Subject]:

@@ -29,7 +29,7 @@ RULES = ("mean", "median", "robust1", "robust2")
 KIND_LABELS: dict[Kind, str] = {"segmentation": "Classes alone", "depth": "Depth alone", "joint": "Both tasks"}
 
 
-def triple(task: str, rule: str = "mean") -> tuple[str, ...]:
+def paper_keys(task: str, rule: str = "mean") -> tuple[str, ...]:
     """Return the keys of the paper's three scores at a threshold rule."""
     return tuple(f"{task}/thresholds/{rule}/{name}" for name in PAPER_THRESHOLD_SCORES)
 
@@ -37,17 +37,17 @@ def triple(task: str, rule: str = "mean") -> tuple[str, ...]:
 ECE = "segmentation/ece"
 ACCURACY = ("segmentation/miou", "depth/rmse")
 # How well a task's uncertainty finds its errors: the paper's three scores, and one that needs no threshold.
-FINDING = {task: (*triple(task), f"{task}/auroc") for task in TASKS}
-UNCERTAINTY = (ECE, *FINDING["segmentation"], *FINDING["depth"])
-AS_IN_THE_PAPER = ("segmentation/miou", ECE, *triple("segmentation"), "depth/rmse", *triple("depth"))
-FURTHER = (
+ERROR_DETECTION = {task: (*paper_keys(task), f"{task}/auroc") for task in TASKS}
+UNCERTAINTY = (ECE, *ERROR_DETECTION["segmentation"], *ERROR_DETECTION["depth"])
+PAPER_COLUMNS = ("segmentation/miou", ECE, *paper_keys("segmentation"), "depth/rmse", *paper_keys("depth"))
+FURTHER_SCORES = (
     *(f"segmentation/{name}" for name in ("pixel_accuracy", "nll", "brier", "auroc")),
     *(f"depth/{name}" for name in ("abs_rel", "delta1", "nll", "auroc", "ause")),
 )
 
 
 @dataclass(frozen=True)
-class Reading:
+class BootstrapScore:
     """A score with its bootstrap replicates. It is false if it has no runs, and so is all that is computed from it.
 
     Attributes:
@@ -58,17 +58,17 @@ class Reading:
     runs: Mapping[Hashable, Array] = field(default_factory=dict)
 
     @classmethod
-    def pooled(cls, readings: Iterable["Reading"]) -> "Reading":
+    def pooled(cls, scores: Iterable["BootstrapScore"]) -> "BootstrapScore":
         """Return a score that takes all their runs as repeats of one experiment."""
-        return cls({(index, key): run for index, each in enumerate(readings) for key, run in each.runs.items()})
+        return cls({(index, key): run for index, each in enumerate(scores) for key, run in each.runs.items()})
 
     def __bool__(self) -> bool:
         return bool(self.runs)
 
-    def __sub__(self, other: "Reading") -> "Reading":
+    def __sub__(self, other: "BootstrapScore") -> "BootstrapScore":
         return self._with(other, operator.sub)
 
-    def __truediv__(self, other: "Reading") -> "Reading":
+    def __truediv__(self, other: "BootstrapScore") -> "BootstrapScore":
         return self._with(other, ratio)
 
     @property
@@ -99,15 +99,15 @@ class Reading:
         ends = self.interval
         return 0 if ends is None else int(ends[0] > of) - int(ends[1] < of)
 
-    def _with(self, other: "Reading", combine: Callable[[Array, Array], Array]) -> "Reading":
+    def _with(self, other: "BootstrapScore", combine: Callable[[Array, Array], Array]) -> "BootstrapScore":
         runs = {key: combine(run, other.runs[key]) for key, run in self.runs.items() if key in other.runs}
-        return Reading({key: run for key, run in runs.items() if np.isfinite(run[0])})
+        return BootstrapScore({key: run for key, run in runs.items() if np.isfinite(run[0])})
 
 
 EQUAL_SHARE = "at_equal_share"
 
 
-def resampled(result: Result, task: str, protocol: str, ids: frozenset[str] | None = None) -> dict[str, Array]:
+def bootstrap_scores(result: Result, task: str, protocol: str, ids: frozenset[str] | None = None) -> dict[str, Array]:
     """Return each defined score and its replicates, float64 (1 + replicates,). Without an interval they are NaN.
 
     With `ids`, only those frames count, and there is no AUROC, which is exact only for a whole result.
@@ -215,15 +215,15 @@ class Outcomes:
         source = self.study.sources.test(condition)
         return source.shift.label if source.shift else source.split.name
 
-    def reading(self, subject: Subject, key: str, protocol: str | None = None) -> Reading:
+    def score(self, subject: Subject, key: str, protocol: str | None = None) -> BootstrapScore:
         """Return the score at `key` in scores.json, such as "depth/rmse", over all seeds."""
         task, _, name = key.partition("/")
         seeds = self._scores(replace(subject, members=subject.size), task, protocol or self.protocol)
-        return Reading({seed: scores[name] for seed, scores in seeds.items() if name in scores})
+        return BootstrapScore({seed: scores[name] for seed, scores in seeds.items() if name in scores})
 
     def difference(self, subject: Subject, baseline: Subject, key: str) -> Difference | None:
         """Return the paired difference in a score, or None if either lacks it."""
-        change = self.reading(subject, key) - self.reading(baseline, key)
+        change = self.score(subject, key) - self.score(baseline, key)
         return Difference(key, subject.label, baseline.label, change.value, change.interval) if change else None
 
     def results(self, subject: Subject) -> dict[int, Result]:
@@ -263,13 +263,15 @@ class Outcomes:
     def _resample(self, subject: Subject, task: str, protocol: str) -> dict[int, dict[str, Array]]:
         ids = frozenset(self.study.sources.test(CLEAR).split.ids[:: subject.every]) if subject.every > 1 else None
         results = self.results(subject)
-        return {seed: resampled(each, task, protocol, ids) for seed, each in results.items() if task in each.rows}
+        return {
+            seed: bootstrap_scores(each, task, protocol, ids) for seed, each in results.items() if task in each.rows
+        }
 
 
 ALL_METHODS = "all methods"
 
 
-def joint_against_single_task(outcomes: Outcomes, key: str) -> dict[str, Reading]:
+def joint_against_single_task(outcomes: Outcomes, key: str) -> dict[str, BootstrapScore]:
     """Return the joint model's score minus the single-task model's, by method and for `ALL_METHODS`."""
     kind: Kind = "depth" if key.startswith("depth") else "segmentation"
     if outcomes.matrix.main != "joint" or kind not in outcomes.matrix.kinds:
@@ -277,13 +279,13 @@ def joint_against_single_task(outcomes: Outcomes, key: str) -> dict[str, Reading
     differences, repeats = {}, []
     for alone in outcomes.subjects(kind):
         joint = replace(outcomes.subject(alone.method.name), members=alone.size)
-        if difference := outcomes.reading(joint, key) - outcomes.reading(alone, key):
+        if difference := outcomes.score(joint, key) - outcomes.score(alone, key):
             differences[alone.label] = difference
             if alone.method.name != DEEP_ENSEMBLE:  # it holds the single model, so it is no independent repeat
                 repeats.append(difference)
-    return differences | ({ALL_METHODS: Reading.pooled(repeats)} if repeats else {})
+    return differences | ({ALL_METHODS: BootstrapScore.pooled(repeats)} if repeats else {})
 
 
-def change_in_weather(outcomes: Outcomes, subject: Subject, key: str) -> Reading:
+def change_in_weather(outcomes: Outcomes, subject: Subject, key: str) -> BootstrapScore:
     """Return a score in fog or rain minus that on the same frames in clear weather."""
-    return outcomes.reading(subject, key) - outcomes.reading(outcomes.in_clear_weather(subject), key)
+    return outcomes.score(subject, key) - outcomes.score(outcomes.in_clear_weather(subject), key)

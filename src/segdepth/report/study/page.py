@@ -119,7 +119,7 @@ def _verdicts(judged: Sequence[Conclusion]) -> list[Block]:
 def _quality_against_time(outcomes: Outcomes) -> list[Block]:
     subjects = {each.label: each for each in outcomes.subjects()}
     times = {name: time for name, each in subjects.items() if (time := outcomes.time_ratio(each))}
-    return quality_against_time(times, lambda name, key: outcomes.reading(subjects[name], key).cell, "single passes")
+    return quality_against_time(times, lambda name, key: outcomes.score(subjects[name], key).cell, "single passes")
 
 
 def _first_results(outcomes: Outcomes, subjects: Sequence[Subject]) -> Results:

@@ -9,16 +9,16 @@ from segdepth.report.labels import ARROWS, TASK_LABELS, rule_label, score_label
 from segdepth.report.lookup import better, score_column
 from segdepth.report.paper import PaperResult, Topic, quotation_note, quotes_for
 from segdepth.report.study.outcomes import (
-    AS_IN_THE_PAPER,
     ECE,
     EQUAL_SHARE,
-    FURTHER,
+    FURTHER_SCORES,
     KIND_LABELS,
+    PAPER_COLUMNS,
     RULES,
     Outcomes,
     Subject,
     joint_against_single_task,
-    triple,
+    paper_keys,
 )
 from segdepth.report.table import Column, Heading, Measured, Quoted, Row, Table, Value, format_value
 from segdepth.report.tables import (
@@ -32,8 +32,8 @@ from segdepth.report.tables import (
 from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE
 
 _MEMBER_SCORES = (
-    *("segmentation/miou", *triple("segmentation")[:2], ECE, "segmentation/nll", "segmentation/auroc"),
-    *("depth/rmse", *triple("depth")[:2], "depth/nll", "depth/auroc", "depth/ause"),
+    *("segmentation/miou", *paper_keys("segmentation")[:2], ECE, "segmentation/nll", "segmentation/auroc"),
+    *("depth/rmse", *paper_keys("depth")[:2], "depth/nll", "depth/auroc", "depth/ause"),
 )
 
 
@@ -42,14 +42,17 @@ def main_tables(outcomes: Outcomes) -> list[Block]:
     rows: list[Row] = []
     for kind in outcomes.matrix.kinds:
         if subjects := outcomes.subjects(kind):
-            rows += [Heading(KIND_LABELS[kind]), *([each.label, *_cells(outcomes, each, FURTHER)] for each in subjects)]
-    further = Table([Column("method"), *map(score_column, FURTHER)], rows, name="further-scores")
+            rows += [
+                Heading(KIND_LABELS[kind]),
+                *([each.label, *_cells(outcomes, each, FURTHER_SCORES)] for each in subjects),
+            ]
+    further = Table([Column("method"), *map(score_column, FURTHER_SCORES)], rows, name="further-scores")
     return _in_both_protocols(outcomes, _main_table) + folded("Further scores", _finish(outcomes, further))
 
 
 def multi_task_table(outcomes: Outcomes) -> list[Block]:
     """Return the joint model's scores minus those of the single-task models."""
-    keys = (*AS_IN_THE_PAPER[:5], "segmentation/auroc", *AS_IN_THE_PAPER[5:], "depth/auroc")
+    keys = (*PAPER_COLUMNS[:5], "segmentation/auroc", *PAPER_COLUMNS[5:], "depth/auroc")
     differences = {key: joint_against_single_task(outcomes, key) for key in keys}
     names = dict.fromkeys(name for each in differences.values() for name in each)
     rows = [[name, *(each[name].cell if name in each else None for each in differences.values())] for name in names]
@@ -79,13 +82,13 @@ def member_curves(outcomes: Outcomes) -> list[Block]:
     name, sizes, panels = outcomes.subject(DEEP_ENSEMBLE).label, [subject.size for subject in subjects], []
     quotes = _quotes(outcomes, subjects[-1], "members", outcomes.protocol)
     for key in _MEMBER_SCORES:
-        readings = [outcomes.reading(subject, key) for subject in subjects]
-        if not all(readings):
+        scores = [outcomes.score(subject, key) for subject in subjects]
+        if not all(scores):
             continue
         # The images' own noise is the same at every size, and would hide the curve.
-        gains = [(reading - readings[0]).interval for reading in readings]
-        bands = [ends and [readings[0].value + end for end in ends] for ends in gains]
-        series = [Series(name, sizes, [reading.value for reading in readings], bands)]
+        gains = [(score - scores[0]).interval for score in scores]
+        bands = [ends and [scores[0].value + end for end in ends] for ends in gains]
+        series = [Series(name, sizes, [score.value for score in scores], bands)]
         if points := {quote.values["members"]: quote.values[key] for quote in quotes if key in quote.values}:
             series.append(Series(name, list(points), list(points.values()), quoted=True))
         panels.append(Panel(f"{score_column(key).group}: {score_label(key)}", "members", score_label(key), series))
@@ -122,9 +125,9 @@ def _main_table(outcomes: Outcomes, protocol: str) -> Table:
         if subjects := outcomes.subjects(kind):
             rows.append(Heading(KIND_LABELS[kind]))
             for each in subjects:
-                rows.append([each.label, *_cells(outcomes, each, AS_IN_THE_PAPER, protocol), outcomes.time_ratio(each)])
+                rows.append([each.label, *_cells(outcomes, each, PAPER_COLUMNS, protocol), outcomes.time_ratio(each)])
             quotes = _quotes(outcomes, subjects[0], "methods", protocol)
-            rows += [Quoted([*quote.row(AS_IN_THE_PAPER), None]) for quote in quotes]
+            rows += [Quoted([*quote.row(PAPER_COLUMNS), None]) for quote in quotes]
             shown += quotes
     caption = f"A pixel is uncertain if it lies above its image's mean uncertainty. {THRESHOLD_DEFINITIONS}"
     if time := outcomes.time(outcomes.subject(SINGLE)):
@@ -132,7 +135,7 @@ def _main_table(outcomes: Outcomes, protocol: str) -> Table:
             " A time is a multiple of the main model's single pass, taken in turns with it, ± its deviation. Timed by "
             f"itself, that pass took {format_value(Measured(time['mean_ms'], time['std_ms']), digits=1)} ms."
         )
-    columns = [Column("method"), *map(score_column, AS_IN_THE_PAPER), Column("× single pass", "Time", digits=2)]
+    columns = [Column("method"), *map(score_column, PAPER_COLUMNS), Column("× single pass", "Time", digits=2)]
     return Table(columns, rows, caption + quotation_note(shown), "methods")
 
 
@@ -162,7 +165,7 @@ def _equal_share_table(outcomes: Outcomes) -> list[Block]:
             cells: list[Value] = []
             for task in TASKS:
                 share, by_rule, by_percentile = (
-                    outcomes.reading(subject, f"{task}/thresholds/{rule}/{name}")
+                    outcomes.score(subject, f"{task}/thresholds/{rule}/{name}")
                     for name in ("p_certain", "p_uncertain_inaccurate", EQUAL_SHARE)
                 )
                 cells += [share.cell, by_rule.cell, by_percentile.cell, (by_rule - by_percentile).cell]
@@ -188,19 +191,19 @@ def _weather_table(outcomes: Outcomes, protocol: str, weather: str) -> Table:
     shown = []
     for title, subjects in parts.items():
         rows.append(Heading(title))
-        rows += [[each.label, *_cells(outcomes, each, AS_IN_THE_PAPER, protocol)] for each in subjects]
+        rows += [[each.label, *_cells(outcomes, each, PAPER_COLUMNS, protocol)] for each in subjects]
         quotes = _quotes(outcomes, subjects[0], "methods", protocol) if subjects[0].condition.split else []
-        rows += [quote.row(AS_IN_THE_PAPER) for quote in quotes]
+        rows += [quote.row(PAPER_COLUMNS) for quote in quotes]
         shown += quotes
     caption = f"No model was trained for {weather}."
     if (every := getattr(outcomes.study.plan, weather).every) > 1:
         caption += f" All rows are for one frame in {every}."
-    columns = [Column("method"), *map(score_column, AS_IN_THE_PAPER)]
+    columns = [Column("method"), *map(score_column, PAPER_COLUMNS)]
     return Table(columns, rows, caption + quotation_note(shown), weather)
 
 
 def _cells(outcomes: Outcomes, subject: Subject, keys: Sequence[str], protocol: str | None = None) -> list[Value]:
-    return [outcomes.reading(subject, key, protocol).cell for key in keys]
+    return [outcomes.score(subject, key, protocol).cell for key in keys]
 
 
 def _quotes(outcomes: Outcomes, subject: Subject, topic: Topic, protocol: str) -> list[PaperResult]:

@@ -11,8 +11,7 @@ from segdepth.calibration.conformal import MiscoverageCurve, frame_threshold, fr
 from segdepth.calibration.ood import fit_detector
 from segdepth.calibration.thresholds import RiskCurve, TaskCurves
 from segdepth.core.calibration import Calibration, ConformalThreshold
-from segdepth.core.chunked_fusion import fuse
-from segdepth.core.fusion import Sample
+from segdepth.core.fusion import Sample, fuse
 from segdepth.core.prediction import Prediction
 
 

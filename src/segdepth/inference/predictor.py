@@ -1,7 +1,6 @@
 """`Predictor`, the public face of a model, and `load`."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -130,31 +129,3 @@ def load(
             raise SegdepthError(f"load takes a name or a path for each model, and got a {type(name).__name__}.")
     names = [os.fspath(name) for name in models]
     return Predictor.from_engine(open_engine(names, device=device, samples=samples, seed=seed, size=size))
-
-
-def draw_samples(predictor: Predictor, images: Tensor, cache: Any = None) -> Any:
-    return predictor.engine.samples(Batch(images), cache)
-
-
-def predict_batch(predictor: Predictor, images: Tensor, cache: Any = None) -> Prediction:
-    return predictor.engine.predict(Batch(images), cache)
-
-
-def signatures(predictor: Predictor, images: Tensor, cache: Any = None) -> Any:
-    return predictor.engine.pooled_features(Batch(images), cache)
-
-
-def with_calibration(predictor: Predictor, calibration: Any) -> Predictor:
-    return Predictor.from_engine(predictor.engine.with_calibration(calibration))
-
-
-def calibration_of(predictor: Predictor) -> Any:
-    return predictor.engine.calibration
-
-
-def models_of(predictor: Predictor) -> Sequence[Model]:
-    return predictor.engine.models
-
-
-def describe(predictor: Predictor) -> dict[str, str]:
-    return predictor.engine.describe()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from segdepth.core.batch import Batch
-from segdepth.core.chunked_fusion import fuse
+from segdepth.core.fusion import fuse
 from segdepth.inference.cache import FeatureCache, TensorCache
 from segdepth.inference.engine import Engine
 from segdepth.inference.ensemble import share_frozen_encoders

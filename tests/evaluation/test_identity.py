@@ -44,9 +44,7 @@ def write_project(folder, ending):
 
 
 @pytest.fixture
-def score(cli, monkeypatch):
-    monkeypatch.setattr("segdepth.api.evaluation.report_result", lambda *_: None)  # drawing takes most of the time
-
+def score(cli):
     def run(project):
         """Return "done", "refused" or "scored"."""
         finished = cli(

@@ -29,7 +29,7 @@ FORMATS = {
     "exhibits": ("evaluation.examples:FORMAT", "results/evaluated/exhibits.npz"),
     "comparison": ("evaluation.comparison:FORMAT", "comparison/comparison.json"),
     "table": ("storage.files:CSV_FORMAT", "comparison/comparison.csv"),
-    "LaTeX table": ("report.table:FORMAT", "results/scored/tables/*.tex"),
+    "LaTeX table": ("report.latex:FORMAT", "results/scored/tables/*.tex"),
     "report": ("report.page:FORMAT", "results/scored/report.html"),
     "ONNX file": ("export.metadata:FORMAT", "model.onnx"),
     "plan": ("study.plan:FORMAT", "plan.toml"),

@@ -145,6 +145,7 @@ def check_format(found: object, newest: int, source: object) -> None:
 
 
 def write_csv(path: Path, header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
+    """Write a CSV file atomically."""
     write_text(path, csv_text(header, lines))
 
 

@@ -102,7 +102,8 @@ def _job_cost(study: Study, job: Job, timings: Timings) -> Cost:
     entry, train_split = job.entry, study.sources.train.split
     if isinstance(job, Train):
         recipe, views = job.recipe, job.recipe.augment.views
-        steps = recipe.epochs * steps_per_epoch(len(divide(train_split, recipe.holdout).train), recipe.batch_size)
+        frames = len(divide(train_split, recipe.holdout, recipe.calibration).train)
+        steps = recipe.epochs * steps_per_epoch(frames, recipe.batch_size)
         seconds = len(train_split) * timings.read * (1 + views) + steps * timings.step
         if isinstance(job, Distill):  # the teacher predicts once for each cached view, or else for every crop
             seconds += (views or recipe.epochs) * len(train_split) * timings.predict(entry, len(job.needs), cached=True)

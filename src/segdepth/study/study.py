@@ -144,7 +144,7 @@ def check_data(study: Study) -> None:
         split = study.sources.test(condition).split
         if split.name == train.name and not (condition.folder or condition.shift):
             log.warning("The models are trained on the split %r, so their scores on it are too good.", split.name)
-    divide(train, study.recipe.holdout)
+    divide(train, study.recipe.holdout, study.recipe.calibration)
 
 
 def check_weights(study: Study) -> None:

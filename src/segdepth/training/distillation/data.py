@@ -17,7 +17,7 @@ from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError, command, setting
 from segdepth.core.example import Example
 from segdepth.core.transforms import Transform
-from segdepth.data.dataset import ExampleFiles, Locate, MapFile, Split
+from segdepth.data.dataset import ExampleFiles, ExampleSource, Locate, MapFile, Split
 from segdepth.data.images import read_image
 from segdepth.inference.sources import name_images
 from segdepth.training.data import FrameView, TrainBatch, TrainDataset, View, stack_fields
@@ -87,7 +87,7 @@ class _WithImages:
     others: Locate
     files: Mapping[str, Path]
 
-    def __call__(self, id: str) -> ExampleFiles:
+    def __call__(self, id: str) -> ExampleSource:
         return ExampleFiles(id, MapFile(self.files[id], read_image)) if id in self.files else self.others(id)
 
 

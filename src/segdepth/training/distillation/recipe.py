@@ -73,7 +73,7 @@ def stored_recipe(model: Model) -> dict[str, Any]:
     in_folder = model.source and (Path(model.source) / MODEL_FILE).exists()
     return {
         "encoder": first_encoder(Path(model.source)) if in_folder else model.source,
-        "frozen": model.members[0].encoder.frozen,
+        "frozen": model.networks[0].encoder.frozen,
         "input": model.intake.model_dump(mode="json"),
         "augment": {"crop": model.intake.size or _CROP},
     }

@@ -99,13 +99,13 @@ def picked(maps):
 
 
 def _run(command, code=0):
-    printed = io.StringIO()
+    printed = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True)
     try:
         with contextlib.redirect_stdout(printed):
             main(shlex.split(command))
     except SystemExit as ended:
         assert (ended.code or 0) == code, command
-    return printed.getvalue()
+    return printed.buffer.getvalue().decode()
 
 
 def _write_inputs():
@@ -128,7 +128,7 @@ def _write_project():
     for out, command in COMMANDS.items():
         _run(f"{command} --out {out}")
     for out, steps in STOPPED.items():
-        with mock.patch("segdepth.core.progress._flag", mock.Mock(value=True)):
+        with mock.patch("segdepth.core.progress._stop_flag", mock.Mock(value=True)):
             for _ in range(steps):
                 _run(f"{COMMANDS[out]} --out unfinished/{out}", code=1)
     numbers = current_numbers()

@@ -7,9 +7,15 @@ import pytest
 import torch
 from scipy.spatial.distance import mahalanobis
 
-from segdepth.calibration.conformal import MiscoverageCurve, frame_threshold, frames_needed, histogram
 from segdepth.calibration.ood import fit_detector
-from segdepth.calibration.thresholds import RiskCurve, TaskCurves
+from segdepth.calibration.thresholds import (
+    MiscoverageCurve,
+    RiskCurve,
+    TaskCurves,
+    frame_threshold,
+    frames_needed,
+    histogram,
+)
 from segdepth.core.calibration import Calibration, ConformalThreshold
 from segdepth.core.fusion import Sample, fuse
 from segdepth.core.prediction import Prediction

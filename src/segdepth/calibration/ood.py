@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from segdepth.calibration.conformal import frame_threshold, frames_needed
+from segdepth.calibration.thresholds import frame_threshold, frames_needed
 from segdepth.core.calibration import OodThreshold
 from segdepth.core.ood import MahalanobisDetector
 from segdepth.core.progress import track

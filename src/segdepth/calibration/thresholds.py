@@ -1,4 +1,7 @@
-"""Fitting conformal class sets and depth intervals, and the thresholds for selective prediction."""
+"""The thresholds of conformal prediction and of selective prediction.
+
+The unit is the image, since the pixels of an image are far from independent.
+"""
 
 import logging
 import math
@@ -9,7 +12,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from segdepth.calibration.conformal import EDGES, MiscoverageCurve, frames_needed, histogram
 from segdepth.core.calibration import (
     LEAST_DEPTH,
     CalibrationTargets,
@@ -28,8 +30,53 @@ from segdepth.metrics.depth import fails_delta1
 
 log = logging.getLogger(__name__)
 
+# Scores are rounded up to these, by under 0.5 %, so a threshold errs on the safe side.
+EDGES = torch.logspace(-5, 5, 5001, dtype=torch.float32)
+ROUNDING = 1e-9  # in floating point, 1 − 0.9 is less than 0.1
 # Below this share, the risk rests on the pixels of too few images, and the mask would be of no use.
 LEAST_KEPT = 0.01
+
+
+def frames_needed(rate: float) -> int:
+    """Return the least n with 1 / (n + 1) ≤ rate. With fewer frames, no threshold can guarantee that error rate."""
+    return max(1, math.ceil(1 / rate - ROUNDING) - 1)
+
+
+def frames_needed_for(targets: CalibrationTargets) -> list[int]:
+    """Return the least number of frames for each of the targets."""
+    rates = 1 - targets.level, targets.class_risk, targets.depth_risk, targets.false_alarms
+    return [frames_needed(rate) for rate in rates]
+
+
+def histogram(scores: Tensor) -> NDArray[np.int64]:
+    """Count the float32 scores (N,) that round up to each of `EDGES` and, last, those that are higher or NaN."""
+    cells = torch.bucketize(scores, EDGES.to(scores.device))
+    return torch.bincount(cells, minlength=len(EDGES) + 1).cpu().numpy()
+
+
+class MiscoverageCurve:
+    """For every threshold, the sum over images of the share of pixels whose score is above it."""
+
+    def __init__(self) -> None:
+        self.frames = 0
+        self.total = np.zeros(len(EDGES))
+
+    def add(self, counts: NDArray[np.int64]) -> None:
+        """Add one image's `histogram`. An image without pixels does not count."""
+        if pixels := counts.sum():
+            self.frames += 1
+            self.total += (pixels - counts.cumsum()[:-1]) / pixels
+
+    def threshold(self, level: float) -> float | None:
+        """Return the least threshold with (n·R + 1) / (n + 1) ≤ 1 − level, for the mean miscoverage R, or None."""
+        enough = np.flatnonzero(self.total + 1 <= (1 - level) * (self.frames + 1) + ROUNDING)
+        return float(EDGES[enough[0]]) if len(enough) else None
+
+
+def frame_threshold(scores: Tensor, rate: float) -> float:
+    """Return the conformal quantile of per-frame scores: a new frame exceeds it with a chance of at most `rate`."""
+    rank = math.ceil((1 - rate) * (len(scores) + 1) - ROUNDING)
+    return float(scores.sort().values[max(rank, 1) - 1])
 
 
 class RiskCurve:

@@ -11,7 +11,7 @@ import torch
 from lightning_fabric import Fabric
 
 from segdepth.calibration.calibrate import HeldOut, calibrate_model, merge_records, task_calibration
-from segdepth.calibration.conformal import frames_needed_for
+from segdepth.calibration.thresholds import frames_needed_for
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.progress import track

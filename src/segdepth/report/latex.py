@@ -10,9 +10,9 @@ from segdepth.report.table import Cell, Column, Line, Table
 from segdepth.viz.canvas import printable
 
 FORMAT = 1
-_TEXT_WIDTH, _COLUMN_GAP = 345, 6  # points: the text of the class `article` at 10 pt, and twice our \tabcolsep
+_TEXT_WIDTH, _COLUMN_GAP = 345, 5  # points: the text of the class `article` at 10 pt, and twice our \tabcolsep
 _LINES_PER_PAGE = 48
-_WRAP_TITLE, _WRAP_TEXT, _WRAP_HEADING = 9, 14, 30  # ems
+_WRAP_TITLE, _WRAP_TEXT, _WRAP_HEADING = 10, 15, 30  # ems
 _GREEK = {"α": "alpha", "β": "beta", "δ": "delta", "σ": "sigma", "Δ": "Delta"}
 _MATHS = {"±": "pm", "×": "times", "÷": "div", "↑": "uparrow", "↓": "downarrow", "≤": "leq", "≥": "geq", "≈": "approx"}
 _WORDS = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
@@ -47,7 +47,7 @@ def table_latex(table: Table) -> str:
         f"% segdepth table, format {FORMAT}. Needs \\usepackage{{booktabs}}.",
         f"% {printable(table.caption).translate(_ESCAPES)}",
         "% Pages can break between its tabulars, so input a long table outside a float.",
-        "\\begingroup\\footnotesize\\setlength{\\tabcolsep}{3pt}%",
+        "\\begingroup\\footnotesize\\setlength{\\tabcolsep}{2.5pt}%",
     ]
     for part in map(table.with_columns, _split_columns(table)):
         for lines in _split_lines(part):
@@ -64,7 +64,7 @@ def _split_columns(table: Table) -> list[list[int]]:
     ]
 
     def fits(indices: Sequence[int]) -> bool:
-        return sum(widths[index] for index in indices) <= _TEXT_WIDTH
+        return sum(widths[index] for index in indices) - _COLUMN_GAP <= _TEXT_WIDTH
 
     parts = [[0]]
     for _, run in groupby(range(1, len(widths)), lambda index: table.columns[index].group):
@@ -94,7 +94,7 @@ def _split_lines(table: Table) -> list[list[Line]]:
 
 def _tabular(table: Table, lines: Sequence[Line]) -> Iterator[str]:
     alignment = "".join("l" if table.holds_text(index) else "r" for index in range(len(table.columns)))
-    yield f"\\noindent\\begin{{tabular}}{{{alignment}}}"
+    yield f"\\noindent\\begin{{tabular}}{{@{{}}{alignment}@{{}}}}"
     yield "\\toprule"
     if any(column.group for column in table.columns):
         yield " & ".join(_spanning(span, "c", _Text(printable(group))) for group, span in table.groups()) + " \\\\"
@@ -107,7 +107,7 @@ def _tabular(table: Table, lines: Sequence[Line]) -> Iterator[str]:
     for part, run in groupby(lines, lambda line: line.part):
         yield "\\midrule"
         for text in _wrapped(part, _WRAP_HEADING, "scshape"):
-            yield _spanning(len(table.columns), "l", text) + " \\\\"
+            yield _spanning(len(table.columns), "@{}l", text) + " \\\\"
         for line in run:
             yield from _rows(_cells(line))
     yield "\\bottomrule"

@@ -158,7 +158,7 @@ def _provenance(outcomes: Outcomes, main: Results) -> list[Block]:
     blocks = provenance(main, {"the single pass, which the other models vary": recipe})
     blocks.append(Details("The plan", [Facts(study.plan.model_dump(mode="json", exclude=private))]))
     if time := outcomes.time(outcomes.subject(SINGLE)):
-        machine = {key: time[key] for key in ("device", "threads", "environment") if key in time}
+        machine = {key: value for key, value in time.items() if key in ("device", "threads", "environment")}
         blocks.append(Details("Timing", [Facts(machine)]))
     return blocks
 

@@ -47,7 +47,7 @@ def test_a_mistake_names_the_plans_key(brief, cli, tmp_path):
         "data.test=": "no split 'test'. It has: train, val. Choose one with --set data.test=NAME",
         "data.train=fit": "--set data.train=NAME",
         "fog.splits=[mist]": "--set fog.folder=DIR, or leave it out with --set 'fog.splits=[]'",
-        "rain.simulated=[4]": "rain.simulated has 4, but 'rain:4' is no shift. It takes 1, 2 or 3",
+        "rain.simulated=[4]": "rain.simulated has 4, but rain:4 is no shift. It takes 1, 2 or 3",
     }
     for change, message in mistakes.items():
         ended = cli(*command(data, [*brief, "data.test=val", change], tmp_path / "out"))

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 from PIL import Image, ImageOps
-from study.stand_ins import ENSEMBLE, command, run_without_report, scores, small_study, unfinished
+from study.stand_ins import ENSEMBLE, SMALL, command, run_without_report, scores, small_study, unfinished
 
 from segdepth.data.streets import write_streets
 from segdepth.storage.locks import hold
@@ -114,6 +114,21 @@ def test_a_failed_overwrite_keeps_the_old_work_and_its_report(again, rerun, monk
     assert all(name.startswith(("times", "pictures")) for name in unfinished(again()))
     assert not (out / "superseded").exists()
     assert all(kept.items() <= files(out / kind).items() for kind, kept in before.items())
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_an_overwrite_that_meets_a_broken_mask_loses_nothing(quick, cli, no_report, tmp_path, split):
+    write_streets(data := tmp_path / "data", train=20, test=20, size=(32, 32))
+    changes = [*SMALL, *(f"training.{change}" for change in quick), "training.epochs=1"]
+    arguments = command(data, changes, out := tmp_path / "out", "--only=scores/*single")
+    assert cli(*arguments).code == 0
+    before = files(out / "models") | files(out / "scores")
+    Image.new("L", (32, 32), 77).save(data / f"labels/{split}/{split}-00017.png")
+    ended = cli(*arguments, "--overwrite")
+    assert ended.code == 1 and "77" in ended.err
+    after = files(out / "models") | files(out / "scores")
+    assert before.keys() <= after.keys()
+    assert all(after[file] == content for file, content in before.items() if file.name != "log.csv")
 
 
 def test_an_interrupted_overwrite_is_finished_by_the_next_run(again, monkeypatch):

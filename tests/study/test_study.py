@@ -15,7 +15,6 @@ from segdepth.api.evaluation import evaluate
 from segdepth.core.progress import Stopped, follow_requests
 from segdepth.data.check import open_split
 from segdepth.data.streets import write_streets
-from segdepth.report.study.outcomes import Outcomes, change_in_weather
 from segdepth.study.jobs import list_jobs
 from segdepth.study.run import Selection
 from segdepth.study.scheduler import run_in_process, run_job
@@ -61,10 +60,9 @@ def test_the_report_holds_the_results_and_keeps_names_as_text(finished):
 def test_fog_is_set_against_the_same_frames_without_it(finished, data):
     single = load(finished.out / "models/seed-0/joint-member-01")
     clear = evaluate(single, open_split(data)[::2], scores=["rmse"], images=False).scores["depth"]["rmse"]
-    foggy = scores(finished.out / "scores/seed-0/joint-single-simulated-fog-0.5")["depth"]["rmse"]
-    outcomes = Outcomes(finished, list_jobs(finished))
-    change = change_in_weather(outcomes, outcomes.subject("single", outcomes.heaviest("fog")), "depth/rmse")
-    assert change.value == pytest.approx(foggy - clear)
+    header, first, *_ = table(finished.out, "fog")
+    assert first[:2] == ["test, without fog", "single pass"]
+    assert float(first[header.index("Depth: RMSE (m)")]) == pytest.approx(clear)
 
 
 def test_a_change_touches_only_the_jobs_that_it_shapes(again):

@@ -120,7 +120,7 @@ def test_a_failed_overwrite_keeps_the_old_work_and_its_report(again, rerun, monk
 def test_an_overwrite_that_meets_a_broken_mask_loses_nothing(quick, cli, no_report, tmp_path, split):
     write_streets(data := tmp_path / "data", train=20, test=20, size=(32, 32))
     changes = [*SMALL, *(f"training.{change}" for change in quick), "training.epochs=1"]
-    arguments = command(data, changes, out := tmp_path / "out", "--only=scores/*single")
+    arguments = command(data, changes, out := tmp_path / "out", "--only=scores/*single", "--only=models/*01")
     assert cli(*arguments).code == 0
     before = files(out / "models") | files(out / "scores")
     Image.new("L", (32, 32), 77).save(data / f"labels/{split}/{split}-00017.png")

@@ -1,6 +1,7 @@
 """A study's plan, and reading it from TOML."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -197,7 +198,8 @@ def _errors_in_table(source: str, table: str) -> Iterator[None]:
     try:
         yield
     except SegdepthError as error:
-        raise SegdepthError(f"{source}: " + str(error).replace(" with --set:", f" with [{table}]:", 1)) from None
+        message = re.sub(" with (--set|settings):", f" with [{table}]:", str(error), count=1)
+        raise SegdepthError(f"{source}: {message}") from None
 
 
 def _resolve_paths(content: dict[str, Any], base: Path, always: Sequence[str]) -> None:

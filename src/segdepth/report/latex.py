@@ -152,7 +152,7 @@ def _spanning(columns: int, alignment: str, text: _Text) -> str:
 
 def _ems(words: str) -> float:
     def width(letter: str) -> float:
-        if letter in " .,()|":
+        if letter in " .,()|fijlt":
             return 0.4
         if letter in "MW":
             return 1.1

@@ -257,7 +257,7 @@ def test_a_checkpoint_that_is_damaged_or_of_a_later_release(kills, bench, trials
     torch.save(content, file)
     assert "checkpoint-0.pt is damaged" in refusal(*trial.arguments)
     file.write_bytes(file.read_bytes()[:-100])
-    assert "checkpoint-0.pt is damaged, or is no checkpoint. Delete it" in refusal(*trial.arguments)
+    assert "checkpoint-0.pt is damaged, or is not a checkpoint. Delete it" in refusal(*trial.arguments)
     file.unlink()
     assert trial.rerun() == []
 

@@ -7,7 +7,7 @@ import pytest
 
 from segdepth.report.lookup import better
 from segdepth.report.study.conclusions import Check, Claim, Conclusion, conclusions
-from segdepth.report.study.outcomes import BootstrapScore, Outcomes
+from segdepth.report.study.results import BootstrapScore, StudyResults
 from segdepth.study.folder import open_study
 from segdepth.study.jobs import list_jobs
 
@@ -15,34 +15,34 @@ ACCURACY = {"single": 0, "mc-dropout-20": -1, "mc-dropout-50": -2, "sub-ensemble
 UNCERTAINTY = ACCURACY | {"mc-dropout-20": 1, "mc-dropout-50": 1}
 
 
-class MadeUp(Outcomes):
+class MadeUp(StudyResults):
     def __init__(self, study, sign, noise=0.001):
         super().__init__(study, list_jobs(study))
         self._done, self.sign, self.noise = list_jobs(study), sign, noise
 
-    def results(self, subject):
-        return {job.entry.seed: None for job in self._score_jobs(subject) if subject.size in job.sizes}
+    def by_seed(self, variant):
+        return {job.entry.seed: None for job in self._score_jobs(variant) if variant.size in job.sizes}
 
-    def time(self, subject):
-        return {"ratio": 20 + self.sign * subject.size, "ratio_std": 0.1, "runs": 20} if self.results(subject) else {}
+    def time(self, variant):
+        return {"ratio": 20 + self.sign * variant.size, "ratio_std": 0.1, "runs": 20} if self.by_seed(variant) else {}
 
     def gain(self, members):
         return 1 - 1 / members
 
-    def merit(self, subject, key):
+    def merit(self, variant, key):
         accuracy = key.endswith(("miou", "rmse"))
-        merit = (ACCURACY if accuracy else UNCERTAINTY)[subject.method.name]
-        merit += self.gain(subject.size) * (4 if subject.condition.clear else 8)
-        if subject.kind == "joint":
+        merit = (ACCURACY if accuracy else UNCERTAINTY)[variant.method.name]
+        merit += self.gain(variant.size) * (4 if variant.condition.clear else 8)
+        if variant.kind == "joint":
             merit += 0.3 if key.startswith("segmentation") and not accuracy else -0.3
         rule = "median" if key.endswith("equal_share") else key.split("/")[-2]
         return merit + {"median": 1, "robust1": -0.2, "robust2": -0.4}.get(rule, 0)
 
-    def score(self, subject, key, protocol=None):
-        if not self.results(subject):
+    def score(self, variant, key, protocol=None):
+        if not self.by_seed(variant):
             return BootstrapScore()
-        value = self.sign * self.merit(subject, key) * (1 if better(key) == "higher" else -1)
-        chance = np.random.default_rng([*f"{subject}{key}".encode()])
+        value = self.sign * self.merit(variant, key) * (1 if better(key) == "higher" else -1)
+        chance = np.random.default_rng([*f"{variant}{key}".encode()])
         return BootstrapScore({0: value + self.noise * np.append(0, chance.normal(size=1000))})
 
 
@@ -89,8 +89,8 @@ def test_noise_decides_nothing(streets):
 )
 def test_no_loss_holds_only_within_the_margin_of_equivalence(streets, rmse, reach, verdict):
     class Noisy(MadeUp):
-        def score(self, subject, key, protocol=None):
-            if subject.method.name == "sub-ensemble":
+        def score(self, variant, key, protocol=None):
+            if variant.method.name == "sub-ensemble":
                 return BootstrapScore({0: np.append(rmse, rmse + np.linspace(-reach, reach, 1000))})
             return BootstrapScore({0: np.full(1001, 13.2)})
 

@@ -7,7 +7,7 @@ from segdepth.core.domain import Domain
 from segdepth.core.prediction import Prediction
 from segdepth.metrics.collection import MetricCollection
 from segdepth.metrics.settings import Scoring
-from segdepth.report.study.outcomes import BootstrapScore, bootstrap_scores
+from segdepth.report.study.results import BootstrapScore, bootstrap_scores
 
 
 def test_several_runs_without_noise_in_the_images_give_students_interval():

@@ -12,7 +12,7 @@ from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Details, Finding
 from segdepth.report.labels import ARROWS, listing, rule_label, score_name
 from segdepth.report.lookup import better
-from segdepth.report.study.outcomes import (
+from segdepth.report.study.results import (
     ACCURACY,
     ALL_METHODS,
     ECE,
@@ -21,8 +21,8 @@ from segdepth.report.study.outcomes import (
     RULES,
     UNCERTAINTY,
     BootstrapScore,
-    Outcomes,
-    Subject,
+    StudyResults,
+    Variant,
     change_in_weather,
     joint_against_single_task,
     paper_keys,
@@ -144,39 +144,39 @@ def _check(
     return [Check(name + where, f"{name}{ARROWS[better(key)]}{where}: {what}", difference.cell, verdict)]
 
 
-def conclusions(outcomes: Outcomes) -> list[Conclusion]:
+def conclusions(results: StudyResults) -> list[Conclusion]:
     """Return the five conclusions with their verdicts."""
-    return [test(outcomes) for test in (_ensembles, _sub_ensembles, _mc_dropout, _multi_task, _thresholds)]
+    return [test(results) for test in (_ensembles, _sub_ensembles, _mc_dropout, _multi_task, _thresholds)]
 
 
-def _ensembles(outcomes: Outcomes) -> Conclusion:
+def _ensembles(results: StudyResults) -> Conclusion:
     parts = [
-        Claim("The deep ensemble is the most accurate", _against_the_best_rival(outcomes, ACCURACY)),
-        Claim("It has the best uncertainty", _against_the_best_rival(outcomes, UNCERTAINTY)),
-        Claim("Its lead over one model grows out of domain", list(_out_of_domain(outcomes))),
-        Claim("It gains little after about ten members", list(_near_ten(outcomes))),
+        Claim("The deep ensemble is the most accurate", _against_the_best_rival(results, ACCURACY)),
+        Claim("It has the best uncertainty", _against_the_best_rival(results, UNCERTAINTY)),
+        Claim("Its lead over one model grows out of domain", list(_out_of_domain(results))),
+        Claim("It gains little after about ten members", list(_near_ten(results))),
     ]
     return Conclusion("Ensembles are best, most of all out of domain, and the gains end near ten members.", parts)
 
 
-def _sub_ensembles(outcomes: Outcomes) -> Conclusion:
-    heads, single = outcomes.subject(SUB_ENSEMBLE), outcomes.subject(SINGLE)
+def _sub_ensembles(results: StudyResults) -> Conclusion:
+    heads, single = results.variant(SUB_ENSEMBLE), results.variant(SINGLE)
     parts = [
-        Claim("The sub-ensemble is faster than the deep ensemble", list(_faster(outcomes, heads))),
-        Claim("It is no less accurate than one model", _against(outcomes, heads, single, ACCURACY, "not worse")),
-        Claim("Its uncertainty is better than one model's", _against(outcomes, heads, single, UNCERTAINTY, "better")),
+        Claim("The sub-ensemble is faster than the deep ensemble", list(_faster(results, heads))),
+        Claim("It is no less accurate than one model", _against(results, heads, single, ACCURACY, "not worse")),
+        Claim("Its uncertainty is better than one model's", _against(results, heads, single, UNCERTAINTY, "better")),
     ]
     return Conclusion("Sub-ensembles are the cheap alternative.", parts)
 
 
-def _mc_dropout(outcomes: Outcomes) -> Conclusion:
-    rates, single = [each for each in outcomes.subjects() if each.method.rate], outcomes.subject(SINGLE)
+def _mc_dropout(results: StudyResults) -> Conclusion:
+    rates, single = [each for each in results.variants() if each.method.rate], results.variant(SINGLE)
 
     def at_each_rate(keys: Sequence[str], change: Change) -> list[Check]:
-        checks = (_against(outcomes, each, single, keys, change, f" at {100 * each.method.rate:g} %") for each in rates)
+        checks = (_against(results, each, single, keys, change, f" at {100 * each.method.rate:g} %") for each in rates)
         return [check for each in checks for check in each]
 
-    rising = _against(outcomes, rates[-1], rates[0], ACCURACY, "worse") if len(rates) > 1 else []
+    rising = _against(results, rates[-1], rates[0], ACCURACY, "worse") if len(rates) > 1 else []
     parts = [
         Claim("It is better calibrated than a single pass", at_each_rate([ECE], "better")),
         Claim("It is less accurate", at_each_rate(ACCURACY, "worse")),
@@ -185,9 +185,9 @@ def _mc_dropout(outcomes: Outcomes) -> Conclusion:
     return Conclusion("MC dropout calibrates well but costs accuracy, most at 50 %.", parts)
 
 
-def _multi_task(outcomes: Outcomes) -> Conclusion:
+def _multi_task(results: StudyResults) -> Conclusion:
     def checks(keys: Sequence[str], change: Change) -> list[Check]:
-        differences = {key: joint_against_single_task(outcomes, key).get(ALL_METHODS, BootstrapScore()) for key in keys}
+        differences = {key: joint_against_single_task(results, key).get(ALL_METHODS, BootstrapScore()) for key in keys}
         what = "both tasks − one, over the methods"
         return [check for key, each in differences.items() for check in _check(key, what, each, change)]
 
@@ -202,82 +202,82 @@ def _multi_task(outcomes: Outcomes) -> Conclusion:
     return Conclusion(claim, parts)
 
 
-def _thresholds(outcomes: Outcomes) -> Conclusion:
+def _thresholds(results: StudyResults) -> Conclusion:
     parts = [
-        Claim("Every method puts the four rules in the same order", list(_same_order(outcomes))),
-        Claim("The median scores highest", list(_median_highest(outcomes))),
-        Claim("A threshold of its kind is still better at an equal share kept", list(_at_equal_share(outcomes))),
+        Claim("Every method puts the four rules in the same order", list(_same_order(results))),
+        Claim("The median scores highest", list(_median_highest(results))),
+        Claim("A threshold of its kind is still better at an equal share kept", list(_at_equal_share(results))),
     ]
     return Conclusion("The threshold affects every method alike, and the median is the best default.", parts)
 
 
 def _against(
-    outcomes: Outcomes, first: Subject, second: Subject, keys: Sequence[str], change: Change, where: str = ""
+    results: StudyResults, first: Variant, second: Variant, keys: Sequence[str], change: Change, where: str = ""
 ) -> list[Check]:
     checks = []
     for key in keys:
-        if baseline := outcomes.score(second, key):
+        if baseline := results.score(second, key):
             margin = _RELATIVE_RMSE_MARGIN * baseline.value if key == "depth/rmse" else _MARGIN
-            difference = outcomes.score(first, key) - baseline
+            difference = results.score(first, key) - baseline
             checks += _check(key, f"{first.label} − {second.label}", difference, change, where, margin)
     return checks
 
 
-def _against_the_best_rival(outcomes: Outcomes, keys: Sequence[str]) -> list[Check]:
-    checks, ensemble = [], outcomes.subject(DEEP_ENSEMBLE)
-    others = _trained_apart(outcomes)
+def _against_the_best_rival(results: StudyResults, keys: Sequence[str]) -> list[Check]:
+    checks, ensemble = [], results.variant(DEEP_ENSEMBLE)
+    others = _trained_apart(results)
     for key in keys:
-        if values := {each: _sign(key) * score.value for each in others if (score := outcomes.score(each, key))}:
+        if values := {each: _sign(key) * score.value for each in others if (score := results.score(each, key))}:
             rival = max(values, key=values.__getitem__)
-            checks += _against(outcomes, ensemble, rival, [key], "better")
+            checks += _against(results, ensemble, rival, [key], "better")
     return checks
 
 
-def _out_of_domain(outcomes: Outcomes) -> Iterator[Check]:
+def _out_of_domain(results: StudyResults) -> Iterator[Check]:
     for weather in ("fog", "rain"):
-        if condition := outcomes.heaviest(weather):
-            ensemble, single = (outcomes.subject(name, condition) for name in (DEEP_ENSEMBLE, SINGLE))
-            what = f"ensemble − single pass ({outcomes.condition_label(condition)}), less the same when clear"
+        if condition := results.heaviest(weather):
+            ensemble, single = (results.variant(name, condition) for name in (DEEP_ENSEMBLE, SINGLE))
+            what = f"ensemble − single pass ({results.condition_label(condition)}), less the same when clear"
             for key in (*ACCURACY, ECE):
-                growth = change_in_weather(outcomes, ensemble, key) - change_in_weather(outcomes, single, key)
+                growth = change_in_weather(results, ensemble, key) - change_in_weather(results, single, key)
                 yield from _check(key, what, growth, "better", f" in {weather}")
 
 
-def _near_ten(outcomes: Outcomes) -> Iterator[Check]:
+def _near_ten(results: StudyResults) -> Iterator[Check]:
     """Check, for each score that gains at all, that less than a tenth of the gain comes after about ten members."""
-    subjects = outcomes.by_size()
-    candidates = [each for each in subjects[:-1] if each.size in _NEAR_TEN]
-    if not candidates or subjects[0].size != 1:
+    variants = results.by_size()
+    candidates = [each for each in variants[:-1] if each.size in _NEAR_TEN]
+    if not candidates or variants[0].size != 1:
         return
     near = min(candidates, key=lambda each: abs(each.size - 10))
     for key in (*ACCURACY, *(key for task in TASKS for key in (f"{task}/nll", *paper_keys(task)[:2]))):
-        one, ten, most = (outcomes.score(each, key) for each in (subjects[0], near, subjects[-1]))
+        one, ten, most = (results.score(each, key) for each in (variants[0], near, variants[-1]))
         if (gain := most - one) and gain.side() == _sign(key) and (left := (most - ten) / gain):
             what = (
-                f"{score_name(key)}: the share of the gain from 1 to {subjects[-1].size} that comes after {near.size}"
+                f"{score_name(key)}: the share of the gain from 1 to {variants[-1].size} that comes after {near.size}"
                 f" (margin {_LITTLE_LEFT:g})"
             )
             yield Check(score_name(key), what, left.cell, _verdict(-left.side(_LITTLE_LEFT)))
 
 
-def _faster(outcomes: Outcomes, subject: Subject) -> Iterator[Check]:
-    ensemble = outcomes.subject(DEEP_ENSEMBLE)
-    if (own := outcomes.time(subject)) and (other := outcomes.time(ensemble)):
+def _faster(results: StudyResults, variant: Variant) -> Iterator[Check]:
+    ensemble = results.variant(DEEP_ENSEMBLE)
+    if (own := results.time(variant)) and (other := results.time(ensemble)):
         saved = other["ratio"] - own["ratio"]
         error = sum(each["ratio_std"] ** 2 / each["runs"] for each in (own, other)) ** 0.5
         reach = student.ppf(0.975, min(own["runs"], other["runs"]) - 1) * error
-        what = f"time ↓, in single passes: {subject.label} − {ensemble.label}"
+        what = f"time ↓, in single passes: {variant.label} − {ensemble.label}"
         cell = Measured(-saved, interval=(-saved - reach, -saved + reach))
         yield Check("time", what, cell, _verdict(int(saved > reach) - int(saved < -reach)))
 
 
-def _same_order(outcomes: Outcomes) -> Iterator[Check]:
+def _same_order(results: StudyResults) -> Iterator[Check]:
     """Check that all methods order each pair of rules the same way, beyond the noise."""
-    subjects = outcomes.subjects()
+    variants = results.variants()
     for task in TASKS:
         for keys in zip(*(paper_keys(task, rule) for rule in RULES), strict=True):
-            scores = [[outcomes.score(subject, key) for key in keys] for subject in subjects]
-            if len(subjects) > 1 and all(map(all, scores)):
+            scores = [[results.score(variant, key) for key in keys] for variant in variants]
+            if len(variants) > 1 and all(map(all, scores)):
                 pairs = combinations(range(len(keys)), 2)
                 orders = [{(each[i] - each[j]).side() for each in scores} for i, j in pairs]
                 swaps = sum({1, -1} <= sides for sides in orders)
@@ -286,32 +286,30 @@ def _same_order(outcomes: Outcomes) -> Iterator[Check]:
                 yield Check(name, f"{name}: pairs of rules that two methods order differently", swaps, _verdict(side))
 
 
-def _median_highest(outcomes: Outcomes) -> Iterator[Check]:
+def _median_highest(results: StudyResults) -> Iterator[Check]:
     for task in TASKS:
         for place, key in enumerate(paper_keys(task, "median")[:2]):
-            others = {
-                rule: _over_methods(outcomes, paper_keys(task, rule)[place]) for rule in RULES if rule != "median"
-            }
+            others = {rule: _over_methods(results, paper_keys(task, rule)[place]) for rule in RULES if rule != "median"}
             if all(others.values()):
                 rival = max(others, key=lambda rule: others[rule].value)
-                difference = _over_methods(outcomes, key) - others[rival]
+                difference = _over_methods(results, key) - others[rival]
                 yield from _check(key, f"median − {rule_label(rival)}, over the methods", difference, "better")
 
 
-def _at_equal_share(outcomes: Outcomes) -> Iterator[Check]:
+def _at_equal_share(results: StudyResults) -> Iterator[Check]:
     for task in TASKS:
         for rule in (rule for rule in RULES if rule != "median"):
             key, name = paper_keys(task, rule)[1], rule_label(rule)
             even = f"{task}/thresholds/{rule}/{EQUAL_SHARE}"
-            difference = _over_methods(outcomes, even) - _over_methods(outcomes, key)
+            difference = _over_methods(results, even) - _over_methods(results, key)
             for check in _check(key, f"a percentile − {name}, over the methods", difference, "better"):
                 yield replace(check, score=f"{'depth' if task == 'depth' else 'classes'} against “{name}”")
 
 
-def _over_methods(outcomes: Outcomes, key: str) -> BootstrapScore:
-    return BootstrapScore.pooled(outcomes.score(subject, key) for subject in _trained_apart(outcomes))
+def _over_methods(results: StudyResults, key: str) -> BootstrapScore:
+    return BootstrapScore.pooled(results.score(variant, key) for variant in _trained_apart(results))
 
 
-def _trained_apart(outcomes: Outcomes) -> list[Subject]:
+def _trained_apart(results: StudyResults) -> list[Variant]:
     """Return the methods that are independent repeats. The deep ensemble and the student share the single model."""
-    return [each for each in outcomes.subjects() if each.method.name not in (DEEP_ENSEMBLE, STUDENT)]
+    return [each for each in results.variants() if each.method.name not in (DEEP_ENSEMBLE, STUDENT)]

@@ -15,7 +15,7 @@ from segdepth.report.page import write_report
 from segdepth.report.paper import PAPER
 from segdepth.report.results import caution_box, is_generated, provenance, viewer
 from segdepth.report.study.conclusions import RULES_OF_JUDGING, Conclusion, checks_table, conclusions
-from segdepth.report.study.outcomes import ACCURACY, ECE, KIND_LABELS, Outcomes, Subject
+from segdepth.report.study.results import ACCURACY, ECE, KIND_LABELS, StudyResults, Variant
 from segdepth.report.study.tables import main_tables, member_curves, multi_task_table, threshold_tables, weather_tables
 from segdepth.report.table import Column, Row, Table
 from segdepth.report.tables import per_class, per_distance
@@ -32,57 +32,57 @@ def report_study(study: Study, images: bool = True) -> list[Finding]:
     """Write the report of whatever is done, and return its verdicts on the paper. Generated scenes give none."""
     jobs = list_jobs(study, images)
     with open_study_dir(study) as folder:
-        page, verdicts = _page(Outcomes(study, jobs), jobs)
+        page, verdicts = _page(StudyResults(study, jobs), jobs)
         write_report(page, folder)
     return verdicts
 
 
-def _page(outcomes: Outcomes, jobs: Sequence[Job]) -> tuple[Page, list[Finding]]:
-    study, main = outcomes.study, _first_results(outcomes, outcomes.subjects())
+def _page(results: StudyResults, jobs: Sequence[Job]) -> tuple[Page, list[Finding]]:
+    study, main = results.study, _first_results(results, results.variants())
     test = study.sources.test(CLEAR).split
-    judged = [] if is_generated(test.domain.name) else conclusions(outcomes)
+    judged = [] if is_generated(test.domain.name) else conclusions(results)
     sections = [
-        Section("Findings", _unfinished(outcomes) + caution_box(main, list(_limits(outcomes))) + _findings(outcomes)),
+        Section("Findings", _unfinished(results) + caution_box(main, list(_limits(results))) + _findings(results)),
         Section("The paper's conclusions", _verdicts(judged)),
-        Section("Models and methods", main_tables(outcomes), "Tables 1 and 2"),
-        Section("One task or two", multi_task_table(outcomes), "Tables 1 and 2"),
-        Section("Quality against time", _quality_against_time(outcomes), "Tables 1 and 2"),
-        Section("The number of members", member_curves(outcomes), "Figure 2"),
-        Section("Thresholds", threshold_tables(outcomes), "Tables 3 and 4"),
-        Section("Fog", weather_tables(outcomes, "fog"), "Table 5"),
-        Section("Rain", weather_tables(outcomes, "rain"), "Table 6"),
-        Section("All percentiles", _of_first_seed(study, _percentiles(outcomes)), "Figure 3"),
-        Section("Typical and worst frames", _viewer(outcomes)),
+        Section("Models and methods", main_tables(results), "Tables 1 and 2"),
+        Section("One task or two", multi_task_table(results), "Tables 1 and 2"),
+        Section("Quality against time", _quality_against_time(results), "Tables 1 and 2"),
+        Section("The number of members", member_curves(results), "Figure 2"),
+        Section("Thresholds", threshold_tables(results), "Tables 3 and 4"),
+        Section("Fog", weather_tables(results, "fog"), "Table 5"),
+        Section("Rain", weather_tables(results, "rain"), "Table 6"),
+        Section("All percentiles", _of_first_seed(study, _percentiles(results)), "Figure 3"),
+        Section("Typical and worst frames", _viewer(results)),
         Section("Calibration", _of_first_seed(study, calibration_curves(main))),
         Section("Finding the errors", _of_first_seed(study, ranking_curves(main))),
         Section("By class and distance", _of_first_seed(study, per_class(main) + per_distance(main))),
-        Section("How this was measured", _provenance(outcomes, main) + _job_table(outcomes, jobs)),
+        Section("How this was measured", _provenance(results, main) + _job_table(results, jobs)),
     ]
     title = f"A study on {', '.join(filter(None, (test.domain.name, test.name)))}"
-    about = f"{len(test):,} frames · encoder: {Path(study.recipe.encoder).name} · protocol: {outcomes.protocol}"
+    about = f"{len(test):,} frames · encoder: {Path(study.recipe.encoder).name} · protocol: {results.protocol}"
     page = Page(title, sections, about, introduction=f"This follows the study of {PAPER}, called “the paper” below.")
     return page, [conclusion.finding for conclusion in judged]
 
 
-def _unfinished(outcomes: Outcomes) -> list[Block]:
-    statuses = outcomes.statuses
+def _unfinished(results: StudyResults) -> list[Block]:
+    statuses = results.statuses
     states = Counter(status.state for status in statuses.values() if status.state != "done")
     if not states:
         return []
     lines = [f"{name} failed: {each.reason}" for name, each in statuses.items() if each.state == "failed"]
-    lines = [line.replace(f"{outcomes.study.out}{os.sep}", "") for line in lines]
+    lines = [line.replace(f"{results.study.out}{os.sep}", "") for line in lines]
     counts = listing([f"{count} {state}" for state, count in states.items()])
     lines.append(f"Of {len(statuses)} jobs, {states.total()} have no result ({counts}). The report has the rest.")
     return [Caution("Jobs have failed" if states["failed"] else "This study is not finished", lines)]
 
 
-def _limits(outcomes: Outcomes) -> Iterator[str]:
-    study = outcomes.study
+def _limits(results: StudyResults) -> Iterator[str]:
+    study = results.study
     if len(study.plan.seeds) == 1:
         yield "Each model was trained once. Intervals show the noise of the choice of frames, and not that of training."
-    if absent := [KIND_LABELS[kind].lower() for kind in study.plan.models if kind not in outcomes.matrix.kinds]:
+    if absent := [KIND_LABELS[kind].lower() for kind in study.plan.models if kind not in results.matrix.kinds]:
         yield f"The data lacks a task, so the plan's models for {listing(absent)} are left out."
-    if not outcomes.matrix.simulates and (study.plan.fog.simulated or study.plan.rain.simulated):
+    if not results.matrix.simulates and (study.plan.fog.simulated or study.plan.rain.simulated):
         yield "The data has no depth, so no fog or rain is simulated."
     if study.recipe.frozen:
         yield (
@@ -91,20 +91,18 @@ def _limits(outcomes: Outcomes) -> Iterator[str]:
         )
     if study.plan.data.height:
         yield f"Frames are trained on and scored at a height of at most {study.plan.data.height} pixels."
-    if simulated := dict.fromkeys(each.weather for each in outcomes.matrix.conditions() if each.shift):
+    if simulated := dict.fromkeys(each.weather for each in results.matrix.conditions() if each.shift):
         yield f"The study simulates {listing(list(simulated))}. A simulation is no measurement in real conditions."
 
 
-def _findings(outcomes: Outcomes) -> list[Block]:
+def _findings(results: StudyResults) -> list[Block]:
     """Return how each method of the main model differs from its single pass."""
-    single, subjects = outcomes.subject(SINGLE), outcomes.subjects()
-    differences = [
-        outcomes.difference(each, single, key) for each in subjects if each != single for key in _MAIN_SCORES
-    ]
-    times = {each.label: time for each in subjects if (time := outcomes.time_ratio(each))}
+    single, variants = results.variant(SINGLE), results.variants()
+    differences = [results.difference(each, single, key) for each in variants if each != single for key in _MAIN_SCORES]
+    times = {each.label: time for each in variants if (time := results.time_ratio(each))}
     findings = difference_findings(list(filter(None, differences)), times, "single passes")
     about = (
-        f"These are the methods of the model for {KIND_LABELS[outcomes.matrix.main].lower()}, on mIoU, RMSE, ECE, the "
+        f"These are the methods of the model for {KIND_LABELS[results.matrix.main].lower()}, on mIoU, RMSE, ECE, the "
         "depth's NLL and both AUROCs. A score is better or worse if its difference's paired 95 % interval excludes 0."
     )
     return [*findings, about] if findings else []
@@ -116,40 +114,40 @@ def _verdicts(judged: Sequence[Conclusion]) -> list[Block]:
     return [Findings([conclusion.finding for conclusion in judged]), RULES_OF_JUDGING, *checks_table(judged)]
 
 
-def _quality_against_time(outcomes: Outcomes) -> list[Block]:
-    subjects = {each.label: each for each in outcomes.subjects()}
-    times = {name: time for name, each in subjects.items() if (time := outcomes.time_ratio(each))}
-    return quality_against_time(times, lambda name, key: outcomes.score(subjects[name], key).cell, "single passes")
+def _quality_against_time(results: StudyResults) -> list[Block]:
+    variants = {each.label: each for each in results.variants()}
+    times = {name: time for name, each in variants.items() if (time := results.time_ratio(each))}
+    return quality_against_time(times, lambda name, key: results.score(variants[name], key).cell, "single passes")
 
 
-def _first_results(outcomes: Outcomes, subjects: Sequence[Subject]) -> Results:
-    found = (each for each in subjects if outcomes.results(each))
-    return {each.label: with_protocol(outcomes.first(each), outcomes.protocol) for each in found}
+def _first_results(results: StudyResults, variants: Sequence[Variant]) -> Results:
+    found = (each for each in variants if results.by_seed(each))
+    return {each.label: with_protocol(results.first(each), results.protocol) for each in found}
 
 
 def _of_first_seed(study: Study, blocks: list[Block]) -> list[Block]:
     return ["This section shows the first seed alone.", *blocks] if blocks and len(study.plan.seeds) > 1 else blocks
 
 
-def _percentiles(outcomes: Outcomes) -> list[Block]:
+def _percentiles(results: StudyResults) -> list[Block]:
     """Return the curves for the heaviest rain, as in the paper, or else for the nearest condition."""
-    condition = outcomes.heaviest("rain") or outcomes.heaviest("fog") or CLEAR
-    subjects = [outcomes.subject(name, condition) for name in (SINGLE, DEEP_ENSEMBLE)]
-    curves = percentile_curves(_first_results(outcomes, subjects))
-    return [f"These curves are for {outcomes.condition_label(condition)}.", *curves] if curves else []
+    condition = results.heaviest("rain") or results.heaviest("fog") or CLEAR
+    variants = [results.variant(name, condition) for name in (SINGLE, DEEP_ENSEMBLE)]
+    curves = percentile_curves(_first_results(results, variants))
+    return [f"These curves are for {results.condition_label(condition)}.", *curves] if curves else []
 
 
-def _viewer(outcomes: Outcomes) -> list[Block]:
-    def name(subject: Subject) -> str:
-        if subject.condition == CLEAR:
-            return subject.label
-        return f"{subject.label}, {outcomes.condition_label(subject.condition)}"
+def _viewer(results: StudyResults) -> list[Block]:
+    def name(variant: Variant) -> str:
+        if variant.condition == CLEAR:
+            return variant.label
+        return f"{variant.label}, {results.condition_label(variant.condition)}"
 
-    return viewer({name(subject): examples for subject, examples in outcomes.examples().items()})
+    return viewer({name(variant): examples for variant, examples in results.examples().items()})
 
 
-def _provenance(outcomes: Outcomes, main: Results) -> list[Block]:
-    study = outcomes.study
+def _provenance(results: StudyResults, main: Results) -> list[Block]:
+    study = results.study
     # A report is passed on, and these name places on the machine or an account.
     private: dict[str, Any] = {table: {"folder"} for table in ("data", "fog", "rain")}
     private |= dict.fromkeys(("slurm", "training", "recipe"), True)
@@ -157,16 +155,16 @@ def _provenance(outcomes: Outcomes, main: Results) -> list[Block]:
     recipe |= {key: Path(recipe[key]).name for key in ("encoder", "init") if Path(recipe[key]).is_absolute()}
     blocks = provenance(main, {"the single pass, which the other models vary": recipe})
     blocks.append(Details("The plan", [Facts(study.plan.model_dump(mode="json", exclude=private))]))
-    if time := outcomes.time(outcomes.subject(SINGLE)):
+    if time := results.time(results.variant(SINGLE)):
         machine = {key: value for key, value in time.items() if key in ("device", "threads", "environment")}
         blocks.append(Details("Timing", [Facts(machine)]))
     return blocks
 
 
-def _job_table(outcomes: Outcomes, jobs: Sequence[Job]) -> list[Block]:
-    records, rows = Records(outcomes.study), list[Row]()
+def _job_table(results: StudyResults, jobs: Sequence[Job]) -> list[Block]:
+    records, rows = Records(results.study), list[Row]()
     for job in jobs:
-        state, record = outcomes.statuses[job.name].state, records.read(job)
+        state, record = results.statuses[job.name].state, records.read(job)
         rows.append([job.name, state, record.seconds / 60 if record and state == "done" else None])
     table = Table([Column("job"), Column("state"), Column("minutes", digits=1)], rows, name="jobs")
     return [Details("The jobs", [table])]

@@ -8,15 +8,15 @@ from segdepth.report.blocks import Block, Chart, Panel, Series
 from segdepth.report.labels import ARROWS, TASK_LABELS, rule_label, score_label
 from segdepth.report.lookup import better, score_column
 from segdepth.report.paper import PaperResult, Topic, quotation_note, quotes_for
-from segdepth.report.study.outcomes import (
+from segdepth.report.study.results import (
     ECE,
     EQUAL_SHARE,
     FURTHER_SCORES,
     KIND_LABELS,
     PAPER_COLUMNS,
     RULES,
-    Outcomes,
-    Subject,
+    StudyResults,
+    Variant,
     joint_against_single_task,
     paper_keys,
 )
@@ -37,23 +37,23 @@ _MEMBER_SCORES = (
 )
 
 
-def main_tables(outcomes: Outcomes) -> list[Block]:
+def main_tables(results: StudyResults) -> list[Block]:
     """Return the paper's columns for each model and method, and a folded table of further scores."""
     rows: list[Row] = []
-    for kind in outcomes.matrix.kinds:
-        if subjects := outcomes.subjects(kind):
+    for kind in results.matrix.kinds:
+        if variants := results.variants(kind):
             rows += [
                 Heading(KIND_LABELS[kind]),
-                *([each.label, *_cells(outcomes, each, FURTHER_SCORES)] for each in subjects),
+                *([each.label, *_cells(results, each, FURTHER_SCORES)] for each in variants),
             ]
     further = Table([Column("method"), *map(score_column, FURTHER_SCORES)], rows, name="further-scores")
-    return _in_both_protocols(outcomes, _main_table) + folded("Further scores", _finish(outcomes, further))
+    return _in_both_protocols(results, _main_table) + folded("Further scores", _finish(results, further))
 
 
-def multi_task_table(outcomes: Outcomes) -> list[Block]:
+def multi_task_table(results: StudyResults) -> list[Block]:
     """Return the joint model's scores minus those of the single-task models."""
     keys = (*PAPER_COLUMNS[:5], "segmentation/auroc", *PAPER_COLUMNS[5:], "depth/auroc")
-    differences = {key: joint_against_single_task(outcomes, key) for key in keys}
+    differences = {key: joint_against_single_task(results, key) for key in keys}
     names = dict.fromkeys(name for each in differences.values() for name in each)
     rows = [[name, *(each[name].cell if name in each else None for each in differences.values())] for name in names]
     columns = [Column(score_label(key) + ARROWS[better(key)], score_column(key).group, signed=True) for key in keys]
@@ -64,25 +64,25 @@ def multi_task_table(outcomes: Outcomes) -> list[Block]:
     return finish_table(Table([Column("method"), *columns], rows, caption, "multi-task"), "")
 
 
-def threshold_tables(outcomes: Outcomes) -> list[Block]:
+def threshold_tables(results: StudyResults) -> list[Block]:
     """Return the scores at each threshold rule, and each rule beside the percentile that keeps as many pixels."""
-    return _in_both_protocols(outcomes, _threshold_table) + _equal_share_table(outcomes)
+    return _in_both_protocols(results, _threshold_table) + _equal_share_table(results)
 
 
-def weather_tables(outcomes: Outcomes, weather: str) -> list[Block]:
+def weather_tables(results: StudyResults, weather: str) -> list[Block]:
     """Return the scores in "fog" or "rain", after those on the same frames in clear weather."""
-    return _in_both_protocols(outcomes, lambda outcomes, protocol: _weather_table(outcomes, protocol, weather))
+    return _in_both_protocols(results, lambda results, protocol: _weather_table(results, protocol, weather))
 
 
-def member_curves(outcomes: Outcomes) -> list[Block]:
+def member_curves(results: StudyResults) -> list[Block]:
     """Return a chart and a folded table of the scores against the number of members."""
-    subjects = outcomes.by_size()
-    if len(subjects) < 2:
+    variants = results.by_size()
+    if len(variants) < 2:
         return []
-    name, sizes, panels = outcomes.subject(DEEP_ENSEMBLE).label, [subject.size for subject in subjects], []
-    quotes = _quotes(outcomes, subjects[-1], "members", outcomes.protocol)
+    name, sizes, panels = results.variant(DEEP_ENSEMBLE).label, [variant.size for variant in variants], []
+    quotes = _quotes(results, variants[-1], "members", results.protocol)
     for key in _MEMBER_SCORES:
-        scores = [outcomes.score(subject, key) for subject in subjects]
+        scores = [results.score(variant, key) for variant in variants]
         if not all(scores):
             continue
         # The images' own noise is the same at every size, and would hide the curve.
@@ -96,41 +96,41 @@ def member_curves(outcomes: Outcomes) -> list[Block]:
         "Each ensemble is made of the first so many members. Bands are paired 95 % intervals of the change since "
         f"the first point. Thresholds are each image's mean.{quotation_note(quotes)}"
     )
-    rows = [[str(subject.size), *_cells(outcomes, subject, _MEMBER_SCORES)] for subject in subjects]
+    rows = [[str(variant.size), *_cells(results, variant, _MEMBER_SCORES)] for variant in variants]
     table = Table([Column("members"), *map(score_column, _MEMBER_SCORES)], rows, name="members")
-    return [Chart(panels, caption, "members"), *folded("The table", _finish(outcomes, table))] if panels else []
+    return [Chart(panels, caption, "members"), *folded("The table", _finish(results, table))] if panels else []
 
 
-def _finish(outcomes: Outcomes, table: Table) -> list[Block]:
-    seeds = len(outcomes.study.plan.seeds)
+def _finish(results: StudyResults, table: Table) -> list[Block]:
+    seeds = len(results.study.plan.seeds)
     over_seeds = f"Each score is the mean over up to {seeds} seeds, above its 95 % interval over images and seeds."
     return finish_table(table, over_seeds if seeds > 1 else IMAGE_INTERVALS)
 
 
-def _in_both_protocols(outcomes: Outcomes, make: Callable[[Outcomes, str], Table]) -> list[Block]:
+def _in_both_protocols(results: StudyResults, make: Callable[[StudyResults, str], Table]) -> list[Block]:
     """Return the table under the study's protocol and, if the paper can be quoted beside it, under the paper's too."""
-    blocks, main = _finish(outcomes, make(outcomes, outcomes.protocol)), outcomes.subjects()
-    if outcomes.protocol != "paper" and blocks and main and _quotes(outcomes, main[0], "methods", "paper"):
-        table = make(outcomes, "paper")
+    blocks, main = _finish(results, make(results, results.protocol)), results.variants()
+    if results.protocol != "paper" and blocks and main and _quotes(results, main[0], "methods", "paper"):
+        table = make(results, "paper")
         if any(isinstance(row, Quoted) for row in table.rows):
             table = replace(table, name=f"{table.name}-paper-protocol")
-            blocks += folded("The same under the paper's protocol, beside all its figures", _finish(outcomes, table))
+            blocks += folded("The same under the paper's protocol, beside all its figures", _finish(results, table))
     return blocks
 
 
-def _main_table(outcomes: Outcomes, protocol: str) -> Table:
+def _main_table(results: StudyResults, protocol: str) -> Table:
     rows: list[Row] = []
     shown = []
-    for kind in outcomes.matrix.kinds:
-        if subjects := outcomes.subjects(kind):
+    for kind in results.matrix.kinds:
+        if variants := results.variants(kind):
             rows.append(Heading(KIND_LABELS[kind]))
-            for each in subjects:
-                rows.append([each.label, *_cells(outcomes, each, PAPER_COLUMNS, protocol), outcomes.time_ratio(each)])
-            quotes = _quotes(outcomes, subjects[0], "methods", protocol)
+            for each in variants:
+                rows.append([each.label, *_cells(results, each, PAPER_COLUMNS, protocol), results.time_ratio(each)])
+            quotes = _quotes(results, variants[0], "methods", protocol)
             rows += [Quoted([*quote.row(PAPER_COLUMNS), None]) for quote in quotes]
             shown += quotes
     caption = f"A pixel is uncertain if it lies above its image's mean uncertainty. {THRESHOLD_DEFINITIONS}"
-    if time := outcomes.time(outcomes.subject(SINGLE)):
+    if time := results.time(results.variant(SINGLE)):
         caption += (
             " A time is a multiple of the main model's single pass, taken in turns with it, ± its deviation. Timed by "
             f"itself, that pass took {format_value(Measured(time['mean_ms'], time['std_ms']), digits=1)} ms."
@@ -139,14 +139,14 @@ def _main_table(outcomes: Outcomes, protocol: str) -> Table:
     return Table(columns, rows, caption + quotation_note(shown), "methods")
 
 
-def _threshold_table(outcomes: Outcomes, protocol: str) -> Table:
+def _threshold_table(results: StudyResults, protocol: str) -> Table:
     rows: list[Row] = []
     shown = []
-    for subject in outcomes.subjects():
-        rows.append(Heading(subject.label))
-        rows += [[rule_label(rule), *_cells(outcomes, subject, threshold_keys(rule), protocol)] for rule in RULES]
+    for variant in results.variants():
+        rows.append(Heading(variant.label))
+        rows += [[rule_label(rule), *_cells(results, variant, threshold_keys(rule), protocol)] for rule in RULES]
         quotes = [
-            each for each in _quotes(outcomes, subject, "thresholds", protocol) if each.method == subject.method.label
+            each for each in _quotes(results, variant, "thresholds", protocol) if each.method == variant.method.label
         ]
         for rule in RULES:
             for quote in quotes:
@@ -157,15 +157,15 @@ def _threshold_table(outcomes: Outcomes, protocol: str) -> Table:
     return Table([Column("threshold"), *threshold_columns()], rows, caption, "thresholds")
 
 
-def _equal_share_table(outcomes: Outcomes) -> list[Block]:
+def _equal_share_table(results: StudyResults) -> list[Block]:
     rows: list[Row] = []
-    for subject in outcomes.subjects():
-        rows.append(Heading(subject.label))
+    for variant in results.variants():
+        rows.append(Heading(variant.label))
         for rule in (rule for rule in RULES if rule != "median"):
             cells: list[Value] = []
             for task in TASKS:
                 share, by_rule, by_percentile = (
-                    outcomes.score(subject, f"{task}/thresholds/{rule}/{name}")
+                    results.score(variant, f"{task}/thresholds/{rule}/{name}")
                     for name in ("p_certain", "p_uncertain_inaccurate", EQUAL_SHARE)
                 )
                 cells += [share.cell, by_rule.cell, by_percentile.cell, (by_rule - by_percentile).cell]
@@ -176,35 +176,35 @@ def _equal_share_table(outcomes: Outcomes) -> list[Block]:
         "A lower threshold always raises p(unc|inacc), so here each rule's p(unc|inacc) stands beside that of a "
         "threshold of the median's kind: one percentile in every image, chosen to keep as many pixels as the rule does."
     )
-    return _finish(outcomes, Table([Column("threshold"), *columns], rows, caption, "equal-share"))
+    return _finish(results, Table([Column("threshold"), *columns], rows, caption, "equal-share"))
 
 
-def _weather_table(outcomes: Outcomes, protocol: str, weather: str) -> Table:
-    parts: dict[str, list[Subject]] = {}
-    for condition in outcomes.matrix.conditions():
-        if condition.weather == weather and not condition.clear and (shifted := outcomes.subjects(None, condition)):
-            clear = [each for each in map(outcomes.in_clear_weather, shifted) if outcomes.results(each)]
+def _weather_table(results: StudyResults, protocol: str, weather: str) -> Table:
+    parts: dict[str, list[Variant]] = {}
+    for condition in results.matrix.conditions():
+        if condition.weather == weather and not condition.clear and (shifted := results.variants(None, condition)):
+            clear = [each for each in map(results.in_clear_weather, shifted) if results.by_seed(each)]
             if clear:
-                parts.setdefault(f"{outcomes.condition_label(clear[0].condition)}, without {weather}", clear)
-            parts[outcomes.condition_label(condition)] = shifted
+                parts.setdefault(f"{results.condition_label(clear[0].condition)}, without {weather}", clear)
+            parts[results.condition_label(condition)] = shifted
     rows: list[Row] = []
     shown = []
-    for title, subjects in parts.items():
+    for title, variants in parts.items():
         rows.append(Heading(title))
-        rows += [[each.label, *_cells(outcomes, each, PAPER_COLUMNS, protocol)] for each in subjects]
-        quotes = _quotes(outcomes, subjects[0], "methods", protocol) if subjects[0].condition.split else []
+        rows += [[each.label, *_cells(results, each, PAPER_COLUMNS, protocol)] for each in variants]
+        quotes = _quotes(results, variants[0], "methods", protocol) if variants[0].condition.split else []
         rows += [quote.row(PAPER_COLUMNS) for quote in quotes]
         shown += quotes
     caption = f"No model was trained for {weather}."
-    if (every := getattr(outcomes.study.plan, weather).every) > 1:
+    if (every := getattr(results.study.plan, weather).every) > 1:
         caption += f" All rows are for one frame in {every}."
     columns = [Column("method"), *map(score_column, PAPER_COLUMNS)]
     return Table(columns, rows, caption + quotation_note(shown), weather)
 
 
-def _cells(outcomes: Outcomes, subject: Subject, keys: Sequence[str], protocol: str | None = None) -> list[Value]:
-    return [outcomes.score(subject, key, protocol).cell for key in keys]
+def _cells(results: StudyResults, variant: Variant, keys: Sequence[str], protocol: str | None = None) -> list[Value]:
+    return [results.score(variant, key, protocol).cell for key in keys]
 
 
-def _quotes(outcomes: Outcomes, subject: Subject, topic: Topic, protocol: str) -> list[PaperResult]:
-    return quotes_for([outcomes.first(subject)], topic, subject.kind, protocol) if subject.every == 1 else []
+def _quotes(results: StudyResults, variant: Variant, topic: Topic, protocol: str) -> list[PaperResult]:
+    return quotes_for([results.first(variant)], topic, variant.kind, protocol) if variant.every == 1 else []

@@ -147,7 +147,7 @@ def _at_equal_share(rows: Rows, pool: Pool, scoring: Scoring, task: str) -> dict
 
 
 @dataclass(frozen=True)
-class Subject:
+class Variant:
     """A model and a method under one condition: a row of a table.
 
     Attributes:
@@ -171,7 +171,7 @@ class Subject:
         return self.method.label + (f" of {count}" if count > 1 else "")
 
 
-class Outcomes:
+class StudyResults:
     """Reads a study's results. Whatever is asked for may be missing: a job may have failed, or not have run yet."""
 
     def __init__(self, study: Study, jobs: Sequence[Job]) -> None:
@@ -181,88 +181,88 @@ class Outcomes:
         self._done = [job for job in jobs if self.statuses[job.name].state == "done"]
         self._read, self._scores = cache(read_result), cache(self._resample)
 
-    def subjects(self, kind: Kind | None = None, condition: Condition = CLEAR) -> list[Subject]:
+    def variants(self, kind: Kind | None = None, condition: Condition = CLEAR) -> list[Variant]:
         """Return the methods of a model, by default the main one, that have a result."""
         kind = kind or self.matrix.main
-        return [each for method in self.matrix.methods(kind) if self.results(each := Subject(kind, method, condition))]
+        return [each for method in self.matrix.methods(kind) if self.by_seed(each := Variant(kind, method, condition))]
 
-    def subject(self, method: str, condition: Condition = CLEAR) -> Subject:
+    def variant(self, method: str, condition: Condition = CLEAR) -> Variant:
         """Return a method of the main model by its name. If the plan lacks it, it has no results."""
         found = (each for each in self.matrix.methods(self.matrix.main) if each.name == method)
-        return Subject(self.matrix.main, next(found, Method(method, method)), condition)
+        return Variant(self.matrix.main, next(found, Method(method, method)), condition)
 
-    def by_size(self) -> list[Subject]:
+    def by_size(self) -> list[Variant]:
         """Return the main model's ensembles from one member up."""
-        ensemble = self.subject(DEEP_ENSEMBLE)
+        ensemble = self.variant(DEEP_ENSEMBLE)
         sizes = {size for job in self._score_jobs(ensemble) for size in job.sizes}
-        subjects = [self.subject(SINGLE), *(replace(ensemble, members=size) for size in sorted(sizes))]
-        return [subject for subject in subjects if self.results(subject)]
+        variants = [self.variant(SINGLE), *(replace(ensemble, members=size) for size in sorted(sizes))]
+        return [variant for variant in variants if self.by_seed(variant)]
 
-    def in_clear_weather(self, subject: Subject) -> Subject:
+    def in_clear_weather(self, variant: Variant) -> Variant:
         """Return the same method on the same frames, without fog or rain."""
-        weather = subject.condition.weather
+        weather = variant.condition.weather
         stored = (each for each in self.matrix.conditions() if each.clear and each.weather == weather)
-        if subject.condition.split and (clear := next(stored, None)):
-            return replace(subject, condition=clear)
-        return replace(subject, condition=CLEAR, every=subject.condition.every)
+        if variant.condition.split and (clear := next(stored, None)):
+            return replace(variant, condition=clear)
+        return replace(variant, condition=CLEAR, every=variant.condition.every)
 
     def heaviest(self, weather: str) -> Condition | None:
         """Return the plan's last condition of this weather that has a result."""
         found = [each for each in self.matrix.conditions() if each.weather == weather and not each.clear]
-        return next((each for each in reversed(found) if self.subjects(condition=each)), None)
+        return next((each for each in reversed(found) if self.variants(condition=each)), None)
 
     def condition_label(self, condition: Condition) -> str:
         source = self.study.sources.test(condition)
         return source.shift.label if source.shift else source.split.name
 
-    def score(self, subject: Subject, key: str, protocol: str | None = None) -> BootstrapScore:
+    def score(self, variant: Variant, key: str, protocol: str | None = None) -> BootstrapScore:
         """Return the score at `key` in scores.json, such as "depth/rmse", over all seeds."""
         task, _, name = key.partition("/")
-        seeds = self._scores(replace(subject, members=subject.size), task, protocol or self.protocol)
+        seeds = self._scores(replace(variant, members=variant.size), task, protocol or self.protocol)
         return BootstrapScore({seed: scores[name] for seed, scores in seeds.items() if name in scores})
 
-    def difference(self, subject: Subject, baseline: Subject, key: str) -> Difference | None:
+    def difference(self, variant: Variant, baseline: Variant, key: str) -> Difference | None:
         """Return the paired difference in a score, or None if either lacks it."""
-        change = self.score(subject, key) - self.score(baseline, key)
-        return Difference(key, subject.label, baseline.label, change.value, change.interval) if change else None
+        change = self.score(variant, key) - self.score(baseline, key)
+        return Difference(key, variant.label, baseline.label, change.value, change.interval) if change else None
 
-    def results(self, subject: Subject) -> dict[int, Result]:
+    def by_seed(self, variant: Variant) -> dict[int, Result]:
         """Return the finished results by seed."""
-        jobs = (job for job in self._score_jobs(subject) if subject.size in job.sizes)
-        return {job.entry.seed: self._read(self.study.out / job.name / job.part(subject.size)) for job in jobs}
+        jobs = (job for job in self._score_jobs(variant) if variant.size in job.sizes)
+        return {job.entry.seed: self._read(self.study.out / job.name / job.part(variant.size)) for job in jobs}
 
-    def first(self, subject: Subject) -> Result:
+    def first(self, variant: Variant) -> Result:
         """Return the result of the first seed that has one."""
-        return next(iter(self.results(subject).values()))
+        return next(iter(self.by_seed(variant).values()))
 
-    def time(self, subject: Subject) -> dict[str, Any]:
+    def time(self, variant: Variant) -> dict[str, Any]:
         """Return the content of time.json for the first seed that has one, or else nothing."""
         for job in self._done:
-            if isinstance(job, Time) and (job.entry.kind, job.entry.method) == (subject.kind, subject.method):
+            if isinstance(job, Time) and (job.entry.kind, job.entry.method) == (variant.kind, variant.method):
                 return read_versioned_json(self.study.out / job.name / TIME_FILE, TIME_FORMAT)
         return {}
 
-    def time_ratio(self, subject: Subject) -> Measured | None:
+    def time_ratio(self, variant: Variant) -> Measured | None:
         """Return the time as a multiple of the main model's single pass, with its deviation."""
-        time = self.time(subject)
+        time = self.time(variant)
         return Measured(time["ratio"], time["ratio_std"] or None) if time else None
 
-    def examples(self) -> dict[Subject, list[ViewerExample]]:
+    def examples(self) -> dict[Variant, list[ViewerExample]]:
         """Return the viewer's frames for each method that has any."""
         jobs = (job for job in self._done if isinstance(job, Pictures))
         return {
-            Subject(job.entry.kind, job.entry.method, job.score.condition): stored_examples(self.study.out / job.name)
+            Variant(job.entry.kind, job.entry.method, job.score.condition): stored_examples(self.study.out / job.name)
             for job in jobs
         }
 
-    def _score_jobs(self, subject: Subject) -> Iterator[Score]:
-        wanted = subject.kind, subject.method, subject.condition
+    def _score_jobs(self, variant: Variant) -> Iterator[Score]:
+        wanted = variant.kind, variant.method, variant.condition
         jobs = (job for job in self._done if isinstance(job, Score))
         return (job for job in jobs if (job.entry.kind, job.entry.method, job.condition) == wanted)
 
-    def _resample(self, subject: Subject, task: str, protocol: str) -> dict[int, dict[str, Array]]:
-        ids = frozenset(self.study.sources.test(CLEAR).split.ids[:: subject.every]) if subject.every > 1 else None
-        results = self.results(subject)
+    def _resample(self, variant: Variant, task: str, protocol: str) -> dict[int, dict[str, Array]]:
+        ids = frozenset(self.study.sources.test(CLEAR).split.ids[:: variant.every]) if variant.every > 1 else None
+        results = self.by_seed(variant)
         return {
             seed: bootstrap_scores(each, task, protocol, ids) for seed, each in results.items() if task in each.rows
         }
@@ -271,21 +271,21 @@ class Outcomes:
 ALL_METHODS = "all methods"
 
 
-def joint_against_single_task(outcomes: Outcomes, key: str) -> dict[str, BootstrapScore]:
+def joint_against_single_task(results: StudyResults, key: str) -> dict[str, BootstrapScore]:
     """Return the joint model's score minus the single-task model's, by method and for `ALL_METHODS`."""
     kind: Kind = "depth" if key.startswith("depth") else "segmentation"
-    if outcomes.matrix.main != "joint" or kind not in outcomes.matrix.kinds:
+    if results.matrix.main != "joint" or kind not in results.matrix.kinds:
         return {}
     differences, repeats = {}, []
-    for alone in outcomes.subjects(kind):
-        joint = replace(outcomes.subject(alone.method.name), members=alone.size)
-        if difference := outcomes.score(joint, key) - outcomes.score(alone, key):
+    for alone in results.variants(kind):
+        joint = replace(results.variant(alone.method.name), members=alone.size)
+        if difference := results.score(joint, key) - results.score(alone, key):
             differences[alone.label] = difference
             if alone.method.name != DEEP_ENSEMBLE:  # it holds the single model, so it is no independent repeat
                 repeats.append(difference)
     return differences | ({ALL_METHODS: BootstrapScore.pooled(repeats)} if repeats else {})
 
 
-def change_in_weather(outcomes: Outcomes, subject: Subject, key: str) -> BootstrapScore:
+def change_in_weather(results: StudyResults, variant: Variant, key: str) -> BootstrapScore:
     """Return a score in fog or rain minus that on the same frames in clear weather."""
-    return outcomes.score(subject, key) - outcomes.score(outcomes.in_clear_weather(subject), key)
+    return results.score(variant, key) - results.score(results.in_clear_weather(variant), key)

@@ -8,9 +8,9 @@ import numpy as np
 
 from segdepth.core.config import differences
 from segdepth.core.errors import SegdepthError, argument
-from segdepth.metrics.bootstrap import direction, headline_scores, interval, replicates
+from segdepth.metrics.bootstrap import direction, headline_scores, replicates
 from segdepth.metrics.results import Result
-from segdepth.metrics.rows import Array, Pool, Rows
+from segdepth.metrics.rows import Array, Pool, Rows, interval
 from segdepth.metrics.settings import TASKS
 from segdepth.metrics.summary import to_json
 
@@ -87,12 +87,13 @@ def _compare_score(score: str, having: Mapping[str, tuple[float, Array | None]],
     for (baseline, (before, before_draws)), (name, (value, draws)) in combinations(having.items(), 2):
         ends = spread(None if draws is None or before_draws is None else draws - before_draws)
         pair = {"result": name, "baseline": baseline, "difference": value - before, "interval": ends}
-        pairs.append(pair | {"verdict": _verdict(ends, direction(score))})
+        pairs.append(pair | {"verdict": verdict(ends, direction(score))})
     values = {name: {"value": value, "interval": spread(draws)} for name, (value, draws) in having.items()}
     return {"better": direction(score), "values": values, "differences": pairs}
 
 
-def _verdict(ends: list[float] | None, better: str | None) -> str | None:
+def verdict(ends: list[float] | None, better: str | None) -> str | None:
+    """Return "better", "worse" or "within noise" for a difference's interval. `better` is "higher" or "lower"."""
     if ends is None or better is None:
         return None
     if ends[0] <= 0 <= ends[1]:

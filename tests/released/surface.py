@@ -16,7 +16,7 @@ from typer.main import get_command
 import segdepth
 from segdepth.cli.app import app
 from segdepth.data.description import Description
-from segdepth.data.layouts import LAYOUTS, _Choice
+from segdepth.data.layouts import LAYOUTS, LayoutChoice
 from segdepth.metrics.settings import SCORES
 from segdepth.storage.resources import bundled_models, shipped_plans, shipped_recipes
 from segdepth.study.plan import Plan
@@ -32,7 +32,7 @@ def listed():
 
 def surface():
     files = {"recipe": StudentRecipe, "plan": Plan, "dataset.toml": Description}
-    files["dataset.toml (any layout)"] = _Choice
+    files["dataset.toml (any layout)"] = LayoutChoice
     settings = [*files.items(), *((f"dataset.toml (layout {each.name})", each.options) for each in LAYOUTS)]
     names = {"recipe": shipped_recipes(), "plan": shipped_plans(), "model": bundled_models()}
     names |= {"layout": [each.name for each in LAYOUTS]} | {f"{task} score": each for task, each in SCORES.items()}

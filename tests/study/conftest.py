@@ -27,7 +27,7 @@ def changes(quick):
 @pytest.fixture(scope="session")
 def finished(data, changes, tmp_path_factory):
     study = open_study("demo", data, tmp_path_factory.mktemp("study"), changes, "cpu")
-    statuses, _ = run_study(study, Selection(), page.report_study)
+    statuses, _ = run_study(study, Selection(), page.write_study_report)
     assert {status.state for status in statuses.values()} == {"done"}
     return study
 
@@ -54,7 +54,7 @@ def tables(monkeypatch):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr(page, "report_study", lambda *_: [])
+    monkeypatch.setattr(page, "write_study_report", lambda *_: [])
 
 
 @pytest.fixture

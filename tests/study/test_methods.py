@@ -8,7 +8,7 @@ from study.stand_ins import scores, unfinished
 from segdepth import Scorer, load
 from segdepth.data.check import open_split
 from segdepth.inference.samplers import Sampler
-from segdepth.report.study.page import report_study
+from segdepth.report.study.page import write_study_report
 from segdepth.study import matrix
 from segdepth.study.matrix import Method, methods_of
 from segdepth.study.run import Selection, run_study
@@ -30,7 +30,7 @@ def test_new_methods_get_their_jobs_and_rows(again, data, tables, monkeypatch):
     study = again()
     jobs = {f"{kind}/seed-0/joint-{method.name}" for kind in ("scores", "times") for method in new}
     assert unfinished(study).keys() == {*jobs, "models/seed-0/joint-slow"}
-    run_study(study, Selection(), report_study)
+    run_study(study, Selection(), write_study_report)
     assert {"mirrored pass", "slow start"} <= {row[0] for row in tables["methods"].rows if isinstance(row, list)}
     assert len((study.out / "models/seed-0/joint-slow/log.csv").read_text().splitlines()) == 1 + 3
 

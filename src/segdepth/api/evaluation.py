@@ -20,7 +20,7 @@ from segdepth.evaluation.loop import STATE_FILE
 from segdepth.evaluation.saved import SavedEvaluation
 from segdepth.metrics.results import SCORES_FILE, Result, read_result
 from segdepth.metrics.settings import Scoring
-from segdepth.report.results import report_comparison, write_result_report
+from segdepth.report.results import write_comparison_report, write_result_report
 from segdepth.storage.files import write_csv, write_json
 from segdepth.storage.fingerprint import json_digest
 from segdepth.storage.run_dir import RunDir, open_run_dir, require_apart
@@ -113,7 +113,7 @@ def compare(
     with open_run_dir(out, "compare", settings, overwrite=overwrite) as folder:
         write_csv(folder.file("comparison.csv"), comparison.CSV_HEADER, comparison.csv_lines(compared))
         write_json(folder.file("comparison.json"), compared)
-        report_comparison(results, compared, examples, folder)
+        write_comparison_report(results, compared, examples, folder)
     return compared
 
 

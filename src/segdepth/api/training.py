@@ -19,8 +19,8 @@ from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.limits import check_class_limit
 from segdepth.data.layouts import Data, open_dataset
 from segdepth.inference.engine import Engine
-from segdepth.inference.ensemble import join
 from segdepth.inference.predictor import Predictor
+from segdepth.models.ensemble import join
 from segdepth.models.folder import MODEL_FILE, open_model, save_model
 from segdepth.models.model import Model
 from segdepth.storage.fingerprint import fingerprint, json_digest

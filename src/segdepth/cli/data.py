@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from segdepth.cli import completion, console, options
+from segdepth.cli import console, options
 
 if TYPE_CHECKING:
     from segdepth.core.domain import Domain
@@ -57,7 +57,7 @@ def check(
 
 @app.command()
 def fetch(
-    name: Annotated[str, Argument(metavar="NAME", help=_FETCH_HELP, autocompletion=completion.among("nyuv2"))],
+    name: Annotated[str, Argument(metavar="NAME", help=_FETCH_HELP, autocompletion=options.among("nyuv2"))],
     out: options.Out,
     overwrite: options.Overwrite = False,
 ) -> None:

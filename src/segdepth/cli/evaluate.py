@@ -151,7 +151,7 @@ def _print_result(scores: Mapping[str, Any], out: Path) -> None:
 
 
 def _print_task(task: str, scores: Mapping[str, Any], unseen: Mapping[str, Any] | None) -> None:
-    from segdepth.metrics.bootstrap import direction
+    from segdepth.metrics.summary import direction
 
     header, rows = ["score", "value", "95 % interval"], []
     if unseen:

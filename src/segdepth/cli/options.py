@@ -1,13 +1,45 @@
-"""The arguments and options that several commands share."""
+"""The arguments and options that several commands share, and their shell completion."""
 
+import glob
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from segdepth.cli import completion, console
+from segdepth.cli import console
 from segdepth.core.errors import SegdepthError
+from segdepth.storage.resources import bundled_models, shipped_plans, shipped_recipes
+
+
+def among(*choices: str) -> Callable[[], list[str]]:
+    """Return a completer that offers these choices."""
+    return lambda: list(choices)
+
+
+def complete_recipes(incomplete: str) -> list[str]:
+    return _with_files(shipped_recipes(), incomplete)
+
+
+def complete_plans(incomplete: str) -> list[str]:
+    return _with_files(shipped_plans(), incomplete)
+
+
+def complete_models(incomplete: str) -> list[str]:
+    """Offer the bundled models, unless a path matches: most models are folders, which any offer would hide."""
+    return [] if _paths(incomplete) else list(bundled_models())
+
+
+def _with_files(names: Iterable[str], incomplete: str) -> list[str]:
+    """Offer the matching names and TOML files. Any offer turns the shell's own completion of paths off."""
+    matching = [name for name in names if name.startswith(incomplete)]
+    return matching and matching + _paths(incomplete, ".toml")
+
+
+def _paths(start: str, ending: str = "") -> list[str]:
+    return sorted(glob.glob(f"{glob.escape(start)}*{ending}"))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+
 
 DATA_HELP = "A dataset: Cityscapes, NYUv2, or a folder with a dataset.toml."
 MODEL_HELP = (
@@ -15,13 +47,13 @@ MODEL_HELP = (
     "Several make a deep ensemble."
 )
 OPTIONAL_MODEL_HELP = f"{MODEL_HELP} Default: the bundled model for indoor scenes."
-DEVICES = completion.among("auto", "cpu", "cuda", "mps")
-PROTOCOLS = completion.among("masked", "paper")
+DEVICES = among("auto", "cpu", "cuda", "mps")
+PROTOCOLS = among("masked", "paper")
 _MEASURES = ("auto", "total", "aleatoric", "epistemic", "own")
 
-Models = Annotated[list[str], Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=completion.models)]
+Models = Annotated[list[str], Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=complete_models)]
 OptionalModels = Annotated[
-    list[str] | None, Argument(metavar="MODEL", help=OPTIONAL_MODEL_HELP, autocompletion=completion.models)
+    list[str] | None, Argument(metavar="MODEL", help=OPTIONAL_MODEL_HELP, autocompletion=complete_models)
 ]
 
 Data = Annotated[Path, Option(metavar="DIR", help=DATA_HELP)]
@@ -71,7 +103,7 @@ ClassUncertainty = Annotated[
         metavar="KIND",
         help="What ranks the labels: the total, aleatoric or epistemic entropy, confidence (1 - top probability), "
         "or own (a saved map). auto is own if there is one, else total.",
-        autocompletion=completion.among(*_MEASURES, "confidence"),
+        autocompletion=among(*_MEASURES, "confidence"),
     ),
 ]
 DepthUncertainty = Annotated[
@@ -80,7 +112,7 @@ DepthUncertainty = Annotated[
         metavar="KIND",
         help="What ranks the depths: the total, aleatoric or epistemic variance, relative (deviation / depth), "
         "or own (a saved map). auto is own if there is one, else total.",
-        autocompletion=completion.among(*_MEASURES, "relative"),
+        autocompletion=among(*_MEASURES, "relative"),
     ),
 ]
 RobustFactors = Annotated[

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from segdepth.cli import completion, console, options
+from segdepth.cli import console, options
 from segdepth.core.errors import SegdepthError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def predict(
     out: options.Out,
     model: Annotated[
         list[str] | None,
-        Option("--model", metavar="MODEL", help=_MODEL_HELP, autocompletion=completion.models),
+        Option("--model", metavar="MODEL", help=_MODEL_HELP, autocompletion=options.complete_models),
     ] = None,
     arrays: Annotated[bool, Option("--arrays", help=_ARRAYS_HELP)] = False,
     no_overview: Annotated[bool, Option("--no-overview", help="Leave out the overview pictures.")] = False,

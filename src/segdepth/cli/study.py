@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from segdepth.cli import completion, console, options
+from segdepth.cli import console, options
 from segdepth.core.errors import SegdepthError
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _OVERWRITE_HELP = "Do the chosen jobs again. Each keeps its old result until the
 
 
 def study(
-    plan: Annotated[str, Argument(metavar="PLAN", help=_PLAN_HELP, autocompletion=completion.plans)],
+    plan: Annotated[str, Argument(metavar="PLAN", help=_PLAN_HELP, autocompletion=options.complete_plans)],
     out: options.Out,
     data: Annotated[Path | None, Option(metavar="DIR", help="The dataset. Default: the plan's.")] = None,
     changes: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help=_SET_HELP)] = None,
@@ -39,7 +39,7 @@ def study(
     Trains and scores every method in the plan, and writes report.html to --out. The same command does what is missing
     or changed.
     """
-    from segdepth.report.study.page import report_study
+    from segdepth.report.study.page import write_study_report
     from segdepth.study.folder import open_study
     from segdepth.study.run import Selection, preview, run_study
 
@@ -48,7 +48,7 @@ def study(
     if dry_run:
         _print_forecast(*preview(opened, selection))
         return
-    statuses, verdicts = run_study(opened, selection, report_study, gpus=gpus, slurm=slurm)
+    statuses, verdicts = run_study(opened, selection, write_study_report, gpus=gpus, slurm=slurm)
     if unfinished := {name: status for name, status in statuses.items() if status.state != "done"}:
         console.print_table(["job", "state"], [[name, _state(status)] for name, status in unfinished.items()])
     elif verdicts and not only:

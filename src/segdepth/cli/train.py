@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from segdepth.cli import completion, console, options
+from segdepth.cli import console, options
 
 if TYPE_CHECKING:
     from segdepth.inference.predictor import Predictor
@@ -21,7 +21,7 @@ _SEED_HELP = "Seeds every random draw. Default: the recipe's."
 
 
 def train(
-    recipe: Annotated[str, Argument(metavar="RECIPE", help=_RECIPE_HELP, autocompletion=completion.recipes)],
+    recipe: Annotated[str, Argument(metavar="RECIPE", help=_RECIPE_HELP, autocompletion=options.complete_recipes)],
     data: options.Data,
     out: options.OutModel,
     changes: options.RecipeChanges = None,
@@ -85,7 +85,8 @@ def distill(
     split: options.TrainingSplit = "train",
     unlabelled: Annotated[list[Path] | None, Option(metavar="DIR", help=_UNLABELLED_HELP)] = None,
     recipe: Annotated[
-        str | None, Option("--recipe", metavar="RECIPE", help=_STUDENT_RECIPE_HELP, autocompletion=completion.recipes)
+        str | None,
+        Option("--recipe", metavar="RECIPE", help=_STUDENT_RECIPE_HELP, autocompletion=options.complete_recipes),
     ] = None,
     changes: options.RecipeChanges = None,
     device: options.Device = "auto",

@@ -8,11 +8,10 @@ import numpy as np
 
 from segdepth.core.config import differences
 from segdepth.core.errors import SegdepthError, argument
-from segdepth.metrics.bootstrap import direction, headline_scores, replicates
 from segdepth.metrics.results import Result
 from segdepth.metrics.rows import Array, Pool, Rows, interval
 from segdepth.metrics.settings import TASKS
-from segdepth.metrics.summary import to_json
+from segdepth.metrics.summary import direction, headline_scores, replicates, to_json
 
 FORMAT = 1
 CSV_HEADER = ("task", "score", "result", "baseline", "value", "low", "high")

@@ -19,12 +19,12 @@ from segdepth.core.progress import track
 from segdepth.data.dataset import Split
 from segdepth.data.shifts import Shift
 from segdepth.evaluation.loop import Predict
-from segdepth.metrics.bootstrap import plain_scores
 from segdepth.metrics.collection import MetricCollection
 from segdepth.metrics.pixels import at_most, ordered, quantiles
 from segdepth.metrics.results import Result
 from segdepth.metrics.rows import Pool
 from segdepth.metrics.score import PixelErrors
+from segdepth.metrics.summary import plain_scores
 from segdepth.storage.arrays import read_versioned, write_arrays
 from segdepth.viz.canvas import Size, fit, photo, pick
 from segdepth.viz.colours import DEPTH_COLOURS, UNCERTAINTY_COLOURS, scale_for

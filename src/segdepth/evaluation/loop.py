@@ -18,13 +18,12 @@ from segdepth.core.prediction import Prediction
 from segdepth.core.progress import Stopped, stop_requested, task
 from segdepth.data.dataset import Split
 from segdepth.evaluation.timing import describe_environment
-from segdepth.metrics.bootstrap import plain_scores
 from segdepth.metrics.collection import MetricCollection
 from segdepth.metrics.results import Result, flatten_rows, gather_rows
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import TASKS, Scoring
 from segdepth.metrics.state import Basis, Snapshot
-from segdepth.metrics.summary import to_json
+from segdepth.metrics.summary import plain_scores, to_json
 from segdepth.metrics.validation import check_finite
 from segdepth.storage.arrays import read_versioned, write_arrays
 

@@ -22,14 +22,9 @@ from segdepth.core.limits import MAX_SAMPLES
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
 from segdepth.data.loader import batches, read_ahead
-from segdepth.inference.ensemble import (
-    joint_calibration,
-    joint_domain,
-    share_frozen_encoders,
-    warn_of_identical_members,
-)
 from segdepth.inference.graph import Graph, preprocess_for
 from segdepth.inference.samplers import Sampler
+from segdepth.models.ensemble import joint_calibration, joint_domain, share_frozen_encoders, warn_of_identical_members
 from segdepth.models.folder import open_model
 from segdepth.models.member import FeatureSource, Inputs
 from segdepth.models.model import Model

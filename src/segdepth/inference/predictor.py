@@ -17,7 +17,7 @@ from segdepth.core.progress import track
 from segdepth.data.images import ImageSource, read_image
 from segdepth.data.loader import read_ahead
 from segdepth.inference.engine import Engine, WorkingSize, open_engine
-from segdepth.inference.ensemble import join
+from segdepth.models.ensemble import join
 from segdepth.models.folder import MODEL_FILE, save_model
 from segdepth.models.member import Member
 from segdepth.models.model import Model

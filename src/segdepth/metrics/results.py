@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from segdepth.core.errors import SegdepthError, argument
-from segdepth.metrics.bootstrap import headline_scores
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import SCORES, TASKS, Scoring
+from segdepth.metrics.summary import headline_scores
 from segdepth.storage.arrays import read_versioned, write_arrays
 from segdepth.storage.defaults import parse_stored
 from segdepth.storage.files import check_format, read_json, write_csv, write_json

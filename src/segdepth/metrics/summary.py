@@ -1,16 +1,68 @@
-"""From the counts of one task to its block of scores.json."""
+"""From the accumulated metrics to scores with their bootstrap intervals."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from segdepth.metrics.bootstrap import plain_scores, replicates
 from segdepth.metrics.coverage import coverage_scores
-from segdepth.metrics.rows import Pool, Rows, interval, is_named
+from segdepth.metrics.ranking import auroc
+from segdepth.metrics.rows import Array, Pool, Rows, interval, is_named, resamples
 from segdepth.metrics.score import Totals
-from segdepth.metrics.settings import Scoring
-from segdepth.metrics.thresholds import threshold_scores
+from segdepth.metrics.settings import BY_NAME, Scoring
+from segdepth.metrics.thresholds import certainty_scores, threshold_scores
+
+_COARSE_BINS = 128
+
+
+def direction(name: str) -> str | None:
+    """Return whether "higher" or "lower" is better for a score, named as in `headline_scores`; None if neither is."""
+    if name.endswith("/p_certain"):
+        return None
+    if name in BY_NAME:
+        return BY_NAME[name].better
+    return "higher" if name.startswith("thresholds/") else "lower"
+
+
+def plain_scores(rows: Rows, pool: Pool, names: Iterable[str]) -> dict[str, Array]:
+    """Return float64 (sets,) for each of those scores that has a formula, with NaN where it is undefined."""
+    return {name: formula(rows, pool) for name in names if (formula := BY_NAME[name].formula)}
+
+
+def headline_scores(rows: Rows, pool: Pool, scoring: Scoring, task: str) -> dict[str, Array]:
+    """Return `plain_scores` and the threshold scores of pixels, which are named as in "thresholds/median/pavpu"."""
+    scores = plain_scores(rows, pool, (score.name for score in scoring.chosen(task)))
+    if "thresholds" in scoring.wanted(task):
+        rules = scoring.rules(task)
+        by_name = certainty_scores(rows, pool, scoring.protocol, 0, slice(0, len(rules)))
+        for index, rule in enumerate(rules):
+            scores |= {f"thresholds/{rule}/{name}": values[:, index] for name, values in by_name.items()}
+    return scores
+
+
+def replicates(rows: Rows, scoring: Scoring, task: str, exact_auroc: float | None) -> dict[str, Array]:
+    """Return the float64 (REPLICATES,) bootstrap values of each headline score and of AUROC."""
+    has_coarse = exact_auroc is not None and "intervals" in scoring.wanted(task)
+    coarse = _coarse_histograms(rows, len(scoring.rules(task))) if has_coarse else None
+    parts = []
+    for pool in resamples(rows):
+        parts.append(headline_scores(rows, pool, scoring, task))
+        if coarse is not None:
+            # Coarse bins lower every replicate by about the same amount, which the exact value reveals.
+            parts[-1]["auroc"] = (auroc(pool.total(coarse)) - auroc(coarse.sum(0)) + exact_auroc).clip(0, 1)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _coarse_histograms(rows: Rows, rules: int) -> Array:
+    """Move each image's right and wrong pixels from its own percentiles to common bins: float64 (images, bins, 2)."""
+    cuts, below = rows["cuts"][:, rules:-1], rows["certain"][:, 0, 0, rules:-1]
+    edges = np.quantile(cuts[rows["pixels"] > 0], np.linspace(0, 1, _COARSE_BINS), method="lower")
+    moved = np.empty((len(cuts), 2, _COARSE_BINS))
+    for into, own, (pixels, wrong) in zip(moved, cuts, below.swapaxes(1, 2), strict=True):
+        into[:] = np.diff([np.interp(edges, own, side, left=0) for side in (pixels - wrong, wrong)], prepend=0)
+    return moved.swapaxes(1, 2)
+
 
 _WORST = 10
 

@@ -169,7 +169,7 @@ def building_for(tensors: Mapping[str, Tensor], source: object) -> Iterator[None
     try:
         with register_module_parameter_registration_hook(count):
             yield
-    except SegdepthError:
+    except (SegdepthError, MemoryError):
         raise
     except Exception as error:  # each architecture fails in its own way on sizes that make no sense
         raise SegdepthError(

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from segdepth.metrics.bootstrap import direction, replicates
 from segdepth.metrics.results import Result
 from segdepth.metrics.rows import interval
 from segdepth.metrics.settings import TASKS
-from segdepth.metrics.summary import to_json
+from segdepth.metrics.summary import direction, replicates, to_json
 from segdepth.metrics.thresholds import threshold_scores
 from segdepth.report.labels import TASK_LABELS, score_label
 from segdepth.report.table import Column, Measured

@@ -61,7 +61,7 @@ def write_result_report(name: str, result: Result, examples: Sequence[ViewerExam
     write_report(Page(f"{name} on {_data_label(result.scores)}", sections, subtitle), out)
 
 
-def report_comparison(results: Results, comparison: Mapping[str, Any], examples: Examples, out: RunDir) -> None:
+def write_comparison_report(results: Results, comparison: Mapping[str, Any], examples: Examples, out: RunDir) -> None:
     """Write the report of a comparison, given as the content of its comparison.json."""
     results = {name: _as_compared(name, result, comparison) for name, result in results.items()}
     differences = differences_in(comparison)

@@ -8,20 +8,7 @@ from PIL import Image
 
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.example import Example, valid_depth
-from segdepth.viz.canvas import (
-    FAINT,
-    GAP,
-    blank,
-    column,
-    fit,
-    grid,
-    numbered,
-    photo,
-    pick,
-    row,
-    text,
-    with_margin,
-)
+from segdepth.viz.canvas import FAINT, GAP, blank, column, fit, grid, numbered, photo, pick, row, text, with_margin
 from segdepth.viz.colours import (
     DEPTH_COLOURS,
     Scale,

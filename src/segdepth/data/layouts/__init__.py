@@ -30,7 +30,7 @@ _TOML = "dataset.toml"
 Data = str | os.PathLike[str] | Dataset | Split | Items  # what every `data` argument takes
 
 
-class _Choice(Settings):
+class LayoutChoice(Settings):
     """The keys of a dataset.toml that names a known layout."""
 
     layout: str
@@ -68,7 +68,9 @@ def _open_toml(path: Path) -> Dataset:
     if "layout" not in content:
         return open_described(path.parent, parse_stored(Description, content, path))
 
-    choice = parse_stored(_Choice, {key: content.pop(key) for key in _Choice.model_fields if key in content}, path)
+    choice = parse_stored(
+        LayoutChoice, {key: content.pop(key) for key in LayoutChoice.model_fields if key in content}, path
+    )
     layouts = [layout for layout in LAYOUTS if layout.name == choice.layout.lower()]
     if not layouts:
         names = " or ".join(dict.fromkeys(repr(layout.name) for layout in LAYOUTS))

@@ -28,7 +28,7 @@ from segdepth.study.study import Study
 _MAIN_SCORES = (*ACCURACY, ECE, "depth/nll", "segmentation/auroc", "depth/auroc")
 
 
-def report_study(study: Study, images: bool = True) -> list[Finding]:
+def write_study_report(study: Study, images: bool = True) -> list[Finding]:
     """Write the report of whatever is done, and return its verdicts on the paper. Generated scenes give none."""
     jobs = list_jobs(study, images)
     with open_study_dir(study) as folder:

@@ -10,10 +10,10 @@ import numpy as np
 from scipy.stats import t as student
 
 from segdepth.evaluation.examples import ViewerExample, stored_examples
-from segdepth.metrics.bootstrap import headline_scores, replicates
 from segdepth.metrics.results import Result, read_result
 from segdepth.metrics.rows import REPLICATES, Array, Pool, Rows, interval, ratio, resamples
 from segdepth.metrics.settings import TASKS, Scoring
+from segdepth.metrics.summary import headline_scores, replicates
 from segdepth.metrics.thresholds import PERCENTILES, certainty_scores
 from segdepth.report.labels import PAPER_THRESHOLD_SCORES
 from segdepth.report.lookup import Difference

@@ -11,8 +11,8 @@ from segdepth.core.batch import Batch
 from segdepth.core.fusion import fuse
 from segdepth.inference.cache import FeatureCache, TensorCache
 from segdepth.inference.engine import Engine
-from segdepth.inference.ensemble import share_frozen_encoders
 from segdepth.models.encoder import Encoder
+from segdepth.models.ensemble import share_frozen_encoders
 from segdepth.models.folder import open_model
 from segdepth.models.model import Model
 from segdepth.models.network import Network

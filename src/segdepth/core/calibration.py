@@ -4,12 +4,17 @@ import math
 from typing import Annotated, Literal
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from segdepth.core.camera import Camera
 from segdepth.core.config import Settings
 
 Share = Annotated[float, Field(gt=0, lt=1)]
+FeatureLevel = Literal["first", "last"]
+
+# Depths are trusted only through a lens whose focal length is within this factor of one that was calibrated.
+_LENS_TOLERANCE = 1.3
 
 
 class CalibrationTargets(Settings):
@@ -20,12 +25,14 @@ class CalibrationTargets(Settings):
         class_risk: The share of the trusted labels that may be wrong.
         depth_risk: The share of the trusted depths that may fail δ1.
         false_alarms: The share of ordinary frames that may be called unfamiliar.
+        per_class: Whether the class sets reach `level` for each true class, and not only over all pixels.
     """
 
     level: Share = 0.9
     class_risk: Share = 0.1
     depth_risk: Share = 0.1
     false_alarms: Share = 0.05
+    per_class: bool = False
 
 
 class ConformalThreshold(Settings):
@@ -34,11 +41,13 @@ class ConformalThreshold(Settings):
     Attributes:
         reach: A set holds the classes whose log-probability is within this of the best one's. An interval spans this
             many relative deviations each way from the depth's logarithm.
+        by_class: In place of `reach`, one for each true class, if the sets cover every class by itself.
     """
 
     level: Share
     frames: PositiveInt
     reach: NonNegativeFloat
+    by_class: tuple[NonNegativeFloat, ...] = ()
 
 
 class TrustThreshold(Settings):
@@ -49,6 +58,7 @@ class TrustThreshold(Settings):
         threshold: The highest entropy (nats), or deviation ÷ depth, that is kept. None keeps nothing: the risk could
             not be met, or there were too few frames to tell.
         kept: The share of the calibration pixels that it kept.
+        by_class: In place of `threshold`, one for each predicted class, so that the risk holds for each.
     """
 
     risk: Share
@@ -56,6 +66,7 @@ class TrustThreshold(Settings):
     frames: PositiveInt
     threshold: NonNegativeFloat | None
     kept: float = Field(ge=0, le=1)
+    by_class: tuple[NonNegativeFloat | None, ...] = ()
 
 
 class OodThreshold(Settings):
@@ -66,6 +77,8 @@ class OodThreshold(Settings):
         threshold: The highest unfamiliarity of a familiar frame.
         reference: Which frames count as familiar: the model's training frames or, without them, calibration frames.
         sha256: Of the reference's tensors, which are stored apart.
+        features: Which of the encoder's maps is pooled.
+        clears_masks: Whether an unfamiliar frame has no trusted pixels.
     """
 
     false_alarms: Share
@@ -74,23 +87,56 @@ class OodThreshold(Settings):
     reference: Literal["training", "calibration"]
     reference_frames: PositiveInt
     sha256: str
+    features: FeatureLevel = "first"
+    clears_masks: bool = False
 
 
-class Calibration(Settings):
+class DepthCalibration(Settings):
+    """The parts of a calibration that concern depth.
+
+    Attributes:
+        depth_scale: Multiplies the fused depth.
+        variance_scale: Multiplies the fused variance, both its parts alike, after the depth has been scaled.
+        variance_floor: Times the squared depth, it is added to the variance of a model that predicts none.
+    """
+
+    depth_scale: PositiveFloat = 1.0
+    variance_scale: PositiveFloat = 1.0
+    variance_floor: NonNegativeFloat = 0.0
+    depth_interval: ConformalThreshold | None = None
+    depth_trust: TrustThreshold | None = None
+
+
+class LensCalibration(DepthCalibration):
+    """The calibration of depth for a known camera whose `relative_focal` is near this one."""
+
+    relative_focal: PositiveFloat
+
+
+class Calibration(DepthCalibration):
     """What is fitted on held-out frames. A part is None if its task, its ground truth or enough frames were missing.
 
     Attributes:
         temperature: Divides the logarithms of the fused class probabilities.
-        variance_scale: Multiplies the fused depth variance, both its parts alike.
+        lenses: For a model that uses the camera. The other parts for depth then serve images whose camera is unknown.
     """
 
-    temperature: float = Field(1.0, gt=0)
-    variance_scale: float = Field(1.0, gt=0)
+    temperature: PositiveFloat = 1.0
     class_sets: ConformalThreshold | None = None
-    depth_interval: ConformalThreshold | None = None
     class_trust: TrustThreshold | None = None
-    depth_trust: TrustThreshold | None = None
     familiarity: OodThreshold | None = None
+    lenses: tuple[LensCalibration, ...] = ()
+
+    def for_camera(self, camera: Camera | None) -> "Calibration":
+        """Return the calibration that applies to a camera's images: that of the nearest lens, if there are any."""
+        if camera is None or not self.lenses:
+            return self.model_copy(update={"lenses": ()})
+        distances = [abs(math.log(lens.relative_focal / camera.relative_focal)) for lens in self.lenses]
+        nearest = self.lenses[distances.index(min(distances))]
+        parts = {name: getattr(nearest, name) for name in DepthCalibration.model_fields}
+        if nearest.depth_trust and min(distances) > math.log(_LENS_TOLERANCE):
+            parts["depth_trust"] = nearest.depth_trust.model_copy(update={"threshold": None, "kept": 0.0})
+        return self.model_copy(update=parts | {"lenses": ()})
 
 
 LEAST_DEPTH = 1e-3  # metres: the floor under a logarithm or a division
@@ -104,7 +150,8 @@ def relative_deviation(depth: Tensor, depth_var: Tensor) -> Tensor:
 
 def class_sets(probs: Tensor, threshold: ConformalThreshold) -> Tensor:
     """Return the conformal sets, bool (..., C, H, W), for probabilities of that shape. The top class is always in."""
-    return probs >= probs.amax(-3, keepdim=True) * math.exp(-threshold.reach)
+    ratios = probs.new_tensor([math.exp(-reach) for reach in threshold.by_class or (threshold.reach,)])
+    return probs >= probs.amax(-3, keepdim=True) * ratios[:, None, None]
 
 
 def set_size(probs: Tensor, threshold: ConformalThreshold) -> Tensor:
@@ -119,18 +166,20 @@ def depth_interval(depth: Tensor, depth_var: Tensor, threshold: ConformalThresho
     return depth / factor, depth * factor
 
 
-def labels_trusted(entropy: Tensor, trust: TrustThreshold) -> Tensor:
-    """Return the mask of trusted labels, shaped as `entropy` (nats)."""
-    return _kept(entropy, trust)
+def labels_trusted(labels: Tensor, entropy: Tensor, trust: TrustThreshold) -> Tensor:
+    """Return the mask of trusted labels, shaped as the int64 `labels` and their `entropy` (nats)."""
+    if trust.by_class:
+        return entropy <= entropy.new_tensor([_limit(threshold) for threshold in trust.by_class])[labels]
+    return entropy <= _limit(trust.threshold)
 
 
 def depth_trusted(depth: Tensor, depth_var: Tensor, trust: TrustThreshold) -> Tensor:
     """Return the mask of trusted depths, shaped as `depth` (metres) and `depth_var` (square metres)."""
-    return _kept(relative_deviation(depth, depth_var), trust)
+    return relative_deviation(depth, depth_var) <= _limit(trust.threshold)
 
 
-def _kept(uncertainty: Tensor, trust: TrustThreshold) -> Tensor:
-    return uncertainty <= (-1.0 if trust.threshold is None else trust.threshold)
+def _limit(threshold: float | None) -> float:
+    return -1.0 if threshold is None else threshold
 
 
 def describe_calibration(calibration: Calibration) -> dict[str, str]:
@@ -138,6 +187,8 @@ def describe_calibration(calibration: Calibration) -> dict[str, str]:
     texts = {}
     if calibration.class_sets:
         texts["class_sets"] = _describe_coverage(calibration.class_sets, "class in their set")
+        if calibration.class_sets.by_class:
+            texts["class_sets"] += " That holds for each true class; rare classes count together."
     if calibration.depth_interval:
         texts["depth_interval"] = _describe_coverage(calibration.depth_interval, "depth in their interval")
     if calibration.class_trust:
@@ -161,7 +212,7 @@ def _describe_trust(trust: TrustThreshold, what: str, wrong: str) -> str:
         return f"No {what} are trusted: a risk of {risk} could not be shown on {trust.frames} frames."
     return (
         f"Estimated, not guaranteed, {_scope(trust.frames)}: {100 * trust.kept:.1f} % of the {what} are trusted, "
-        f"and at most {risk} of those are {wrong}."
+        f"and at most {risk} of those are {wrong}{', in each predicted class' if trust.by_class else ''}."
     )
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from segdepth.core.camera import Camera
+
 VOID = -1
 
 
@@ -20,6 +22,7 @@ class Example:
         depth: float32 (H, W), metres, and 0 where unknown; None if the frame has no depth. It may lie outside
             the domain's range: see `valid_depth`.
         original: If the image has been scaled, the `digest` that it had before.
+        camera: For the image at its present size; None if it is unknown.
     """
 
     id: str
@@ -27,6 +30,7 @@ class Example:
     labels: Tensor | None = None
     depth: Tensor | None = None
     original: str = ""
+    camera: Camera | None = None
 
     def digest(self) -> str:
         """Return the hash of the image's pixels, by which a model records the frames that it has seen."""

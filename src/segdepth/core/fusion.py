@@ -125,13 +125,16 @@ class DepthAccumulator:
             self.variance = variance if self.variance is None else self.variance + variance
 
     def finish(self, calibration: Calibration) -> dict[str, Tensor]:
-        """Return the depth maps of a `Prediction` by name. One sample without a variance gives the depth alone."""
-        if self.count == 1 and self.variance is None:
-            return {"depth": self.mean}
-        scale = calibration.variance_scale / self.count
+        """Return the depth maps of a `Prediction` by name. One sample without a variance or floor gives only depth."""
+        depth = self.mean if calibration.depth_scale == 1 else self.mean * calibration.depth_scale
+        if self.count == 1 and self.variance is None and not calibration.variance_floor:
+            return {"depth": depth}
+        scale = calibration.variance_scale * calibration.depth_scale**2 / self.count
         epistemic = self.squares * scale
         total = epistemic if self.variance is None else self.variance * scale + epistemic
-        return {"depth": self.mean, "depth_var": total, "depth_var_epistemic": epistemic}
+        if calibration.variance_floor:
+            total = total + calibration.variance_floor * depth.square()
+        return {"depth": depth, "depth_var": total, "depth_var_epistemic": epistemic}
 
 
 def _fuse_rows(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from segdepth.core import calibration as bounds
 from segdepth.core.calibration import Calibration
+from segdepth.core.camera import Camera
 from segdepth.core.domain import Domain
 
 
@@ -33,6 +34,7 @@ class Prediction:
         depth_uncertainty: The same for depth.
         image: uint8 (H, W, 3), the RGB image that was predicted.
         domain: The model's class names, class colours and depth range.
+        camera: The image's, and in its `source` where it came from; None if it is unknown.
         calibration: The model's, with the levels and risks of the masks, sets and intervals.
     """
 
@@ -48,6 +50,7 @@ class Prediction:
     depth_uncertainty: Tensor | None = None
     image: Tensor | None = None
     domain: Domain | None = None
+    camera: Camera | None = None
     _probs: Callable[[], Tensor] | None = None
     _chunks: Callable[[], Iterable[Tensor]] | None = None
 
@@ -81,9 +84,11 @@ class Prediction:
 
     @cached_property
     def labels_trusted(self) -> Tensor | None:
-        """bool (H, W): the labels to keep, at the risk that the model was calibrated for."""
+        """bool (H, W): the labels to keep, at the calibrated risk. All false for an unfamiliar image."""
         trust = self.calibration.class_trust if self.calibration else None
-        return None if trust is None or self.entropy is None else bounds.labels_trusted(self.entropy, trust)
+        if trust is None or self.labels is None or self.entropy is None:
+            return None
+        return self._unless_unfamiliar(bounds.labels_trusted(self.labels, self.entropy, trust))
 
     @cached_property
     def depth_trusted(self) -> Tensor | None:
@@ -91,7 +96,7 @@ class Prediction:
         trust = self.calibration.depth_trust if self.calibration else None
         if trust is None or self.depth is None or self.depth_var is None:
             return None
-        return bounds.depth_trusted(self.depth, self.depth_var, trust)
+        return self._unless_unfamiliar(bounds.depth_trusted(self.depth, self.depth_var, trust))
 
     @cached_property
     def class_sets(self) -> Tensor | None:
@@ -176,6 +181,12 @@ class Prediction:
         content = io.BytesIO()
         draw_overview(self.image, self, self.domain).save(content, "PNG")
         return content.getvalue()
+
+    def _unless_unfamiliar(self, trusted: Tensor) -> Tensor:
+        ood = self.calibration.familiarity if self.calibration else None
+        if ood is None or not ood.clears_masks or self.unfamiliar is None:
+            return trusted
+        return trusted & ~self.unfamiliar[..., None, None]
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Prediction":
         values = {item.name: getattr(self, item.name) for item in fields(self)}

@@ -1,4 +1,4 @@
-"""Geometry: the transform of an image together with its ground truth, and bilinear resizing of predicted maps."""
+"""Geometry: the transform of an image with its ground truth and camera, and bilinear resizing of predicted maps."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from segdepth.core.camera import Camera
 from segdepth.core.devices import suits_fast_paths
 from segdepth.core.example import VOID, Example, nearest
 
@@ -59,7 +60,13 @@ class Transform:
         """
         labels = None if example.labels is None else self._place(self._resize_truth(example.labels), VOID)
         depth = None if example.depth is None else self._place(self._resize_truth(example.depth), 0)
-        return replace(example, image=self._place(self._resize_image(example.image), 0), labels=labels, depth=depth)
+        image = self._place(self._resize_image(example.image), 0)
+        camera = example.camera and self._move_camera(example.camera)
+        return replace(example, image=image, labels=labels, depth=depth, camera=camera)
+
+    def _move_camera(self, camera: Camera) -> Camera:
+        moved = camera.resized(*self.resized).cropped(-self.offset[0], -self.offset[1], *self.size)
+        return moved.flipped() if self.flip else moved
 
     def _visible(self, axis: int) -> slice:
         """Return the part of the resized image that the crop keeps."""

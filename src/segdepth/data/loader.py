@@ -40,10 +40,10 @@ def read_ahead(read: Callable[[K], T], keys: Iterable[K]) -> Iterator[T]:
 
 
 def batches(examples: Iterable[Example], device: torch.device) -> Iterator[Batch]:
-    """Group consecutive examples of one size into batches that suit the device. A CPU is fastest with one image."""
+    """Group consecutive examples of one size and camera into batches. A CPU is fastest with one image at a time."""
     group: list[Example] = []
     for example in examples:
-        if group and example.image.shape != group[0].image.shape:
+        if group and (example.image.shape, example.camera) != (group[0].image.shape, group[0].camera):
             yield Batch.of(group)
             group = []
         group.append(example)

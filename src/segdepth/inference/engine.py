@@ -92,8 +92,8 @@ class Engine:
             if preprocess_for(model, size) != model.intake:
                 log.info("%s takes images whole up to 16 megapixels, so this one is taken in windows.", model.name)
         with self._running():
-            prediction = self.graph(batch.images.to(self.device), cache)
-        return replace(prediction, image=batch.images, domain=self.domain)
+            prediction = self.graph(batch.images.to(self.device), batch.camera, cache)
+        return replace(prediction, image=batch.images, domain=self.domain, camera=batch.camera)
 
     def predict_each(
         self, examples: Iterable[Example], cache: FeatureSource | None = None
@@ -108,7 +108,7 @@ class Engine:
 
     def samples(self, batch: Batch, cache: FeatureSource | None = None) -> Iterator[Sample]:
         """Yield every sample of every member, unfused."""
-        stream = self.graph.samples(Inputs(batch.images.to(self.device), cache=cache))
+        stream = self.graph.samples(Inputs(batch.images.to(self.device), cache=cache, camera=batch.camera))
         while True:
             with self._running():  # not around the yield, or the caller's code would run without gradients too
                 sample = next(stream, None)
@@ -119,7 +119,8 @@ class Engine:
     def pooled_features(self, batch: Batch, cache: FeatureSource | None = None) -> Tensor | None:
         """Return float32 (B, C) features for out-of-distribution detection, or None if the model has none."""
         with self._running():
-            return self.graph.pooled_features(Inputs(batch.images.to(self.device), cache=cache))
+            inputs = Inputs(batch.images.to(self.device), cache=cache, camera=batch.camera)
+            return self.graph.pooled_features(inputs, "last")
 
     def describe(self) -> dict[str, str]:
         """Return the `name`, the `method` and `input` size in words, and a `digest` of all that decides the outputs."""

@@ -1,5 +1,6 @@
 """The computation from a uint8 batch to fused, calibrated maps. Prediction runs it, and ONNX export traces it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,7 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from segdepth.core.calibration import Calibration
+from segdepth.core.calibration import Calibration, FeatureLevel
+from segdepth.core.camera import Camera
 from segdepth.core.devices import derive_seed, is_tracing
 from segdepth.core.fusion import fuse
 from segdepth.core.prediction import Prediction
@@ -20,6 +22,7 @@ from segdepth.models.preprocess import Preprocess
 # Attention grows with the square of the pixels, so a larger image is taken in windows.
 MAX_WHOLE_PIXELS = 2**24
 _LARGE_IMAGE_WINDOWS = Preprocess(mode="windows", size=(1024, 1024), overlap=0.125)
+_MAX_ENLARGEMENT = 2.5  # of each side; a phone's ultra-wide lens needs about 2.2
 
 
 class Graph(nn.Module):
@@ -43,24 +46,29 @@ class Graph(nn.Module):
         self.detector = models[0].reference if calibration and calibration.familiarity else None
 
     def forward(
-        self, images: Tensor, cache: FeatureSource | None = None, fixed_size: tuple[int, int] | None = None
+        self,
+        images: Tensor,
+        camera: Camera | None = None,
+        cache: FeatureSource | None = None,
+        fixed_size: tuple[int, int] | None = None,
     ) -> Prediction:
-        """Return the batched prediction for uint8 (B, H, W, 3). `cache` and `fixed_size` are as in `Inputs`."""
-        inputs = Inputs(images, cache=cache, fixed_size=fixed_size)
-        fused = fuse(self.samples(inputs), inputs.size, self.calibration)
+        """Return the batched prediction for uint8 (B, H, W, 3). The other arguments are as in `Inputs`."""
+        inputs = Inputs(images, cache=cache, camera=camera, fixed_size=fixed_size)
+        calibration = self.calibration and self.calibration.for_camera(camera)
+        fused = fuse(self.samples(inputs), inputs.size, calibration)
         unfamiliarity = None
-        if self.detector:
-            features = self.pooled_features(inputs)
+        if self.detector and calibration and calibration.familiarity:
+            features = self.pooled_features(inputs, calibration.familiarity.features)
             assert features is not None
             self.detector = self.detector.to(images.device)  # the members may have been moved
             unfamiliarity = self.detector.unfamiliarity(features)
-        return replace(fused, unfamiliarity=unfamiliarity, calibration=self.calibration)
+        return replace(fused, unfamiliarity=unfamiliarity, calibration=calibration)
 
     def samples(self, inputs: Inputs) -> Iterator[Sample]:
         """Yield every sample of every member."""
         members = [(model, member) for model in self.models for member in model.members]
         for index, (model, member) in enumerate(members):
-            preprocess = preprocess_for(model, inputs.size)
+            preprocess = preprocess_for(model, inputs.size, inputs.camera)
             sampler: Sampler = partial(member.samples, draws=model.samples, seed=derive_seed(self.seed, index))
             if preprocess.mode == "windows":
                 assert preprocess.size is not None
@@ -69,19 +77,29 @@ class Graph(nn.Module):
                 sampler = self.resample(sampler)
             yield from sampler(replace(inputs, preprocess=preprocess))
 
-    def pooled_features(self, inputs: Inputs) -> Tensor | None:
+    def pooled_features(self, inputs: Inputs, level: FeatureLevel) -> Tensor | None:
         """Return the first member's float32 (B, C) features for out-of-distribution detection, if it has any."""
-        preprocess, member = preprocess_for(self.models[0], inputs.size), self.models[0].members[0]
+        member = self.models[0].members[0]
+        preprocess = preprocess_for(self.models[0], inputs.size, inputs.camera)
         if preprocess.mode != "windows":
-            return member.pooled_features(replace(inputs, preprocess=preprocess))
+            return member.pooled_features(replace(inputs, preprocess=preprocess), level)
         assert preprocess.size is not None
         windows = (inputs.window(*tile) for tile in tiles(inputs, preprocess.size, preprocess.overlap))
-        pooled = [features for window in windows if (features := member.pooled_features(window)) is not None]
+        pooled = [features for window in windows if (features := member.pooled_features(window, level)) is not None]
         return torch.stack(pooled).mean(0) if pooled else None
 
 
-def preprocess_for(model: Model, size: tuple[int, int]) -> Preprocess:
-    """Return the model's preprocessing for images of `size`."""
+def preprocess_for(model: Model, size: tuple[int, int], camera: Camera | None = None) -> Preprocess:
+    """Return the model's preprocessing for images of `size`.
+
+    Through a wider lens than the network was trained on, the working size grows, so that things look as large in
+    pixels as they did in training.
+    """
+    preprocess, trained = model.intake, model.members[0].focal_range
+    if camera and trained and preprocess.size and preprocess.mode == "resize":
+        factor = min(trained[0] / (camera.relative_focal * math.sqrt(math.prod(preprocess.size))), _MAX_ENLARGEMENT)
+        if factor > 1:
+            return preprocess.model_copy(update={"size": tuple(round(factor * side) for side in preprocess.size)})
     if model.intake.mode == "whole" and not is_tracing() and size[0] * size[1] > MAX_WHOLE_PIXELS:
         return _LARGE_IMAGE_WINDOWS
     return model.intake

@@ -120,7 +120,7 @@ def _read_encoder(path: Path, stored: StoredEncoder) -> Encoder:
     )
 
 
-FORMAT = 1
+FORMAT = 2
 MODEL_FILE = "model.json"
 REFERENCE_FILE = "reference.safetensors"
 Byte = Annotated[int, Field(ge=0, le=255)]
@@ -149,6 +149,10 @@ class StoredModel(Settings):
             raise ValueError(f"depth_range = {[near, far]} is not [nearest, farthest] in metres, from 0 up")
         if self.colours and len(self.colours) != len(self.classes):
             raise ValueError(f"there are {len(self.classes)} classes but {len(self.colours)} colours")
+        fitted = self.calibration or Calibration()
+        for part in (fitted.class_sets, fitted.class_trust):
+            if part and part.by_class and len(part.by_class) != len(self.classes):
+                raise ValueError(f"there are {len(self.classes)} classes but {len(part.by_class)} thresholds by class")
         return self
 
     @property
@@ -226,15 +230,15 @@ def _read_model(path: Path) -> Model:
         samples=stored.samples,
         frames=stored.frames,
         calibration=stored.calibration,
-        reference=_read_reference(path / REFERENCE_FILE, stored.calibration, members[0].encoder.channels[0]),
+        reference=_read_reference(path / REFERENCE_FILE, stored.calibration, members[0].encoder.channels),
         recipe=stored.recipe,
     )
 
 
-def _read_reference(file: Path, calibration: Calibration | None, channels: int) -> MahalanobisDetector | None:
+def _read_reference(file: Path, calibration: Calibration | None, widths: tuple[int, ...]) -> MahalanobisDetector | None:
     if calibration is None or calibration.familiarity is None:
         return None
-    tensors = hub.read_weights(file)
+    tensors, channels = hub.read_weights(file), widths[0 if calibration.familiarity.features == "first" else -1]
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     fits = shapes == {"mean": (channels,), "whitening": (channels, channels)}
     if not fits or tensors_digest(tensors) != calibration.familiarity.sha256:

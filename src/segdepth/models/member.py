@@ -8,6 +8,8 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from segdepth.core.calibration import FeatureLevel
+from segdepth.core.camera import Camera
 from segdepth.core.sample import Sample
 from segdepth.models.encoder import Encoder
 from segdepth.models.preprocess import Preprocess
@@ -28,12 +30,14 @@ class Inputs:
     Attributes:
         images: uint8 (B, H, W, 3), on the members' device.
         preprocess: That of the model whose member is asked.
+        camera: That of all the images; None if it is unknown.
         fixed_size: (H, W), in a trace that is for one size only.
     """
 
     images: Tensor
     preprocess: Preprocess = field(default_factory=Preprocess)
     cache: FeatureSource | None = None
+    camera: Camera | None = None
     fixed_size: tuple[int, int] | None = None
     _shared: dict[Hashable, Any] = field(default_factory=dict)  # large, and dropped with the inputs
     _summaries: dict[Hashable, Any] = field(default_factory=dict)  # small, and kept for each window too
@@ -58,7 +62,9 @@ class Inputs:
     def window(self, rows: slice, columns: slice) -> "Inputs":
         """Return a part of the images, to be taken at its own size."""
         summaries = self._summaries.setdefault((rows.start, rows.stop, columns.start, columns.stop), {})
-        return Inputs(self.images[:, rows, columns], cache=self.cache, _summaries=summaries)
+        images = self.images[:, rows, columns]
+        camera = self.camera and self.camera.cropped(rows.start, columns.start, images.shape[1], images.shape[2])
+        return Inputs(images, cache=self.cache, camera=camera, _summaries=summaries)
 
     def with_images(self, images: Tensor) -> "Inputs":
         """Return inputs for other images of the same size, such as flipped ones."""
@@ -94,12 +100,17 @@ class Member(nn.Module, ABC):
         """Whether its samples are random draws, as those of MC dropout are."""
         return False
 
+    @property
+    def focal_range(self) -> tuple[float, float] | None:
+        """The focal lengths that it was trained on, in pixels at its input; None if it does not use the camera."""
+        return None
+
     @abstractmethod
     def samples(self, inputs: Inputs, draws: int, seed: int) -> Iterator[Sample]:
         """Yield its samples. A stochastic member makes `draws` of them, which depend only on the seed and the image."""
 
-    def pooled_features(self, inputs: Inputs) -> Tensor | None:
-        """Return float32 (B, C) features for out-of-distribution detection, or None if it has none."""
+    def pooled_features(self, inputs: Inputs, level: FeatureLevel) -> Tensor | None:
+        """Return float32 (B, C) features of that `level` for out-of-distribution detection, or None if it has none."""
         return None
 
     def describe_sampling(self, draws: int) -> str:

@@ -87,6 +87,11 @@ class Model:
         return networks
 
     @property
+    def uses_camera(self) -> bool:
+        """Whether its depth depends on the camera that it is given."""
+        return any(member.focal_range for member in self.members)
+
+    @property
     def is_stochastic(self) -> bool:
         """Whether any member draws random samples."""
         return any(member.is_stochastic for member in self.members)

@@ -41,7 +41,7 @@ def channels_first(cells: Tensor) -> Tensor:
 class Neck(nn.Module):
     """Projects the encoder's maps to one width, adds positions, and mixes them locally and globally."""
 
-    def __init__(self, channels: Sequence[int], settings: NeckSettings) -> None:
+    def __init__(self, channels: Sequence[int], settings: NeckSettings, uses_camera: bool = False) -> None:
         super().__init__()
         width = settings.width
         # Whole channels drop: a draw for each element would cost as much as the projections.
@@ -49,10 +49,21 @@ class Neck(nn.Module):
         self.projections = nn.ModuleList(nn.Linear(count, width) for count in channels)
         self.position = nn.Linear(4, width)
         self.blocks = nn.Sequential(*(kind(width) for kind in (_Local, _Context, _Local) * settings.stages))
+        self.camera = nn.Linear(4, width) if uses_camera else None
 
-    def forward(self, features: Sequence[Tensor]) -> Tensor:
-        """Turn maps (B, channels[i], h, w), finest first, into cells (B, h, w, width) at the finest one's size."""
-        cells = self.position(_positions(features[0]))
+    def forward(self, features: Sequence[Tensor], lens: Tensor | None = None) -> Tensor:
+        """Turn maps (B, channels[i], h, w), finest first, into cells (B, h, w, width) at the finest one's size.
+
+        Args:
+            lens: float32 (B, 4), for a neck that uses the camera: the tangents of half the vertical and horizontal
+                fields of view, the logarithm of the zoom, and 1 if the camera is known or else 0.
+        """
+        positions = _positions(features[0])
+        cells = self.position(positions)
+        if self.camera is not None:
+            assert lens is not None
+            angles = (positions[..., :2] * lens[:, None, None, :2]).atan()  # of each cell's ray, from the optical axis
+            cells = cells + self.camera(torch.cat([angles, lens[:, None, None, 2:].expand_as(angles)], -1))
         for feature, projection in zip(features, self.projections, strict=True):
             normed = F.layer_norm(channels_last(feature), (int(feature.shape[1]),))  # a trace needs a constant
             cells = cells + _resize(projection(channels_last(self.dropout(channels_first(normed)))), cells)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 
+from segdepth.core.calibration import FeatureLevel
 from segdepth.core.config import Settings, parse
 from segdepth.core.devices import derive_seed, seeded, suits_fast_paths
 from segdepth.core.errors import SegdepthError
@@ -68,6 +69,7 @@ class Architecture(Settings):
         classes: 0 without segmentation.
         heads: Per task; several make a sub-ensemble.
         mc_dropout: The rate of every dropout, in training and when sampled; 0 leaves each at its usual rate.
+        focal_range: For a neck that is told the camera, the focal lengths of its training, in pixels at its input.
     """
 
     classes: int = Field(ge=0, le=MAX_CLASSES)
@@ -75,11 +77,14 @@ class Architecture(Settings):
     heads: int = Field(1, ge=1, le=MAX_HEADS)
     mc_dropout: float = Field(0, ge=0, lt=1)
     neck: NeckSettings = NeckSettings()
+    focal_range: tuple[PositiveFloat, PositiveFloat] | None = None
 
     @model_validator(mode="after")
-    def _check_tasks(self) -> "Architecture":
+    def _check_consistency(self) -> "Architecture":
         if not self.classes and not self.depth:
             raise ValueError("with classes = 0 and depth = false there is nothing to predict; ask for at least one")
+        if self.focal_range and not (self.neck.width and self.focal_range[0] <= self.focal_range[1]):
+            raise ValueError("focal_range needs a neck, and runs from the shortest focal length to the longest")
         return self
 
 
@@ -91,7 +96,7 @@ class Network(Member):
         self.encoder, self.architecture = encoder, architecture
         neck = architecture.neck
         self.activation: DepthActivation = "exp" if neck.width else "relu"
-        self.neck = Neck(encoder.channels, neck) if neck.width else None
+        self.neck = Neck(encoder.channels, neck, architecture.focal_range is not None) if neck.width else None
         self.upsampler = Upsampler(neck.width, neck.upsample) if neck.width and neck.upsample > 1 else None
         self.class_heads = self._heads(architecture.classes, neck.width)
         self.depth_heads = self._heads(2 if architecture.depth else 0, _DEPTH_HEAD_WIDTH)
@@ -119,25 +124,38 @@ class Network(Member):
         return self.architecture.mc_dropout > 0
 
     @property
+    def focal_range(self) -> tuple[float, float] | None:
+        return self.architecture.focal_range
+
+    @property
     def stride(self) -> float:
         """Pixels of the input for each cell of the heads' maps, along a side."""
         return self.encoder.stride / (self.upsampler.factor if self.upsampler else 1)
 
-    def forward(self, pixels: Tensor, head: int = 0, features: Sequence[Tensor] | None = None) -> Sample:
+    def forward(
+        self, pixels: Tensor, head: int = 0, features: Sequence[Tensor] | None = None, focal: Tensor | None = None
+    ) -> Sample:
         """Run one head of each task. Its maps are smaller than the image, and not yet activated.
 
         Args:
             pixels: float (B, 3, H, W), RGB from 0 to 1.
             features: The encoder's maps for `pixels`, if they are at hand.
+            focal: float32 (B,), each image's focal length in pixels, or 0 if it is unknown. Only a network with a
+                `focal_range` uses it.
         """
-        return next(self.decode(pixels, self.encoder(pixels) if features is None else features, [head]))
+        return next(self.decode(pixels, self.encoder(pixels) if features is None else features, [head], focal))
 
-    def decode(self, pixels: Tensor, features: Sequence[Tensor], heads: Iterable[int]) -> Iterator[Sample]:
+    def decode(
+        self, pixels: Tensor, features: Sequence[Tensor], heads: Iterable[int], focal: Tensor | None = None
+    ) -> Iterator[Sample]:
         """Yield a sample for each of `heads`. What they share is computed once."""
-        run = self._head_runner(pixels, features)
+        lens, log_zoom = self._lens(pixels, focal)
+        run = self._head_runner(pixels, features, lens)
         for head in heads:
             logits = run(self.class_heads[head]) if self.class_heads else None
             depth, variance = run(self.depth_heads[head]).unbind(1) if self.depth_heads else (None, None)
+            if depth is not None and log_zoom is not None:
+                depth = depth + log_zoom[:, None, None]  # through a longer lens, what looks the same is farther away
             yield Sample(logits=logits, depth=depth, depth_var=variance, activation=self.activation)
 
     def samples(self, inputs: Inputs, draws: int, seed: int) -> Iterator[Sample]:
@@ -145,20 +163,23 @@ class Network(Member):
         if (dtype := self.encoder.mean.dtype).itemsize < 4:
             raise SegdepthError(f"The network is in {dtype}. Keep it in float32, and predict inside torch.autocast.")
         pixels = inputs.pixels(self.encoder.multiple)
+        focal = torch.zeros_like(pixels[:, 0, 0, 0])
+        if inputs.camera and self.focal_range:
+            focal = focal + inputs.camera.relative_focal * (pixels.shape[2] * pixels.shape[3]) ** 0.5
         with predicting(self, dropout=self.is_stochastic):
             if not self.is_stochastic:
-                yield from self.decode(pixels, self._features(inputs), range(self.architecture.heads))
+                yield from self.decode(pixels, self._features(inputs), range(self.architecture.heads), focal)
                 return
             features = self._features(inputs) if self.encoder.frozen else None
             checksums = inputs.images.sum((1, 2, 3), dtype=torch.int64).tolist()  # the same in any batch
             for draw in range(draws):
                 seeds = [derive_seed(seed, checksum, draw) for checksum in checksums]
-                yield self._dropout_pass(pixels, features, draw % self.architecture.heads, seeds)
+                yield self._dropout_pass(pixels, features, focal, draw % self.architecture.heads, seeds)
 
-    def pooled_features(self, inputs: Inputs) -> Tensor:
-        """Return the spatial mean of the encoder's first map, without dropout."""
+    def pooled_features(self, inputs: Inputs, level: FeatureLevel) -> Tensor:
+        """Return the spatial mean of the encoder's first or last map, without dropout."""
         with predicting(self.encoder):
-            return inputs.summary(self.encoder, lambda: _pool(self._features(inputs)))
+            return inputs.summary(self.encoder, lambda: _pool(self._features(inputs)))[level]
 
     def describe_sampling(self, draws: int) -> str:
         heads, rate = self.architecture.heads, self.architecture.mc_dropout
@@ -213,20 +234,34 @@ class Network(Member):
         return features
 
     def _dropout_pass(
-        self, pixels: Tensor, features: Sequence[Tensor] | None, head: int, seeds: Sequence[int]
+        self, pixels: Tensor, features: Sequence[Tensor] | None, focal: Tensor, head: int, seeds: Sequence[int]
     ) -> Sample:
         """Run each image under its own seed."""
         samples = []
         for index, seed in enumerate(seeds):
             one = slice(index, index + 1)
             with seeded(seed, pixels.device):
-                samples.append(self(pixels[one], head, features and [level[one] for level in features]))
+                samples.append(self(pixels[one], head, features and [level[one] for level in features], focal[one]))
         return concatenate(samples)
 
-    def _head_runner(self, pixels: Tensor, features: Sequence[Tensor]) -> Callable[[nn.Module], Tensor]:
+    def _lens(self, pixels: Tensor, focal: Tensor | None) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """Return the neck's `lens` input, and the logarithm (B,) of the zoom over the shortest trained focal length."""
+        if self.focal_range is None:
+            return None, None
+        shortest, longest = self.focal_range
+        focal = torch.zeros_like(pixels[:, 0, 0, 0], dtype=torch.float32) if focal is None else focal
+        known = focal > 0
+        focal = torch.where(known, focal, shortest)
+        log_zoom = (focal / shortest).log()
+        tangents = [side / (2 * focal) for side in pixels.shape[2:]]
+        return torch.stack([*tangents, log_zoom.clamp(0, math.log(longest / shortest)), known.float()], 1), log_zoom
+
+    def _head_runner(
+        self, pixels: Tensor, features: Sequence[Tensor], lens: Tensor | None
+    ) -> Callable[[nn.Module], Tensor]:
         """Return a function that runs a head, and gives its maps (B, outputs, h, w)."""
         if self.neck:
-            cells = self.neck(features)
+            cells = self.neck(features, lens)
             upsample = self._upsampling(cells, pixels)
             return lambda head: upsample(head(cells))
         if suits_fast_paths(features[0]) and is_pyramid(features):
@@ -252,8 +287,8 @@ class Network(Member):
         return nn.ModuleList(head() for _ in range(self.architecture.heads if outputs else 0))
 
 
-def _pool(features: Sequence[Tensor]) -> Tensor:
-    return features[0].float().mean((2, 3))
+def _pool(features: Sequence[Tensor]) -> dict[FeatureLevel, Tensor]:
+    return {"first": features[0].float().mean((2, 3)), "last": features[-1].float().mean((2, 3))}
 
 
 def build(

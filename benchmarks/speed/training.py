@@ -33,7 +33,7 @@ def _peak(make: Callable[[Setting], Work], setting: Setting) -> float:
 def _ours(setting: Setting) -> Work:
     recipe, network, (images, labels, depth) = read_recipe("paper-nyuv2"), setting.network().train(), _batch(setting)
     objective = Objective(network, recipe.loss, torch.ones(CLASSES, device=setting.device), None)
-    batch = TrainBatch(images, labels.short(), depth)
+    batch = TrainBatch(images, labels.short(), depth, depth.new_zeros(len(depth)))
     return _stepping(
         lambda: (objective(batch, 0)[:-1] / objective.divisors(batch)).sum(), make_optimizer(network, recipe.optimizer)
     )

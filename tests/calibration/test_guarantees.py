@@ -7,8 +7,7 @@ import pytest
 import torch
 from scipy.spatial.distance import mahalanobis
 
-from segdepth.calibration.ood import fit_detector
-from segdepth.calibration.thresholds import (
+from segdepth.calibration.conformal import (
     MiscoverageCurve,
     RiskCurve,
     TaskCurves,
@@ -16,6 +15,7 @@ from segdepth.calibration.thresholds import (
     frames_needed,
     histogram,
 )
+from segdepth.calibration.ood import fit_detector
 from segdepth.core.calibration import Calibration, ConformalThreshold
 from segdepth.core.fusion import Sample, fuse
 from segdepth.core.prediction import Prediction

@@ -79,6 +79,7 @@ def calibrate(
     split: str | None = None,
     level: float = 0.9,
     risk: float = 0.1,
+    per_class: bool = False,
     *,
     class_risk: float | None = None,
     depth_risk: float | None = None,
@@ -95,7 +96,8 @@ def calibrate(
         split: A split that the model was not trained on. Default: the model's own calibration frames, or all of a
             sequence.
         level: The share of an image's pixels that class sets and depth intervals cover, on average.
-        risk: The share of the trusted pixels that may be wrong.
+        risk: The share of the trusted pixels that may be wrong: of the depths, and of each predicted class.
+        per_class: Whether the class sets reach `level` for each true class, and not only over all pixels.
         class_risk, depth_risk: `risk` for one task alone.
         false_alarms: The share of ordinary images that may be called unfamiliar.
         cache: Whether a frozen encoder's features are kept in the feature cache.
@@ -104,7 +106,11 @@ def calibrate(
     engine, destination = _engine(predictor), _out(out)
     _check_shares(level=level, risk=risk, class_risk=class_risk, depth_risk=depth_risk, false_alarms=false_alarms)
     targets = CalibrationTargets(
-        level=level, class_risk=class_risk or risk, depth_risk=depth_risk or risk, false_alarms=false_alarms
+        level=level,
+        class_risk=class_risk or risk,
+        depth_risk=depth_risk or risk,
+        false_alarms=false_alarms,
+        per_class=bool(per_class),
     )
     if destination:
         require_apart(destination, [model.source for model in engine.models])

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from segdepth.calibration.ood import REFERENCE_FRAMES, fit_ood
-from segdepth.calibration.scaling import fit_scales
-from segdepth.calibration.thresholds import fit_thresholds
-from segdepth.core.calibration import Calibration, CalibrationTargets
+from segdepth.calibration.fit import fit_calibration
+from segdepth.calibration.ood import REFERENCE_VIEWS, fit_ood
+from segdepth.core.calibration import Calibration, CalibrationTargets, DepthCalibration
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.example import VOID, Example, image_digest, valid_depth
@@ -19,13 +18,13 @@ from segdepth.data.loader import read_ahead
 from segdepth.inference.cache import FeatureCache
 from segdepth.inference.engine import Engine
 from segdepth.models.model import Model, frame_uses
-from segdepth.storage.fingerprint import tensors_digest
+from segdepth.storage.fingerprint import json_digest, tensors_digest
 
 log = logging.getLogger(__name__)
 
 _TASK_PARTS = {
     "segmentation": ("temperature", "class_sets", "class_trust"),
-    "depth": ("variance_scale", "depth_interval", "depth_trust"),
+    "depth": (*DepthCalibration.model_fields, "lenses"),
 }
 
 
@@ -38,6 +37,7 @@ class HeldOut:
         content: A digest of all their images and ground truth.
         tasks: Those for which they have ground truth.
         trained_on: The ids of the frames that are left out because the model was trained on them.
+        relative_focals: Of those that have a true depth and a camera.
     """
 
     frames: Split
@@ -45,12 +45,13 @@ class HeldOut:
     content: str
     tasks: frozenset[str]
     trained_on: tuple[str, ...]
+    relative_focals: tuple[float, ...]
 
     @classmethod
     def of(cls, model: Model, frames: Split) -> "HeldOut":
         uses, content = frame_uses([model.frames]), repr((frames.domain.classes, frames.domain.depth_range))
         first: dict[str, int] = {}
-        trained_on, tasks = [], set()
+        trained_on, tasks, focals = [], set(), []
         examples = track(read_ahead(frames.__getitem__, range(len(frames))), "Reading the frames", len(frames))
         for index, example in enumerate(examples):
             digest = example.digest()
@@ -59,8 +60,13 @@ class HeldOut:
             elif uses.get(digest) != "validation" and first.setdefault(digest, index) == index:
                 content = tensors_digest(example.truth(), [content, example.id, digest])
                 tasks |= _tasks_with_truth(example, frames.domain)
+                if model.uses_camera and example.camera and example.depth is not None:
+                    focals.append(example.camera.relative_focal)
+                    content = json_digest([content, round(focals[-1], 5)], 64)
         digests = {frames.ids[index]: digest for digest, index in first.items()}
-        return cls(frames.subset(first.values()), digests, content[:20], frozenset(tasks), tuple(trained_on))
+        return cls(
+            frames.subset(first.values()), digests, content[:20], frozenset(tasks), tuple(trained_on), tuple(focals)
+        )
 
 
 def calibrate_model(
@@ -85,12 +91,11 @@ def calibrate_model(
                 log.info("No calibration frame has truth for %s, so that task keeps its calibration.", task)
             else:
                 log.warning("No calibration frame has truth for %s, so that task stays uncalibrated.", task)
-    features = FeatureCache(len(held.frames) + min(len(training or ()), REFERENCE_FRAMES)) if cache else None
+    features = FeatureCache(len(held.frames) + min(len(training or ()), REFERENCE_VIEWS)) if cache else None
     engine = Engine([replace(model, calibration=None, reference=None)], seed=seed)
-    if not (scales := fit_scales(engine, held.frames, features)):
+    if not (parts := fit_calibration(engine, held.frames, held.relative_focals, targets, features)):
         return model
-    thresholds = fit_thresholds(engine.with_calibration(Calibration(**scales)), held.frames, targets, features)
-    calibration, reference = (kept or Calibration()).model_copy(update=scales | thresholds), model.reference
+    calibration, reference = (kept or Calibration()).model_copy(update=parts), model.reference
     if ood := fit_ood(engine, held.frames, training, targets.false_alarms, features):
         calibration, reference = calibration.model_copy(update={"familiarity": ood[0]}), ood[1]
     record = merge_records(held.digests, model.frames.calibration) if kept else held.digests

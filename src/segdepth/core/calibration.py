@@ -127,6 +127,11 @@ class Calibration(DepthCalibration):
     familiarity: OodThreshold | None = None
     lenses: tuple[LensCalibration, ...] = ()
 
+    @property
+    def ignores_camera(self) -> bool:
+        """Whether depth was calibrated only for images without a camera, so that the network must not be given one."""
+        return self.depth_trust is not None and not self.lenses
+
     def for_camera(self, camera: Camera | None) -> "Calibration":
         """Return the calibration that applies to a camera's images: that of the nearest lens, if there are any."""
         if camera is None or not self.lenses:

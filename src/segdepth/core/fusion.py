@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segdepth.core.calibration import Calibration
+from segdepth.core.calibration import LEAST_DEPTH, Calibration
 from segdepth.core.cpu_fusion import ChunkedClassAccumulator
 from segdepth.core.devices import is_tracing
 from segdepth.core.limits import check_probabilities
@@ -133,7 +133,7 @@ class DepthAccumulator:
         epistemic = self.squares * scale
         total = epistemic if self.variance is None else self.variance * scale + epistemic
         if calibration.variance_floor:
-            total = total + calibration.variance_floor * depth.square()
+            total = total + calibration.variance_floor * depth.clamp(min=LEAST_DEPTH).square()
         return {"depth": depth, "depth_var": total, "depth_var_epistemic": epistemic}
 
 

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from segdepth.storage.fingerprint import tensors_digest
-
 
 @dataclass(frozen=True, eq=False)
 class MahalanobisDetector:
@@ -27,6 +25,3 @@ class MahalanobisDetector:
 
     def to(self, device: torch.device) -> "MahalanobisDetector":
         return MahalanobisDetector(self.mean.to(device), self.whitening.to(device))
-
-    def digest(self) -> str:
-        return tensors_digest(vars(self))

@@ -14,6 +14,8 @@ from segdepth.core.camera import Camera
 from segdepth.core.devices import suits_fast_paths
 from segdepth.core.example import VOID, Example, nearest
 
+BORDER_SHARE = 0.02  # of each side: enough to remove a border or a watermark at the very edge
+
 
 @dataclass(frozen=True)
 class Transform:
@@ -39,6 +41,11 @@ class Transform:
     def resize(cls, source: tuple[int, int], size: tuple[int, int]) -> Self:
         """Return the transform that only resizes."""
         return cls(source, resized=size, size=size)
+
+    @classmethod
+    def centre_crop(cls, source: tuple[int, int], size: tuple[int, int]) -> Self:
+        """Return the transform that only cuts out the middle."""
+        return cls(source, source, size, offset=(-((source[0] - size[0]) // 2), -((source[1] - size[1]) // 2)))
 
     @property
     def scale(self) -> tuple[float, float]:

@@ -53,6 +53,8 @@ class Graph(nn.Module):
         fixed_size: tuple[int, int] | None = None,
     ) -> Prediction:
         """Return the batched prediction for uint8 (B, H, W, 3). The other arguments are as in `Inputs`."""
+        if self.calibration and self.calibration.ignores_camera:
+            camera = None
         inputs = Inputs(images, cache=cache, camera=camera, fixed_size=fixed_size)
         calibration = self.calibration and self.calibration.for_camera(camera)
         fused = fuse(self.samples(inputs), inputs.size, calibration)

@@ -50,6 +50,8 @@ class Neck(nn.Module):
         self.position = nn.Linear(4, width)
         self.blocks = nn.Sequential(*(kind(width) for kind in (_Local, _Context, _Local) * settings.stages))
         self.camera = nn.Linear(4, width) if uses_camera else None
+        for parameter in self.camera.parameters() if self.camera else ():
+            nn.init.zeros_(parameter)  # so that a neck that is fine-tuned starts with the outputs that it had
 
     def forward(self, features: Sequence[Tensor], lens: Tensor | None = None) -> Tensor:
         """Turn maps (B, channels[i], h, w), finest first, into cells (B, h, w, width) at the finest one's size.

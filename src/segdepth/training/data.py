@@ -3,9 +3,9 @@
 import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,10 +14,12 @@ from torch.utils.data import DataLoader, Dataset
 from segdepth.core.devices import derive_seed
 from segdepth.core.domain import Domain
 from segdepth.core.example import VOID, Example, valid_depth
-from segdepth.core.transforms import Transform
+from segdepth.core.transforms import BORDER_SHARE, Transform
 from segdepth.data.dataset import Split
 from segdepth.models.preprocess import round_side
 from segdepth.training.recipe import Recipe
+
+_ROUNDING = 1.05  # by which a focal length can change when the sides are rounded
 
 
 @dataclass(frozen=True)
@@ -46,17 +48,69 @@ class View:
         return Transform(source, resized=(height, width), size=crop, offset=offset, flip=self.flip)
 
 
+@dataclass(frozen=True)
+class LensView(View):
+    """A crop that stands for another camera. `scale` is its zoom, which grows if the crop would not fit otherwise.
+
+    Attributes:
+        aspect: The crop's width ÷ height; 0 for that of the recipe's crop.
+        margin: The share of each side that it stays clear of.
+        tells_camera: Whether the network is given the focal length.
+    """
+
+    aspect: float = 0
+    margin: float = 0
+    tells_camera: bool = True
+
+    def crop_size(self, crop: tuple[int, int]) -> tuple[float, float]:
+        """Return the height and width of this view, with the area of the recipe's `crop`."""
+        if not self.aspect:
+            return crop
+        aspect = self.aspect if crop[1] >= crop[0] else 1 / self.aspect
+        return math.sqrt(math.prod(crop) / aspect), math.sqrt(math.prod(crop) * aspect)
+
+    def transform(self, source: tuple[int, int], size: tuple[int, int], crop: tuple[int, int]) -> Transform:
+        scale = max(self.scale, *(crop[axis] / (size[axis] * (1 - 2 * self.margin)) for axis in (0, 1)))
+        height, width = (max(round(size[axis] * scale), crop[axis]) for axis in (0, 1))
+        top = self.margin * height + self.down * (height * (1 - 2 * self.margin) - crop[0])
+        left = self.margin * width + self.across * (width * (1 - 2 * self.margin) - crop[1])
+        offset = -min(round(top), height - crop[0]), -min(round(left), width - crop[1])
+        return Transform(source, resized=(height, width), size=crop, offset=offset, flip=self.flip)
+
+
+class _Lens(NamedTuple):
+    aspect: float
+    margin: float
+    zoom_chance: float
+
+
+# The kinds of `LensView`, which fixed views take in turn. Half show the frame nearly as it is. A margin removes
+# what only this dataset has at its edges, such as NYUv2's white border.
+_LENSES = (
+    _Lens(0, 0, 0),
+    _Lens(0, BORDER_SHARE, 0),
+    _Lens(0, BORDER_SHARE, 1),
+    _Lens(3 / 4, BORDER_SHARE, 0.5),
+    _Lens(0, 0, 0),
+    _Lens(16 / 9, BORDER_SHARE, 0.5),
+    _Lens(0, BORDER_SHARE, 1),
+    _Lens(9 / 16, BORDER_SHARE, 0.5),
+    _Lens(0, BORDER_SHARE, 0),
+    _Lens(0, BORDER_SHARE, 0.5),
+)
+
 FrameView = tuple[int, View]  # a frame's index, and its augmentation
 
 
 class TrainBatch:
     """uint8 `images` (B, H, W, 3), int16 `labels` (B, H, W) with VOID, and float32 `depth` (B, H, W) with 0.
 
+    `focal` is float32 (B,): the focal length in pixels that the network is told, or 0.
     It is not a dataclass, because Fabric would cast a dataclass's depths to half precision.
     """
 
-    def __init__(self, images: Tensor, labels: Tensor, depth: Tensor) -> None:
-        self.images, self.labels, self.depth = images, labels, depth
+    def __init__(self, images: Tensor, labels: Tensor, depth: Tensor, focal: Tensor) -> None:
+        self.images, self.labels, self.depth, self.focal = images, labels, depth, focal
 
     def to(self, device: torch.device) -> Self:
         return type(self)(*(tensor.to(device, non_blocking=device.type == "cuda") for tensor in vars(self).values()))
@@ -76,37 +130,53 @@ class TrainDataset(Dataset[Example]):
     Attributes:
         domain: With the tasks that are trained.
         multiple: The encoder takes sides that are multiples of this.
+        focal_range: That of a network that uses the camera.
     """
 
     split: Split
     domain: Domain
     recipe: Recipe
     multiple: int
+    focal_range: tuple[float, float] | None = field(default=None, kw_only=True)
 
     def __getitem__(self, key: FrameView) -> Example:
         example, view, recipe = self.split[key[0]], key[1], self.recipe
         source = example.image.shape[0], example.image.shape[1]
-        crop = round_side(recipe.crop[0], self.multiple), round_side(recipe.crop[1], self.multiple)
-        transform = view.transform(source, recipe.input.working_size(*source, self.multiple), crop)
-        return self._augment(example, view, transform)
+        size = recipe.input.working_size(*source, self.multiple)
+        height, width = view.crop_size(recipe.crop) if isinstance(view, LensView) else recipe.crop
+        if self.focal_range and example.camera:  # as in prediction, a wider lens than the network's is enlarged
+            shortest_zoom = self.focal_range[0] / (example.camera.relative_focal * math.sqrt(math.prod(size)))
+            view = replace(view, scale=view.scale * shortest_zoom) if shortest_zoom > _ROUNDING else view
+        crop = round_side(height, self.multiple), round_side(width, self.multiple)
+        return self._augment(example, view, view.transform(source, size, crop))
 
     @property
     def epoch_steps(self) -> int:
         return steps_per_epoch(len(self.split), self.recipe.batch_size)
 
-    def schedule(self, seed: int, first_step: int) -> Iterator[list[FrameView]]:
-        """Yield the global batch of each step from `first_step` on. An epoch's last batch is filled from its first."""
+    def schedule(self, seed: int, first_step: int, shape_seed: int = 0) -> Iterator[list[FrameView]]:
+        """Yield the global batch of each step from `first_step` on. An epoch's last batch is filled from its first.
+
+        Schedules with the same `shape_seed` have crops of the same shape in each step. Default: `seed`.
+        """
         frames, steps, size = len(self.split), self.epoch_steps, self.recipe.batch_size
         for epoch in range(first_step // steps, self.recipe.epochs):
             order = random.Random(derive_seed(seed, "order", epoch)).sample(range(frames), frames)
             order = list(islice(cycle(order), steps * size))
             for step in range(max(0, first_step - epoch * steps), steps):
                 slots = range(step * size, (step + 1) * size)
-                yield [self._draw_view(order[slot], derive_seed(seed, "view", epoch, slot)) for slot in slots]
+                seeds = {slot: derive_seed(seed, "view", epoch, slot) for slot in slots}
+                if self._has_lenses:
+                    numbers = self._lens_numbers(derive_seed(shape_seed or seed, "shape", epoch * steps + step))
+                    yield [self._draw_lens(order[slot], seeds[slot], numbers) for slot in slots]
+                else:
+                    yield [self._draw_view(order[slot], seeds[slot]) for slot in slots]
 
     def fixed_view(self, frame: int, number: int) -> FrameView:
         """Return a view that all members and seeds share, so that it is cached once. The first two are unscaled."""
         augment = self.recipe.augment
+        if self._has_lenses:
+            return frame, self._lens_view(number, derive_seed(self.split.ids[frame], number))
         view = View.draw(derive_seed(self.split.ids[frame], number), augment.scale, augment.flip)
         unscaled = number < (2 if augment.flip else 1)
         return frame, replace(view, scale=1 if unscaled else view.scale, flip=bool(augment.flip and number % 2))
@@ -129,6 +199,27 @@ class TrainDataset(Dataset[Example]):
             return self.fixed_view(frame, seed % augment.views)
         return frame, View.draw(seed, augment.scale, augment.flip)
 
+    @property
+    def _has_lenses(self) -> bool:
+        return self.focal_range is not None and self.recipe.augment.zoom > 1
+
+    def _lens_numbers(self, seed: int) -> list[int]:
+        """Return the view numbers that have one randomly chosen shape, since a batch has only one."""
+        numbers = range(self.recipe.augment.views or len(_LENSES))
+        aspects = [_LENSES[number % len(_LENSES)].aspect for number in numbers]
+        return [number for number in numbers if aspects[number] == aspects[seed % len(aspects)]]
+
+    def _draw_lens(self, frame: int, seed: int, numbers: Sequence[int]) -> FrameView:
+        augment, rng = self.recipe.augment, random.Random(derive_seed(seed, "lens"))
+        number = rng.choice(numbers)
+        view = self._lens_view(number, derive_seed(self.split.ids[frame], number) if augment.views else seed)
+        return frame, replace(view, tells_camera=rng.random() >= augment.withhold_camera)
+
+    def _lens_view(self, number: int, seed: int) -> LensView:
+        augment, lens, rng = self.recipe.augment, _LENSES[number % len(_LENSES)], random.Random(seed)
+        zoom = augment.zoom ** rng.random() if rng.random() < lens.zoom_chance else 1
+        return LensView(zoom, rng.random(), rng.random(), rng.random() < augment.flip, lens.aspect, lens.margin)
+
     def _augment(self, example: Example, view: View, transform: Transform) -> Example:
         example = transform(example)
         labels, depth = torch.full(transform.size, VOID, dtype=torch.int16), torch.zeros(transform.size)
@@ -138,15 +229,21 @@ class TrainDataset(Dataset[Example]):
             depth = example.depth.where(valid_depth(example.depth, self.domain.depth_range), 0)
         if self.recipe.augment.scale_depth:
             depth /= view.scale
-        return replace(example, labels=labels, depth=depth)
+        tells_camera = not isinstance(view, LensView) or view.tells_camera
+        return replace(example, labels=labels, depth=depth, camera=example.camera if tells_camera else None)
 
     @staticmethod
     def _collate(examples: list[Example]) -> TrainBatch:
-        return TrainBatch(*stack_fields(examples, "image", "labels", "depth"))
+        return TrainBatch(*stack_fields(examples, "image", "labels", "depth"), focal_lengths(examples))
 
 
 def steps_per_epoch(frames: int, batch_size: int) -> int:
     return math.ceil(frames / batch_size)
+
+
+def focal_lengths(examples: Sequence[Example]) -> Tensor:
+    """Return float32 (B,): each example's focal length in pixels, or 0 if it has no camera."""
+    return torch.tensor([math.sqrt(each.camera.fx * each.camera.fy) if each.camera else 0.0 for each in examples])
 
 
 def stack_fields(examples: Sequence[Example], *names: str) -> list[Tensor]:

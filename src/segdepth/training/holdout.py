@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from segdepth.calibration.thresholds import frames_needed_for
+from segdepth.calibration.conformal import frames_needed_for
 from segdepth.core.calibration import CalibrationTargets
 from segdepth.core.errors import SegdepthError
 from segdepth.data.dataset import Split

@@ -70,7 +70,7 @@ class Objective(nn.Module):
         """Return float32 (terms + 1,): the sum of each term, and the count of predicted depths above 0."""
         pixels = to_pixels(batch.images)
         features = self.cache.features(self.network.encoder, pixels) if self.cache else None
-        return self._supervised_terms(self.network(pixels, head, features), batch)
+        return self._supervised_terms(self.network(pixels, head, features, batch.focal), batch)
 
     def divisors(self, batch: TrainBatch) -> Tensor:
         """Return float32 (terms,): this batch's part of what each sum is divided by."""

@@ -1,5 +1,6 @@
 """The network that a member starts from: a new one, or one that is fine-tuned from another model."""
 
+import math
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -48,17 +49,24 @@ class ModelFactory:
             states = [self._encoders[0].state_on_disk()] if self.recipe.pretrained or self.recipe.frozen else []
         return json_digest([tensors_digest(state) for state in states], 20)
 
-    def network(self, member: int, mean_depth: float) -> Network:
-        """Return a member's initial network. New depth heads start near `mean_depth`, in metres."""
+    def network(self, member: int, mean_depth: float, focal_range: tuple[float, float] | None = None) -> Network:
+        """Return a member's initial network. New depth heads start near `mean_depth`, in metres.
+
+        With a `focal_range`, its neck is told the camera.
+        """
         recipe = self.recipe
         parent = self.parent.networks[member % len(self.parent.members)] if self.parent else None
         sampling = parent.architecture if parent and self.kept_task else recipe
+        neck = parent.architecture.neck if parent else recipe.neck
+        if parent and self.kept_task:
+            focal_range = parent.focal_range
         architecture = Architecture(
             classes=len(self.domain.classes),
             depth=self.domain.has_depth,
             heads=sampling.heads,
             mc_dropout=sampling.mc_dropout,
-            neck=parent.architecture.neck if parent else recipe.neck,
+            neck=neck,
+            focal_range=focal_range if neck.width else None,
         )
         with seeded(derive_seed(recipe.seed, member, "start")):
             network = Network(self._encoder(member), architecture)
@@ -106,3 +114,6 @@ def _inherit(network: Network, parent: Network, order: tuple[int, ...] | None) -
         elif order:
             state[name] = parent_state[source][list(order)]
     network.load_own_state(state, "init")
+    if network.focal_range and parent.focal_range:  # the heads give the depth for the shortest focal length
+        for depth_head in network.depth_heads:
+            depth_head.get_parameter("output.bias").data[0] += math.log(network.focal_range[0] / parent.focal_range[0])

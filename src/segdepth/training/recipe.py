@@ -47,6 +47,9 @@ class Augment(Settings):
         flip: The chance of a horizontal flip.
         scale_depth: Whether depth is divided by the scale, as if the camera had moved closer.
         views: With a frozen encoder, how many fixed variants of each frame are cached; 0 draws new ones every time.
+        zoom: Above 1, the neck is told the focal length, and is trained on crops of several shapes that stand for
+            lenses up to so many times as long. It takes the place of `scale`, and needs frames with depth and a camera.
+        withhold_camera: The share of those crops whose focal length the neck is not told.
     """
 
     scale: tuple[Scale, Scale] = (0.5, 2.0)
@@ -54,6 +57,8 @@ class Augment(Settings):
     flip: float = Field(0.5, ge=0, le=1)
     scale_depth: bool = False
     views: int = Field(0, ge=0, le=MAX_VIEWS)
+    zoom: float = Field(1, ge=1, le=8)
+    withhold_camera: float = Field(0.25, gt=0, lt=1)
 
 
 class Optimizer(Settings):
@@ -168,6 +173,9 @@ class Recipe(Settings):
         augment = self.augment.model_copy(update={"crop": self.input.working_size(*frame, multiple=1)})
         return self.model_copy(update={"augment": augment})
 
+    def _can_zoom(self) -> bool:
+        return bool(self.neck.width or self.init) and self.input.mode == "resize" and not self.augment.scale_depth
+
     def fingerprint(self) -> dict[str, Any]:
         """Return the settings that shape the model. Folders count by their content, so that they may be moved."""
         recipe = self.model_copy(update={"holdout": self.holdout.at_least()})
@@ -187,6 +195,8 @@ class Recipe(Settings):
             ),
             f"batch_size = {self.batch_size} is for all devices together, and must be a multiple of "
             f"devices × accumulate = {parts}": self.batch_size % parts,
+            f'augment.zoom = {self.augment.zoom:g} needs a neck, input.mode = "resize" and scale_depth = false; '
+            "set it to 1": self.augment.zoom > 1 and not self._can_zoom(),
             f"augment.views = {self.augment.views} caches features and needs frozen = true; set it to 0": (
                 self.augment.views and not self.frozen
             ),

@@ -1,6 +1,7 @@
 """A training run, as `train` and `distill` share it: it trains each member, calibrates, and stores the model."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ import torch
 from lightning_fabric import Fabric
 
 from segdepth.calibration.calibrate import HeldOut, calibrate_model, merge_records, task_calibration
-from segdepth.calibration.thresholds import frames_needed_for
+from segdepth.calibration.conformal import frames_needed_for
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.progress import track
@@ -29,6 +30,7 @@ from segdepth.models.folder import (
 from segdepth.models.model import Model, SeenFrames, frame_uses
 from segdepth.models.network import Network
 from segdepth.models.preprocess import to_pixels
+from segdepth.storage.fingerprint import json_digest
 from segdepth.storage.run_dir import RunDir, check_run_dir, open_run_dir, require_apart
 from segdepth.training.checkpoint import DivergedError, checkpoint_name
 from segdepth.training.data import TrainDataset
@@ -57,6 +59,21 @@ def prepare(recipe: Recipe, device: torch.device, out: Path | None) -> Fabric:
     if recipe.tensorboard:
         require_tensorboard()
     return make_fabric(recipe, device)
+
+
+def focal_range(recipe: Recipe, domain: Domain, stats: DatasetStats) -> tuple[float, float] | None:
+    """Return the focal lengths that a run trains on, in pixels at the working size, or None if it uses no camera."""
+    if recipe.augment.zoom == 1 or recipe.input.size is None or not (domain.has_depth and stats.relative_focals):
+        return None
+    root_area = math.sqrt(math.prod(recipe.input.size))
+    return root_area * min(stats.relative_focals), root_area * max(stats.relative_focals) * recipe.augment.zoom
+
+
+def camera_settings(recipe: Recipe, stats: DatasetStats) -> dict[str, str]:
+    """Return what the frames' cameras add to the settings of a run: nothing, if the recipe does not use them."""
+    if recipe.augment.zoom == 1 or not stats.relative_focals:
+        return {}
+    return {"the cameras' digest": json_digest([round(focal, 5) for focal in stats.relative_focals])}
 
 
 def holds_model(out: Path, command: str, settings: Mapping[str, Any]) -> bool:
@@ -105,11 +122,19 @@ class Run:
                 replace(self, folder=folder)._train_into(folder, fabric)
         return open_model(out)
 
+    def initial_network(self, member: int) -> Network:
+        """Return the network that a member starts from."""
+        return self.factory.network(
+            member, self.stats.mean_depth or 1, focal_range(self.recipe, self.domain, self.stats)
+        )
+
     def make_trainer(self, fabric: Fabric, member: int) -> Trainer:
         """Return the trainer of one member, with the feature cache filled."""
         recipe = self.recipe
-        network = self.factory.network(member, self.stats.mean_depth or 1).to(fabric.device)
-        dataset = TrainDataset(self.parts.train, self.domain, recipe, network.encoder.multiple)
+        network = self.initial_network(member).to(fabric.device)
+        dataset = TrainDataset(
+            self.parts.train, self.domain, recipe, network.encoder.multiple, focal_range=network.focal_range
+        )
         cache = None
         if recipe.augment.views:
             cache = FeatureCache(recipe.augment.views * len(dataset.split), torch.float16, required=True)
@@ -134,6 +159,11 @@ class Run:
                 f"so the limit is {limit}. Lower batch_size."
             )
         log.info("Frames: %d for training, %d for validation, %d for calibration.", train, validation, calibration)
+        if recipe.augment.zoom > 1 and self.domain.has_depth and not self.stats.relative_focals:
+            log.info(
+                "The frames have no camera, so the model's metres hold for their lens only. For other lenses too, "
+                "give the dataset's camera."
+            )
         frames = self.seen_frames()
         inherited = set(frames.inherited)
         if seen := sum(digest in inherited for digest in frames.validation.values()):

@@ -25,6 +25,7 @@ class FrameStats:
         digest: Of the image's pixels.
         class_pixels: The number of pixels of each class.
         depth_sum: Metres, over the `depth_pixels` that are valid.
+        relative_focal: That of its camera; 0 if it has none.
     """
 
     digest: str
@@ -32,6 +33,7 @@ class FrameStats:
     class_pixels: tuple[int, ...]
     depth_sum: float
     depth_pixels: int
+    relative_focal: float
 
     @classmethod
     def of(cls, example: Example, domain: Domain) -> Self:
@@ -42,7 +44,8 @@ class FrameStats:
             valid = valid_depth(example.depth, domain.depth_range)
             depth_sum, depth_pixels = float(example.depth.where(valid, 0).sum(dtype=torch.float64)), int(valid.sum())
         size = example.image.shape[0], example.image.shape[1]
-        return cls(example.digest(), size, tuple(class_pixels), depth_sum, depth_pixels)
+        focal = example.camera.relative_focal if example.camera else 0.0
+        return cls(example.digest(), size, tuple(class_pixels), depth_sum, depth_pixels, focal)
 
     @property
     def has_truth(self) -> bool:
@@ -72,12 +75,14 @@ class DatasetStats:
         class_pixels: The number of pixels of each class.
         mean_depth: Metres; 0 without depth.
         median_size: Height and width of the frame with the median aspect ratio.
+        relative_focals: Of the frames that have a camera.
     """
 
     frames: SeenFrames
     class_pixels: tuple[int, ...]
     mean_depth: float
     median_size: tuple[int, int]
+    relative_focals: tuple[float, ...]
 
     @classmethod
     def of(cls, parts: Parts, frames: Mapping[str, FrameStats]) -> Self:
@@ -86,7 +91,8 @@ class DatasetStats:
         class_pixels = tuple(map(sum, zip(*(frame.class_pixels for frame in train), strict=True)))
         mean_depth = sum(frame.depth_sum for frame in train) / max(1, sum(frame.depth_pixels for frame in train))
         sizes = sorted((frame.size for frame in train), key=lambda size: size[0] / size[1])
-        return cls(SeenFrames(**record), class_pixels, mean_depth, sizes[len(sizes) // 2])
+        focals = tuple(frame.relative_focal for frame in train if frame.relative_focal)
+        return cls(SeenFrames(**record), class_pixels, mean_depth, sizes[len(sizes) // 2], focals)
 
     @property
     def tasks(self) -> set[Task]:

@@ -21,7 +21,7 @@ from segdepth.training.holdout import divide, divide_by_position
 from segdepth.training.losses import class_weights
 from segdepth.training.model_factory import ModelFactory
 from segdepth.training.recipe import Recipe, Task, tasks_of, with_tasks
-from segdepth.training.run import Run, holds_model, prepare
+from segdepth.training.run import Run, camera_settings, holds_model, prepare
 from segdepth.training.stats import DatasetStats, read_frames
 
 log = logging.getLogger(__name__)
@@ -63,6 +63,7 @@ def train(
     if (ids := [part.ids for part in parts]) != [part.ids for part in by_position]:
         settings["the parts' digest"] = json_digest(ids)
     stats = DatasetStats.of(parts, frame_stats)
+    settings |= camera_settings(recipe, stats)
     domain = with_tasks(data_domain, stats.tasks)
     weights = class_weights(recipe.loss, stats.class_pixels if domain.classes else ())
     if kept_task := _task_without_truth(wanted, stats, parent):
@@ -133,6 +134,8 @@ def _sampled_like(recipe: Recipe, parent: Model, kept_task: Task) -> Recipe:
         "input": parent.intake,
     }
     augment: dict[str, Any] = {} if keys["frozen"] else {"views": 0}
+    if not parent.uses_camera:
+        augment["zoom"] = 1
     if parent.intake != recipe.input:
         augment["crop"] = None if parent.intake.size else recipe.crop
     trained_task = "depth" if kept_task == "segmentation" else "segmentation"

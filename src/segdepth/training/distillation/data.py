@@ -20,7 +20,7 @@ from segdepth.core.transforms import Transform
 from segdepth.data.dataset import ExampleFiles, ExampleSource, Locate, MapFile, Split
 from segdepth.data.images import read_image
 from segdepth.inference.sources import name_images
-from segdepth.training.data import FrameView, TrainBatch, TrainDataset, View, stack_fields
+from segdepth.training.data import FrameView, TrainBatch, TrainDataset, View, focal_lengths, stack_fields
 from segdepth.training.distillation.recipe import StudentRecipe
 from segdepth.training.holdout import Parts, divide_like, require_training_frames
 from segdepth.training.recipe import Recipe
@@ -94,8 +94,8 @@ class _WithImages:
 class StudentBatch(TrainBatch):
     """A batch with a bool `mask` (B, H, W) that is false in the padding."""
 
-    def __init__(self, images: Tensor, labels: Tensor, depth: Tensor, mask: Tensor) -> None:
-        super().__init__(images, labels, depth)
+    def __init__(self, images: Tensor, labels: Tensor, depth: Tensor, focal: Tensor, mask: Tensor) -> None:
+        super().__init__(images, labels, depth, focal)
         self.mask = mask
 
 
@@ -115,14 +115,14 @@ class StudentDataset(TrainDataset):
     def epoch_steps(self) -> int:
         return self._labelled().epoch_steps
 
-    def schedule(self, seed: int, first_step: int) -> Iterator[list[FrameView]]:
+    def schedule(self, seed: int, first_step: int, shape_seed: int = 0) -> Iterator[list[FrameView]]:
         """Yield batches that all have the same number of unlabelled images, which have their own epochs."""
         labelled = self._labelled()
         batches, first = labelled.schedule(seed, first_step), len(labelled.split)
         if not (slots := self.recipe.batch_size - labelled.recipe.batch_size):
             return batches
         others = self._part(self.split[first:], batch_size=slots, epochs=self.recipe.epochs * self.epoch_steps)
-        pairs = zip(batches, others.schedule(derive_seed(seed, "unlabelled"), first_step), strict=False)
+        pairs = zip(batches, others.schedule(derive_seed(seed, "unlabelled"), first_step, seed), strict=False)
         return ([*views, *((first + frame, view) for frame, view in more)] for views, more in pairs)
 
     def _labelled(self) -> TrainDataset:
@@ -131,7 +131,8 @@ class StudentDataset(TrainDataset):
         return self._part(self.split[:frames] if frames else self.split, batch_size=self.recipe.batch_size - slots)
 
     def _part(self, split: Split, **changes: int) -> TrainDataset:
-        return TrainDataset(split, self.domain, self.recipe.model_copy(update=changes), self.multiple)
+        recipe = self.recipe.model_copy(update=changes)
+        return TrainDataset(split, self.domain, recipe, self.multiple, focal_range=self.focal_range)
 
     def _augment(self, example: Example, view: View, transform: Transform) -> Example:
         example, content = super()._augment(example, view, transform), transform.content
@@ -143,7 +144,8 @@ class StudentDataset(TrainDataset):
 
     @staticmethod
     def _collate(examples: list[Example]) -> TrainBatch:
-        return StudentBatch(*stack_fields(examples, "image", "labels", "depth", "mask"))
+        images, labels, depth, mask = stack_fields(examples, "image", "labels", "depth", "mask")
+        return StudentBatch(images, labels, depth, focal_lengths(examples), mask)
 
 
 def unlabelled_slots(recipe: StudentRecipe, labelled: int, unlabelled: int) -> int:

@@ -29,7 +29,7 @@ from segdepth.training.distributed import choose_precision
 from segdepth.training.losses import class_weights
 from segdepth.training.model_factory import ModelFactory
 from segdepth.training.recipe import Recipe, tasks_of, with_tasks
-from segdepth.training.run import Run, prepare
+from segdepth.training.run import Run, camera_settings, prepare
 from segdepth.training.stats import DatasetStats, read_frames
 from segdepth.training.trainer import Trainer
 
@@ -89,6 +89,7 @@ def distill(
         "the teacher's digest": teacher.description["digest"],
         "the data's digest": data_digest,
         "the first weights' digest": factory.digest(),
+        **camera_settings(student, stats),
     }
     start = "the teacher's first member" if student.distill.start == "teacher" else "its recipe's weights"
     log.info("The student starts from %s.", start)
@@ -137,9 +138,16 @@ class DistillRun(Run):
 
     def make_trainer(self, fabric: Fabric, member: int) -> Trainer:
         """Return the student's trainer, with the features and the teacher's targets of fixed views cached."""
-        network = self.factory.network(member, self.stats.mean_depth or 1).to(fabric.device)
+        network = self.initial_network(member).to(fabric.device)
         self.teacher.attach(network, fabric.device)
-        dataset = StudentDataset(self.parts.train, self.domain, self.recipe, network.encoder.multiple, self.unlabelled)
+        dataset = StudentDataset(
+            self.parts.train,
+            self.domain,
+            self.recipe,
+            network.encoder.multiple,
+            self.unlabelled,
+            focal_range=network.focal_range,
+        )
         objective = StudentObjective(network, self.recipe, self.class_weights, self.teacher)
         if not any(objective.terms.values()):
             raise SegdepthError("Every term of the loss has the weight 0. Raise one of those under [distill].")

@@ -71,7 +71,7 @@ class StudentObjective(Objective):
 
     def forward(self, batch: TrainBatch, head: int) -> Tensor:
         features, targets = self.inputs(batch)
-        sample = self.network(to_pixels(batch.images), head, features)
+        sample = self.network(to_pixels(batch.images), head, features, batch.focal)
         supervised, mask = self._supervised_terms(sample, batch), self._mask(batch)
         without_depth = ~(batch.depth > 0).any((1, 2), keepdim=True)
         with torch.autocast(mask.device.type, enabled=False):
@@ -89,12 +89,12 @@ class StudentObjective(Objective):
         """Return the encoder's features if it is frozen, and the teacher's targets."""
         encoder, (_, height, width) = self.network.encoder, self._mask(batch).shape
         if not encoder.frozen:
-            return None, self.teacher(batch.images, (height, width), {})
+            return None, self.teacher(batch.images, batch.focal, (height, width), {})
         pixels = to_pixels(batch.images)
         features = self.cache.features(encoder, pixels) if self.cache else encoder(pixels)
         if self.target_cache:
-            return features, self.target_cache.targets(batch.images, (height, width), features)
-        return features, self.teacher(batch.images, (height, width), {encoder: features})
+            return features, self.target_cache.targets(batch.images, batch.focal, (height, width), features)
+        return features, self.teacher(batch.images, batch.focal, (height, width), {encoder: features})
 
     def _mask(self, batch: TrainBatch) -> Tensor:
         assert isinstance(batch, StudentBatch)

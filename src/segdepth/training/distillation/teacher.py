@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from segdepth.core.batch import Batch
+from segdepth.core.camera import Camera
 from segdepth.core.fusion import fuse
 from segdepth.inference.cache import FeatureCache, TensorCache
 from segdepth.inference.engine import Engine
@@ -48,6 +49,7 @@ class Teacher:
         share_frozen_encoders(self.models)
         self.engine = Engine(self.models, seed=seed)
         self.domain, self.description = self.engine.domain, self.engine.describe()
+        self.uses_camera = any(model.uses_camera for model in models)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The models of transformers do not survive pickling, so another process reads them itself.
@@ -59,9 +61,27 @@ class Teacher:
         self.engine.to(device)
 
     @torch.no_grad()
-    def __call__(self, images: Tensor, size: tuple[int, int], known: dict[Encoder, Sequence[Tensor]]) -> Targets:
-        """Return maps at `size` for uint8 (B, H, W, 3). `known` has features that are already computed for them."""
-        fused = fuse(self.engine.samples(Batch(images), _KnownFeatures(known)), size)
+    def __call__(
+        self, images: Tensor, focal: Tensor, size: tuple[int, int], known: dict[Encoder, Sequence[Tensor]]
+    ) -> Targets:
+        """Return maps at `size` for uint8 (B, H, W, 3).
+
+        Args:
+            focal: float32 (B,), focal lengths in pixels, or 0 where the camera is unknown.
+            known: Features that are already computed for the images.
+        """
+        if not self.uses_camera:
+            return self._targets(Batch(images), size, known)
+        each = []
+        for index, length in enumerate(focal.tolist()):  # a batch has one camera
+            camera = Camera(length, width=images.shape[2], height=images.shape[1]) if length else None
+            own = {encoder: [level[index : index + 1] for level in maps] for encoder, maps in known.items()}
+            each.append(vars(self._targets(Batch(images[index : index + 1], camera=camera), size, own)))
+        present = [name for name, maps in each[0].items() if maps is not None]
+        return Targets(**{name: torch.cat([one[name] for one in each]) for name in present})
+
+    def _targets(self, batch: Batch, size: tuple[int, int], known: dict[Encoder, Sequence[Tensor]]) -> Targets:
+        fused = fuse(self.engine.samples(batch, _KnownFeatures(known)), size)
         return Targets(fused.probs, fused.depth, fused.depth_var)
 
 
@@ -94,10 +114,10 @@ class TargetCache:
         key = [CACHE_FORMAT, about["digest"], encoder.digest(), precision]
         self.files = TensorCache(key, f"the predictions of the teacher {about['name']}", images, required=True)
 
-    def targets(self, images: Tensor, size: tuple[int, int], features: Sequence[Tensor]) -> Targets:
-        """Return the targets at `size` for uint8 (B, H, W, 3) and the encoder's features of them."""
+    def targets(self, images: Tensor, focal: Tensor, size: tuple[int, int], features: Sequence[Tensor]) -> Targets:
+        """Return the targets at `size` for uint8 (B, H, W, 3), their focal lengths and their features."""
         each = [
-            self._maps(image, size, [level[index : index + 1] for level in features])
+            self._maps(image, focal[index : index + 1], size, [level[index : index + 1] for level in features])
             for index, image in enumerate(images)
         ]
         maps = {name: torch.cat([one[name] for one in each]).to(images.device).float() for name in each[0]}
@@ -105,13 +125,17 @@ class TargetCache:
             maps["probs"] /= maps["probs"].sum(1, keepdim=True)
         return Targets(**maps)
 
-    def _maps(self, image: Tensor, size: tuple[int, int], features: Sequence[Tensor]) -> dict[str, Tensor]:
-        digest = tensors_digest({"image": image}, size)
+    def _maps(
+        self, image: Tensor, focal: Tensor, size: tuple[int, int], features: Sequence[Tensor]
+    ) -> dict[str, Tensor]:
+        digest = tensors_digest(
+            {"image": image, "focal": focal} if self.teacher.uses_camera else {"image": image}, size
+        )
         if stored := self.files.load(digest):
             return stored
         maps = {
             name: (tensor.half() if name == "probs" else tensor).cpu().contiguous()
-            for name, tensor in vars(self.teacher(image[None], size, {self.encoder: features})).items()
+            for name, tensor in vars(self.teacher(image[None], focal, size, {self.encoder: features})).items()
             if tensor is not None
         }
         self.files.store(digest, maps)

@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := heic,mat,onnx,slurm,tensorboard
+EXTRAS := heic,mat,onnx,slurm,tensorboard,video
 
 .PHONY: install demo bench lint test test-lowest test-newest
 

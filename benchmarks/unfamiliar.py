@@ -44,7 +44,7 @@ def main():
     alarm = engine.calibration and engine.calibration.familiarity
     if not alarm:
         parser.error(f"{options.model} has no alarm for unfamiliar images: run `segdepth calibrate`")
-    reference = engine.models[0].reference.to(engine.device)
+    reference = engine.models[0].detector.to(engine.device)
     print(f"{options.model} on {split.name}: false alarms {alarm.false_alarms:g}, threshold {alarm.threshold:.3f}")
     for name, count, examples in conditions(split, options.every, options.streets):
         cache = None if options.no_cache else FeatureCache(count)

@@ -29,6 +29,14 @@ def nyuv2():
     return Path(os.environ["SEGDEPTH_NYUV2"])
 
 
+@pytest.fixture(scope="session")
+def real_data():
+    """A folder of real datasets, such as camvid/, hololens/ and exports/."""
+    if not os.environ.get("SEGDEPTH_DATA"):
+        pytest.skip("SEGDEPTH_DATA does not name a folder of real datasets")
+    return Path(os.environ["SEGDEPTH_DATA"])
+
+
 @dataclass
 class Finished:
     code: int

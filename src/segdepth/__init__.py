@@ -7,6 +7,7 @@ from segdepth.core.errors import SegdepthError
 
 __version__ = "0.1.0"
 __all__ = [
+    "Camera",
     "EvaluationResult",
     "Prediction",
     "Predictor",
@@ -27,12 +28,14 @@ if TYPE_CHECKING:  # a type checker must not see __getattr__, or it would accept
     from segdepth.api.result import EvaluationResult
     from segdepth.api.scorer import Scorer
     from segdepth.api.training import calibrate, distill, train
+    from segdepth.core.camera import Camera
     from segdepth.core.prediction import Prediction
     from segdepth.inference.predictor import Predictor, load
     from segdepth.models.network import build
 else:
     # Resolved on first use, so that the command line starts without torch and Scorer works without transformers.
     _MODULES = {
+        "Camera": "segdepth.core.camera",
         "EvaluationResult": "segdepth.api.result",
         "Prediction": "segdepth.core.prediction",
         "calibrate": "segdepth.api.training",

@@ -228,26 +228,26 @@ def test_stock_checkpoints_are_joined_into_one_folder(cli, trained, data, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("intake", "settings", "passes"),
+    ("preprocess", "settings", "passes"),
     [
         (Preprocess(), {}, 1),
         (Preprocess(mode="windows", size=(48, 64)), {}, 2),
         (Preprocess(), {"mc_dropout": 0.3}, 2 + 1),
     ],
 )
-def test_unfamiliarity_is_free_of_dropout_and_of_needless_passes(mit, data, monkeypatch, intake, settings, passes):
+def test_unfamiliarity_is_free_of_dropout_and_of_needless_passes(mit, data, monkeypatch, preprocess, settings, passes):
     network, split = tiny.network(mit, classes=0, **settings), open_dataset(data).split()
-    model = replace(Model.of(network), intake=intake, samples=2)
+    model = replace(Model.of(network), preprocess=preprocess, samples=2)
     fitted = calibrate_model(model, HeldOut.of(model, split[:4]), split[4:8], LOOSE)
     calls, forward, image = [], Encoder.forward, split[9].image
     monkeypatch.setattr(Encoder, "forward", lambda self, pixels: calls.append(1) or forward(self, pixels))
     answer = segdepth.Predictor(fitted, seed=5)(image)
     assert len(calls) == passes
-    parts = [image[:, :64], image[:, 32:]] if intake.size else [image]
+    parts = [image[:, :64], image[:, 32:]] if preprocess.size else [image]
     with torch.no_grad():
         means = [network.eval().encoder(part.permute(2, 0, 1)[None] / 255)[0].mean((2, 3)) for part in parts]
     torch.testing.assert_close(Engine([fitted]).pooled_features(Batch(image[None])), sum(means) / len(means))
-    expected = fitted.reference.unfamiliarity(sum(means) / len(means))
+    expected = fitted.detector.unfamiliarity(sum(means) / len(means))
     assert answer.unfamiliarity.item() == pytest.approx(expected.item(), rel=1e-3)
 
 

@@ -74,8 +74,8 @@ def calibrated(tmp_path_factory):
         encoder = create_encoder(str(folder), pretrained=True).freeze()
         members = tuple(Network(encoder, architecture) for _ in range(2))
         scales = Calibration(temperature=0.4, variance_scale=1.3)
-        domain, intake = Domain("rooms", CLASSES, (), (0.5, 10.0)), Preprocess(mode="resize", size=(70, 98))
-        model = Model(str(folder), members, domain, intake, calibration=scales)
+        domain, preprocess = Domain("rooms", CLASSES, (), (0.5, 10.0)), Preprocess(mode="resize", size=(70, 98))
+        model = Model(str(folder), members, domain, preprocess, calibration=scales)
         images = tiny.images(4, 97, 131)
         seen = Predictor(model).engine.pooled_features(Batch(images))
         reference = MahalanobisDetector(seen[0], torch.randn(16, 16))
@@ -93,7 +93,7 @@ def calibrated(tmp_path_factory):
         ),
         "familiarity": familiarity,
     }
-    predictor = Predictor(replace(model, calibration=scales.model_copy(update=parts), reference=reference))
+    predictor = Predictor(replace(model, calibration=scales.model_copy(update=parts), detector=reference))
     export_onnx(predictor, folder / "model.onnx", probs=True)
     return predictor, folder / "model.onnx"
 
@@ -261,17 +261,19 @@ def test_labels_may_differ_at_a_near_tie_only():
 
 
 @pytest.mark.parametrize(
-    ("intake", "size", "message"),
+    ("preprocess", "size", "message"),
     [
         (Preprocess(mode="windows", size=(64, 64)), None, "sliding windows"),
         (Preprocess(mode="windows", size=(64, 64)), (64, 64), "sliding windows"),
         (Preprocess(), (5000, 5000), "at most 16 megapixels"),
     ],
 )
-def test_windows_are_refused(resnet, tmp_path, intake, size, message):
+def test_windows_are_refused(resnet, tmp_path, preprocess, size, message):
     with pytest.raises(SegdepthError, match=message):
         export_onnx(
-            Predictor(replace(Model.of(tiny.network(resnet)), intake=intake)), tmp_path / "model.onnx", size=size
+            Predictor(replace(Model.of(tiny.network(resnet)), preprocess=preprocess)),
+            tmp_path / "model.onnx",
+            size=size,
         )
 
 

@@ -25,7 +25,7 @@ PREPROCESSES = [Preprocess(), *(Preprocess(mode=mode, size=(48, 64)) for mode in
 def make(mit, method="single", preprocess=PREPROCESSES[0], **settings):
     members, extra = METHODS[method]
     networks = [tiny.network(mit, seed, **settings, **extra) for seed in range(members)]
-    return Predictor(*(replace(Model.of(network), intake=preprocess) for network in networks))
+    return Predictor(*(replace(Model.of(network), preprocess=preprocess) for network in networks))
 
 
 def assert_same(first, second, atol=1e-4):

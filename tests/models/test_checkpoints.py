@@ -145,7 +145,7 @@ def test_a_cityscapes_checkpoint_works_at_its_authors_size(tmp_path, folder, con
     parent = {"_name_or_path": "nvidia/segformer-b0-finetuned-cityscapes-1024-1024"}
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | parent))
     (folder / "preprocessor_config.json").write_text(json.dumps({"size": size}))
-    preprocess = open_model(folder).intake
+    preprocess = open_model(folder).preprocess
     assert (preprocess.mode, preprocess.size) == (mode, expected)
 
 
@@ -203,4 +203,4 @@ def test_a_preprocessor_file_that_is_not_cached_yet_is_fetched(stock, tmp_path, 
     monkeypatch.setattr(
         hub, "try_to_load_from_cache", lambda _, f: str(tmp_path / f) if (tmp_path / f).exists() else None
     )
-    assert open_model("someone/segformer").intake.size == (64, 64)
+    assert open_model("someone/segformer").preprocess.size == (64, 64)

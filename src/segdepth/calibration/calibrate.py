@@ -92,15 +92,15 @@ def calibrate_model(
             else:
                 log.warning("No calibration frame has truth for %s, so that task stays uncalibrated.", task)
     features = FeatureCache(len(held.frames) + min(len(training or ()), REFERENCE_VIEWS)) if cache else None
-    engine = Engine([replace(model, calibration=None, reference=None)], seed=seed)
+    engine = Engine([replace(model, calibration=None, detector=None)], seed=seed)
     if not (parts := fit_calibration(engine, held.frames, held.relative_focals, targets, features)):
         return model
-    calibration, reference = (kept or Calibration()).model_copy(update=parts), model.reference
+    calibration, detector = (kept or Calibration()).model_copy(update=parts), model.detector
     if ood := fit_ood(engine, held.frames, training, targets.false_alarms, features):
-        calibration, reference = calibration.model_copy(update={"familiarity": ood[0]}), ood[1]
+        calibration, detector = calibration.model_copy(update={"familiarity": ood[0]}), ood[1]
     record = merge_records(held.digests, model.frames.calibration) if kept else held.digests
     seen = model.frames.model_copy(update={"calibration": record})
-    return replace(model, calibration=calibration, reference=reference, frames=seen)
+    return replace(model, calibration=calibration, detector=detector, frames=seen)
 
 
 def kept_calibration(model: Model, held: HeldOut) -> Calibration | None:

@@ -13,7 +13,7 @@ _SAME_LENS = math.sqrt(_STEP)
 
 def lenses_for(model: Model, relative_focals: Sequence[float]) -> list[float]:
     """Return the relative focal lengths to calibrate: from the frames' shortest to the model's longest."""
-    trained, size = model.members[0].focal_range, model.intake.size
+    trained, size = model.members[0].focal_range, model.preprocess.size
     if not relative_focals or not trained:
         return []
     shortest = min(relative_focals)

@@ -95,4 +95,4 @@ def export(
 
 def _show_working_size(engine: "Engine") -> None:
     for model in engine.models:
-        console.remark(f"Input of {model.name}: {model.intake.describe()}")
+        console.remark(f"Input of {model.name}: {model.preprocess.describe()}")

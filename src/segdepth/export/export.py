@@ -60,7 +60,7 @@ def _check_exportable(model: Model, size: tuple[int, int] | None) -> None:
             f"{model.name} samples with MC dropout, which would be silently off in an ONNX file. "
             f"Train a single-pass student of it with {command('distill')}, and export that."
         )
-    if model.intake.mode == "windows":
+    if model.preprocess.mode == "windows":
         whole = "pass --working-size whole" if on_command_line() else 'load it with size="whole"'
         raise SegdepthError(
             f"{model.name} takes images in sliding windows, which cannot be exported. To take each image in one pass, "

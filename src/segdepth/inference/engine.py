@@ -89,7 +89,7 @@ class Engine:
         """Return the batched prediction, on the engine's device."""
         size = batch.images.shape[1], batch.images.shape[2]
         for model in self.models:
-            if preprocess_for(model, size) != model.intake:
+            if preprocess_for(model, size) != model.preprocess:
                 log.info("%s takes images whole up to 16 megapixels, so this one is taken in windows.", model.name)
         with self._running():
             prediction = self.graph(batch.images.to(self.device), batch.camera, cache)
@@ -128,14 +128,14 @@ class Engine:
         methods = ", ".join(dict.fromkeys(model.method for model in models))
         calibration = self.calibration and fingerprint(self.calibration)
         members = [
-            [member.digest(), fingerprint(model.intake), [model.samples, self.seed] if member.is_stochastic else []]
+            [member.digest(), fingerprint(model.preprocess), [model.samples, self.seed] if member.is_stochastic else []]
             for model in models
             for member in model.members
         ]
         return {
             "name": " + ".join(model.name for model in models),
             "method": methods if len(models) == 1 else f"deep ensemble of {len(models)} models ({methods})",
-            "input": ", ".join(dict.fromkeys(model.intake.describe() for model in models)),
+            "input": ", ".join(dict.fromkeys(model.preprocess.describe() for model in models)),
             "digest": json_digest([members, calibration, domain.classes, domain.colours, domain.depth_range], 20),
         }
 
@@ -190,15 +190,15 @@ def _with_samples(models: Sequence[Model], samples: int) -> list[Model]:
 
 def _with_size(model: Model, size: WorkingSize) -> Model:
     """Change the working size. A model that took images whole now resizes them, and any other keeps its mode."""
-    settings = model.intake.model_dump() | {"size": size}
+    settings = model.preprocess.model_dump() | {"size": size}
     if size == "whole":
         settings = {}
-    elif model.intake.mode == "whole":
+    elif model.preprocess.mode == "whole":
         settings["mode"] = "resize"
     preprocess = parse(Preprocess, settings, "The working size")
-    if preprocess == model.intake:
+    if preprocess == model.preprocess:
         return model
-    return _uncalibrated(replace(model, intake=preprocess), argument("size"))
+    return _uncalibrated(replace(model, preprocess=preprocess), argument("size"))
 
 
 def _uncalibrated(model: Model, change: str) -> Model:
@@ -209,4 +209,4 @@ def _uncalibrated(model: Model, change: str) -> Model:
             change,
             model.name,
         )
-    return replace(model, calibration=None, reference=None)
+    return replace(model, calibration=None, detector=None)

@@ -43,7 +43,7 @@ class Graph(nn.Module):
         super().__init__()
         self.models, self.calibration, self.seed, self.resample = models, calibration, seed, resample
         self.members = nn.ModuleList(member for model in models for member in model.members)
-        self.detector = models[0].reference if calibration and calibration.familiarity else None
+        self.detector = models[0].detector if calibration and calibration.familiarity else None
 
     def forward(
         self,
@@ -97,11 +97,11 @@ def preprocess_for(model: Model, size: tuple[int, int], camera: Camera | None = 
     Through a wider lens than the network was trained on, the working size grows, so that things look as large in
     pixels as they did in training.
     """
-    preprocess, trained = model.intake, model.members[0].focal_range
+    preprocess, trained = model.preprocess, model.members[0].focal_range
     if camera and trained and preprocess.size and preprocess.mode == "resize":
         factor = min(trained[0] / (camera.relative_focal * math.sqrt(math.prod(preprocess.size))), _MAX_ENLARGEMENT)
         if factor > 1:
             return preprocess.model_copy(update={"size": tuple(round(factor * side) for side in preprocess.size)})
-    if model.intake.mode == "whole" and not is_tracing() and size[0] * size[1] > MAX_WHOLE_PIXELS:
+    if model.preprocess.mode == "whole" and not is_tracing() and size[0] * size[1] > MAX_WHOLE_PIXELS:
         return _LARGE_IMAGE_WINDOWS
-    return model.intake
+    return model.preprocess

@@ -17,12 +17,12 @@ log = logging.getLogger(__name__)
 
 def join(models: Sequence[Model], samples: int | None = None) -> Model:
     """Return one uncalibrated model with all their members, which has seen the frames that any of them has."""
-    first = replace(models[0], calibration=None, reference=None)
+    first = replace(models[0], calibration=None, detector=None)
     if len(models) == 1:
         return first
     domain = joint_domain(models)
-    if other := next((model for model in models if model.intake != first.intake), None):
-        changes = "; ".join(differences(first.intake.model_dump(), other.intake.model_dump()))
+    if other := next((model for model in models if model.preprocess != first.preprocess), None):
+        changes = "; ".join(differences(first.preprocess.model_dump(), other.preprocess.model_dump()))
         raise SegdepthError(
             f"{first.name} and {other.name} take an image in different ways ({changes}), and a model folder holds "
             "only one. Join models with the same [input]."
@@ -35,7 +35,9 @@ def join(models: Sequence[Model], samples: int | None = None) -> Model:
     share_frozen_encoders(models)
     name, members = " + ".join(model.name for model in models), sum((model.members for model in models), ())
     frames, recipe = _joint_frames([model.frames for model in models]), [dict(model.recipe) for model in models]
-    return Model(name, members, domain, first.intake, max(draws or [first.samples]), frames, recipe={"joined": recipe})
+    return Model(
+        name, members, domain, first.preprocess, max(draws or [first.samples]), frames, recipe={"joined": recipe}
+    )
 
 
 def _joint_frames(records: Sequence[SeenFrames]) -> SeenFrames:

@@ -200,7 +200,7 @@ def finish_model(folder: RunDir, model: Model, recipe: Mapping[str, Any]) -> Non
         method=replace(model, recipe=recipe).method,
         members=len(model.members),
         samples=model.samples,
-        intake=model.intake,
+        intake=model.preprocess,
         calibration=model.calibration,
         dataset=domain.name,
         classes=domain.classes,
@@ -210,8 +210,8 @@ def finish_model(folder: RunDir, model: Model, recipe: Mapping[str, Any]) -> Non
         frames=model.frames,
     )
     if model.calibration and model.calibration.familiarity:
-        assert model.reference is not None
-        write_tensors(folder.file(REFERENCE_FILE), vars(model.reference))
+        assert model.detector is not None
+        write_tensors(folder.file(REFERENCE_FILE), vars(model.detector))
     write_json(folder.file(MODEL_FILE), stored.model_dump())
 
 
@@ -226,16 +226,16 @@ def _read_model(path: Path) -> Model:
         name=path.resolve().name,
         members=members,
         domain=stored.domain,
-        intake=stored.intake,
+        preprocess=stored.intake,
         samples=stored.samples,
         frames=stored.frames,
         calibration=stored.calibration,
-        reference=_read_reference(path / REFERENCE_FILE, stored.calibration, members[0].encoder.channels),
+        detector=_read_detector(path / REFERENCE_FILE, stored.calibration, members[0].encoder.channels),
         recipe=stored.recipe,
     )
 
 
-def _read_reference(file: Path, calibration: Calibration | None, widths: tuple[int, ...]) -> MahalanobisDetector | None:
+def _read_detector(file: Path, calibration: Calibration | None, widths: tuple[int, ...]) -> MahalanobisDetector | None:
     if calibration is None or calibration.familiarity is None:
         return None
     tensors, channels = hub.read_weights(file), widths[0 if calibration.familiarity.features == "first" else -1]

@@ -51,7 +51,7 @@ class Model:
         name: For messages and reports.
         members: Several make a deep ensemble.
         samples: How many a member with MC dropout draws.
-        reference: For the first member's encoder. It counts only while the calibration has a `familiarity`.
+        detector: For the first member's encoder. It counts only while the calibration has a `familiarity`.
         recipe: As its folder records it.
         source: The name or path that it was opened by; empty if it was made in memory.
     """
@@ -59,11 +59,11 @@ class Model:
     name: str
     members: tuple[Member, ...]
     domain: Domain
-    intake: Preprocess = field(default_factory=Preprocess)
+    preprocess: Preprocess = field(default_factory=Preprocess)
     samples: int = DEFAULT_SAMPLES
     frames: SeenFrames = field(default_factory=SeenFrames)
     calibration: Calibration | None = None
-    reference: MahalanobisDetector | None = None
+    detector: MahalanobisDetector | None = None
     recipe: Mapping[str, Any] = field(default_factory=dict)
     source: str = ""
 

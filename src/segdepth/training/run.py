@@ -229,7 +229,7 @@ class Run:
         frames = model.frames
         if parent and parent.calibration and kept_task:
             calibration = task_calibration(parent.calibration, kept_task)
-            model = replace(model, calibration=calibration, reference=parent.reference)
+            model = replace(model, calibration=calibration, detector=parent.detector)
             record = merge_records(frames.calibration, parent.frames.calibration)
             frames = frames.model_copy(update={"calibration": record})
         if self.recipe.calibrate:

@@ -131,13 +131,13 @@ def _sampled_like(recipe: Recipe, parent: Model, kept_task: Task) -> Recipe:
         "mc_dropout": first.mc_dropout,
         "samples": parent.samples,
         "frozen": all(network.encoder.frozen for network in parent.networks),
-        "input": parent.intake,
+        "input": parent.preprocess,
     }
     augment: dict[str, Any] = {} if keys["frozen"] else {"views": 0}
     if not parent.uses_camera:
         augment["zoom"] = 1
-    if parent.intake != recipe.input:
-        augment["crop"] = None if parent.intake.size else recipe.crop
+    if parent.preprocess != recipe.input:
+        augment["crop"] = None if parent.preprocess.size else recipe.crop
     trained_task = "depth" if kept_task == "segmentation" else "segmentation"
     replaced = [key for key, value in keys.items() if getattr(recipe, key) != value]
     log.info(

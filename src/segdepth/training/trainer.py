@@ -37,7 +37,7 @@ _SCORE_FORMATS = {"miou": "mIoU {:.3f}", "rmse": "RMSE {:.3f} m", "delta1": "δ1
 def validate(network: Network, frames: Split, dataset: TrainDataset) -> dict[str, float | None]:
     """Score the network as its model will predict. With several processes, each passes its share of the frames."""
     domain, recipe = dataset.domain, dataset.recipe
-    engine = Engine([replace(Model.of(network), intake=recipe.input, samples=recipe.samples)])
+    engine = Engine([replace(Model.of(network), preprocess=recipe.input, samples=recipe.samples)])
     metrics = MetricCollection(domain, Scoring(scores=tuple(_SCORE_TASKS)))
     cache = FeatureCache(len(frames)) if recipe.augment.views else None
     for example, prediction in engine.predict_each(frames, cache):

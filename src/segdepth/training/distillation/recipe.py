@@ -74,8 +74,8 @@ def stored_recipe(model: Model) -> dict[str, Any]:
     return {
         "encoder": first_encoder(Path(model.source)) if in_folder else model.source,
         "frozen": model.networks[0].encoder.frozen,
-        "input": model.intake.model_dump(mode="json"),
-        "augment": {"crop": model.intake.size or _CROP},
+        "input": model.preprocess.model_dump(mode="json"),
+        "augment": {"crop": model.preprocess.size or _CROP},
     }
 
 

@@ -45,7 +45,7 @@ class Teacher:
     """
 
     def __init__(self, models: Sequence[Model], seed: int) -> None:
-        self.models = [replace(model, calibration=None, intake=Preprocess()) for model in models]
+        self.models = [replace(model, calibration=None, preprocess=Preprocess()) for model in models]
         share_frozen_encoders(self.models)
         self.engine = Engine(self.models, seed=seed)
         self.domain, self.description = self.engine.domain, self.engine.describe()

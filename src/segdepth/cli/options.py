@@ -80,6 +80,35 @@ Size = Annotated[
     str | None,
     Option(metavar="HxW|whole", help="The size at which the network sees an image. Default: what the model records."),
 ]
+Flips = Annotated[bool, Option("--flips", help="Also predict each image mirrored, as further samples.")]
+Scales = Annotated[
+    str | None, Option(metavar="F,...", help="Predict at these multiples of the working size, as in 0.75,1,1.25.")
+]
+
+CameraFile = Annotated[
+    Path | None,
+    Option(
+        "--camera",
+        metavar="FILE",
+        help="The camera's intrinsics: a ROS, OpenCV or Open3D file, or a 3x3 matrix. "
+        "Default: the dataset's, or the photo's EXIF.",
+    ),
+]
+Fov = Annotated[
+    float | None, Option("--fov", metavar="DEGREES", help="In place of --camera: the field of view from left to right.")
+]
+KnownDepth = Annotated[
+    Path | None,
+    Option(
+        "--known-depth",
+        metavar="PATH",
+        help="Measured depths, with 0 where there is none: a map for one image, or a folder with one for each id.",
+    ),
+]
+KnownDepthUnit = Annotated[
+    float | None,
+    Option("--known-depth-unit", metavar="METRES", help="What a stored 1 means, such as 0.001 for millimetres."),
+]
 
 NoImages = Annotated[
     bool, Option("--no-images", help="Keep every frame out of the report and its folder, as some licences demand.")
@@ -140,6 +169,16 @@ def parse_size(text: str | None, flag: str = "--size") -> tuple[int, int] | Lite
     if not (found := re.fullmatch(r"([1-9]\d{0,5})[x×]([1-9]\d{0,5})", text.strip().lower())):
         raise SegdepthError(f"{flag} {text} is no size. Give the height and the width in pixels, as in 480x640.")
     return int(found[1]), int(found[2])
+
+
+def parse_scales(text: str | None) -> tuple[float, ...] | None:
+    """Return the factors in a text such as 0.75,1,1.25."""
+    if text is None:
+        return None
+    try:
+        return tuple(float(factor) for factor in text.split(","))
+    except ValueError:
+        raise SegdepthError(f"--scales {text} is no list of numbers. Give one such as 0.75,1,1.25.") from None
 
 
 def announce(out: Path) -> None:

@@ -20,6 +20,7 @@ _KIND_OF_COMMAND = {
     **dict.fromkeys(("evaluate", "score"), "a result"),
     "compare": "a comparison",
     "predict": "predictions",
+    "select": "a selection",
     "study": "a study",
     FETCH: "a dataset",
     "data check": "a data check",

@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from segdepth import __version__
-from segdepth.cli import cache, console, data, evaluate, predict, show, study, train
+from segdepth.cli import cache, console, data, evaluate, export, predict, show, study, train
 from segdepth.core.errors import SegdepthError, command_line_wording
 from segdepth.core.progress import watching
 from segdepth.storage.files import explain
@@ -46,7 +46,7 @@ app.command()(evaluate.evaluate)
 app.command()(evaluate.score)
 app.command()(evaluate.compare)
 app.command()(study.study)
-app.command()(predict.export)
+app.command()(export.export)
 app.command()(show.show)
 app.add_typer(data.app, name="data")
 app.add_typer(cache.app, name="cache")

@@ -132,6 +132,8 @@ def test_predict_writes_the_masks_and_warns_of_an_unfamiliar_image(cli, model, d
     for kind in ("labels_trusted", "depth_trusted"):
         mask = Image.open(tmp_path / "out" / images["street"]["files"][kind]["file"])
         np.testing.assert_array_equal(mask, 255 * getattr(answer, kind).cpu().numpy())
+        assert not np.any(Image.open(tmp_path / "out" / images["magenta"]["files"][kind]["file"]))
+    assert answer.labels_trusted.any()
     ordinary, flagged = (Image.open(tmp_path / f"out/{name}.overview.png") for name in ("street", "magenta"))
     assert ordinary.width > 4 * 432
     assert (178, 34, 24) in {colour for _, colour in flagged.crop((0, 0, 600, 40)).getcolors(24000)}
@@ -245,7 +247,7 @@ def test_unfamiliarity_is_free_of_dropout_and_of_needless_passes(mit, data, monk
     assert len(calls) == passes
     parts = [image[:, :64], image[:, 32:]] if preprocess.size else [image]
     with torch.no_grad():
-        means = [network.eval().encoder(part.permute(2, 0, 1)[None] / 255)[0].mean((2, 3)) for part in parts]
+        means = [network.eval().encoder(part.permute(2, 0, 1)[None] / 255)[-1].mean((2, 3)) for part in parts]
     torch.testing.assert_close(Engine([fitted]).pooled_features(Batch(image[None])), sum(means) / len(means))
     expected = fitted.detector.unfamiliarity(sum(means) / len(means))
     assert answer.unfamiliarity.item() == pytest.approx(expected.item(), rel=1e-3)

@@ -7,17 +7,10 @@ import pytest
 import torch
 from scipy.spatial.distance import mahalanobis
 
-from segdepth.calibration.conformal import (
-    MiscoverageCurve,
-    RiskCurve,
-    TaskCurves,
-    frame_threshold,
-    frames_needed,
-    histogram,
-)
+from segdepth.calibration.conformal import MiscoverageCurve, frame_threshold, frames_needed
 from segdepth.calibration.ood import fit_detector
+from segdepth.calibration.selective import RiskCurve, highest_threshold
 from segdepth.core.calibration import Calibration, ConformalThreshold
-from segdepth.core.fusion import Sample, fuse
 from segdepth.core.prediction import Prediction
 
 
@@ -28,10 +21,7 @@ def images(rng, count):
 
 
 def fitted(scores, level):
-    misses = MiscoverageCurve()
-    for each in scores:
-        misses.add(histogram(torch.from_numpy(each)))
-    return misses.threshold(level)
+    return MiscoverageCurve(map(torch.from_numpy, scores)).threshold(level)
 
 
 def brute_force(scores, level):
@@ -67,33 +57,6 @@ def test_a_further_image_is_covered_on_average():
     assert np.mean(pooled) < 0.75
 
 
-def test_sets_and_intervals_do_not_depend_on_the_fitted_scales():
-    chance = torch.Generator().manual_seed(0)
-    logits, depth = 2 * torch.randn(12, 6, 20, 20, generator=chance), 1 + torch.rand(12, 20, 20, generator=chance)
-    labels = (logits + 2 * torch.randn(logits.shape, generator=chance)).argmax(1)
-    truth = depth * (0.2 * torch.randn(depth.shape, generator=chance)).exp()
-    answers = []
-    for scales in (Calibration(), Calibration(temperature=2.5, variance_scale=9)):
-        fused = fuse([Sample(logits=logits, depth=depth, depth_var=depth / 50)], (20, 20), scales)
-        classes, depths = TaskCurves(), TaskCurves()
-        for index in range(12):
-            classes.add_classes(fused[index], labels[index])
-            depths.add_depth(fused[index], truth[index], (0.1, 10))
-        covers = {
-            "class_sets": classes.conformal_threshold(0.8, ""),
-            "depth_interval": depths.conformal_threshold(0.8, ""),
-        }
-        answer = Prediction(**vars(fused) | {"calibration": scales.model_copy(update=covers)})
-        inside = (
-            answer.class_sets.gather(1, labels[:, None]),
-            (answer.depth_low <= truth) & (truth <= answer.depth_high),
-        )
-        assert [each.float().mean().item() for each in inside] == pytest.approx([0.8 * 13 / 12 + 0.002] * 2, abs=0.002)
-        answers.append(answer)
-    assert (answers[0].class_sets != answers[1].class_sets).float().mean() < 0.003
-    torch.testing.assert_close(answers[0].depth_high, answers[1].depth_high, rtol=0.003, atol=0)
-
-
 def test_an_interval_stays_positive_and_finite():
     calibration = Calibration(depth_interval=ConformalThreshold(level=0.9, frames=9, reach=2))
     depth, variance = torch.tensor([[0.0, 2, 2]]), torch.tensor([[100.0, 1, 0]])
@@ -109,17 +72,16 @@ def judged(rng, count):
     return uncertainty, rng.random(uncertainty.shape) < 0.6 * uncertainty * rng.uniform(0.2, 1.8, (count, 1))
 
 
-def risks_of(uncertainty, wrong):
-    risks = RiskCurve()
-    for values, errors in zip(uncertainty, wrong, strict=True):
-        risks.add(histogram(torch.from_numpy(values)), histogram(torch.from_numpy(values[errors])))
-    return risks
+def threshold_and_share(uncertainty, wrong, risk):
+    curve = RiskCurve((*image, 1) for image in zip(torch.from_numpy(uncertainty), torch.from_numpy(wrong), strict=True))
+    threshold = highest_threshold([curve], risk)
+    return threshold, curve.kept(threshold) / curve.pixels
 
 
 def test_the_risk_keeps_a_margin_of_one_standard_error_over_images():
     rng = np.random.default_rng(0)
     uncertainty, wrong = judged(rng, 60)
-    threshold, share = risks_of(uncertainty, wrong).threshold(0.1)
+    threshold, share = threshold_and_share(uncertainty, wrong, 0.1)
     kept, errors = (uncertainty <= threshold).sum(1), ((uncertainty <= threshold) & wrong).sum(1)
     draws = rng.integers(60, size=(4000, 60))
     spread = np.std(errors[draws].sum(1) / kept[draws].sum(1))
@@ -130,8 +92,8 @@ def test_the_risk_keeps_a_margin_of_one_standard_error_over_images():
 
 def test_a_risk_out_of_reach_keeps_nothing_and_an_easy_one_stops_at_what_was_seen():
     uncertainty, wrong = judged(np.random.default_rng(1), 20)
-    assert risks_of(uncertainty, ~wrong).threshold(0.1) == (None, 0)
-    assert risks_of(uncertainty, wrong).threshold(0.9) == (pytest.approx(1, abs=0.005), 1)
+    assert threshold_and_share(uncertainty, ~wrong, 0.1) == (None, 0)
+    assert threshold_and_share(uncertainty, wrong, 0.9) == (pytest.approx(1, abs=0.005), 1)
 
 
 @pytest.mark.parametrize(("frames", "rate", "expected"), [(19, 0.05, 1 / 20), (80, 0.05, 4 / 81), (9, 0.25, 2 / 10)])

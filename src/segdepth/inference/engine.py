@@ -7,18 +7,15 @@ from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from threading import RLock
-from typing import Literal, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from segdepth.core.batch import Batch
 from segdepth.core.calibration import Calibration
-from segdepth.core.config import parse
 from segdepth.core.devices import choose_device, full_float32
-from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.example import Example
-from segdepth.core.limits import MAX_SAMPLES
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
 from segdepth.data.loader import batches, read_ahead
@@ -26,15 +23,13 @@ from segdepth.inference.graph import Graph, preprocess_for
 from segdepth.inference.samplers import Sampler
 from segdepth.models.ensemble import joint_calibration, joint_domain, share_frozen_encoders, warn_of_identical_members
 from segdepth.models.folder import open_model
-from segdepth.models.member import FeatureSource, Inputs
+from segdepth.models.member import DepthKind, FeatureSource, Inputs
 from segdepth.models.model import Model
-from segdepth.models.preprocess import Preprocess
+from segdepth.models.overrides import WorkingSize, with_augmentation, with_samples, with_size
 from segdepth.storage.fingerprint import fingerprint, json_digest
 from segdepth.storage.resources import DEFAULT_MODEL
 
 log = logging.getLogger(__name__)
-
-WorkingSize = tuple[int, int] | Literal["whole"]
 
 _LOCK = RLock()  # one for all engines, as torch's random state is
 
@@ -59,7 +54,7 @@ class Engine:
         seed: int = 0,
         resample: Callable[[Sampler], Sampler] | None = None,
     ) -> None:
-        self.models = list(models) if samples is None else _with_samples(models, samples)
+        self.models = list(models) if samples is None else with_samples(models, samples)
         self.seed = seed
         self.domain = joint_domain(self.models)
         self.graph = Graph(self.models, joint_calibration(self.models), seed, resample)
@@ -71,12 +66,19 @@ class Engine:
         return self.graph.calibration
 
     @property
+    def depth_kind(self) -> DepthKind:
+        """What the depth maps hold. All models of an ensemble agree on it."""
+        return self.models[0].depth_kind
+
+    @property
     def device(self) -> torch.device:
         return self.models[0].members[0].device
 
     def to(self, device: torch.device) -> Self:
-        """Move the members to a device."""
-        self.graph.to(device)
+        """Move the members to a device. Those that are there already, as a wrapped module is, are not touched."""
+        for member in self.graph.members:
+            if member.device != device:
+                member.to(device)
         return self
 
     def with_calibration(self, calibration: Calibration | None) -> "Engine":
@@ -128,7 +130,7 @@ class Engine:
         methods = ", ".join(dict.fromkeys(model.method for model in models))
         calibration = self.calibration and fingerprint(self.calibration)
         members = [
-            [member.digest(), fingerprint(model.preprocess), [model.samples, self.seed] if member.is_stochastic else []]
+            [member.digest(), model.input_fingerprint, [model.samples, self.seed] if member.is_stochastic else []]
             for model in models
             for member in model.members
         ]
@@ -163,50 +165,13 @@ def open_engine(
     samples: int | None = None,
     seed: int = 0,
     size: WorkingSize | None = None,
+    flips: bool | None = None,
+    scales: Sequence[float] | None = None,
 ) -> Engine:
     """Open saved models on a device. The arguments are those of `segdepth.load`."""
     target = choose_device(device)
     models = [open_model(name) for name in names or (DEFAULT_MODEL,)]
-    if size is not None:
-        models = [_with_size(model, size) for model in models]
+    models = [with_augmentation(with_size(model, size), flips, scales) for model in models]
     if len(models) > 1:
         share_frozen_encoders(models)
     return Engine(models, samples, seed).to(target)
-
-
-def _with_samples(models: Sequence[Model], samples: int) -> list[Model]:
-    given = argument("samples", samples)
-    if not isinstance(samples, int) or not 1 <= samples <= MAX_SAMPLES:
-        raise SegdepthError(f"{given}: give a whole number from 1 to {MAX_SAMPLES:,}.")
-    if not any(model.is_stochastic for model in models):
-        raise SegdepthError(
-            f"{given} asks for MC dropout, but the dropout rate of {models[0].name} is 0, "
-            "so all samples would be equal. Leave it out, or train with mc_dropout = 0.2."
-        )
-    return [
-        _uncalibrated(replace(model, samples=samples), given) if samples != model.samples else model for model in models
-    ]
-
-
-def _with_size(model: Model, size: WorkingSize) -> Model:
-    """Change the working size. A model that took images whole now resizes them, and any other keeps its mode."""
-    settings = model.preprocess.model_dump() | {"size": size}
-    if size == "whole":
-        settings = {}
-    elif model.preprocess.mode == "whole":
-        settings["mode"] = "resize"
-    preprocess = parse(Preprocess, settings, "The working size")
-    if preprocess == model.preprocess:
-        return model
-    return _uncalibrated(replace(model, preprocess=preprocess), argument("size"))
-
-
-def _uncalibrated(model: Model, change: str) -> Model:
-    """Drop a calibration that was fitted to other outputs than the model now gives."""
-    if model.calibration:
-        log.warning(
-            "%s changes the outputs of %s, so its calibration is dropped. Calibrate it again with that setting.",
-            change,
-            model.name,
-        )
-    return replace(model, calibration=None, detector=None)

@@ -14,7 +14,7 @@ from segdepth.core.devices import derive_seed, is_tracing
 from segdepth.core.fusion import fuse
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
-from segdepth.inference.samplers import Sampler, Windows, tiles
+from segdepth.inference.samplers import Augmented, Sampler, Windows, tiles
 from segdepth.models.member import FeatureSource, Inputs
 from segdepth.models.model import Model
 from segdepth.models.preprocess import Preprocess
@@ -75,6 +75,7 @@ class Graph(nn.Module):
             if preprocess.mode == "windows":
                 assert preprocess.size is not None
                 sampler = Windows(sampler, preprocess.size, preprocess.overlap)
+            sampler = Augmented(sampler, model.augmentation)
             if self.resample:
                 sampler = self.resample(sampler)
             yield from sampler(replace(inputs, preprocess=preprocess))

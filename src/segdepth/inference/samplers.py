@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +12,28 @@ from torch import Tensor
 from segdepth.core.sample import Sample
 from segdepth.core.transforms import upsample
 from segdepth.models.member import Inputs
+from segdepth.models.preprocess import FlipsAndScales
 
 Sampler = Callable[[Inputs], Iterator[Sample]]
 
 _CELL = 4  # pixels per cell of the stitched maps: the stride of the paper's decoder
+
+
+@dataclass(frozen=True)
+class Augmented:
+    """Test-time augmentation: runs a sampler at each scale, and on the mirror image too if there are flips."""
+
+    sampler: Sampler
+    augmentation: FlipsAndScales
+
+    def __call__(self, inputs: Inputs) -> Iterator[Sample]:
+        for scale in self.augmentation.scales:
+            scaled = inputs.scaled(scale)
+            yield from self.sampler(scaled)
+            if self.augmentation.flips:
+                for sample in self.sampler(scaled.flipped()):
+                    mirrored: dict[str, Any] = {name: maps.flip(-1) for name, maps in sample.maps.items()}
+                    yield replace(sample, **mirrored)
 
 
 @dataclass(frozen=True)

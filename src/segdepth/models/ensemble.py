@@ -21,11 +21,12 @@ def join(models: Sequence[Model], samples: int | None = None) -> Model:
     if len(models) == 1:
         return first
     domain = joint_domain(models)
-    if other := next((model for model in models if model.preprocess != first.preprocess), None):
-        changes = "; ".join(differences(first.preprocess.model_dump(), other.preprocess.model_dump()))
+    if other := next((model for model in models if _input_settings(model) != _input_settings(first)), None):
+        changes = "; ".join(differences(_input_settings(first), _input_settings(other)))
         raise SegdepthError(
             f"{first.name} and {other.name} take an image in different ways ({changes}), and a model folder holds "
-            "only one. Join models with the same [input]."
+            f"only one. Give them the same with {argument('size')}, {argument('flips')} or {argument('scales')}, or "
+            "join models with the same [input]."
         )
     draws = {model.samples for model in models if model.is_stochastic}
     if len(draws) > 1 and samples is None:
@@ -35,9 +36,20 @@ def join(models: Sequence[Model], samples: int | None = None) -> Model:
     share_frozen_encoders(models)
     name, members = " + ".join(model.name for model in models), sum((model.members for model in models), ())
     frames, recipe = _joint_frames([model.frames for model in models]), [dict(model.recipe) for model in models]
-    return Model(
-        name, members, domain, first.preprocess, max(draws or [first.samples]), frames, recipe={"joined": recipe}
+    return replace(
+        first,
+        name=name,
+        members=members,
+        domain=domain,
+        samples=max(draws or [first.samples]),
+        frames=frames,
+        recipe={"joined": recipe},
+        source="",
     )
+
+
+def _input_settings(model: Model) -> dict[str, object]:
+    return model.preprocess.model_dump() | model.augmentation.model_dump()
 
 
 def _joint_frames(records: Sequence[SeenFrames]) -> SeenFrames:
@@ -58,6 +70,11 @@ def joint_domain(models: Sequence[Model]) -> Domain:
         if (len(model.domain.classes), model.domain.has_depth) != (len(domain.classes), domain.has_depth):
             raise SegdepthError(
                 f"{first.name} predicts {domain.tasks}, but {model.name} predicts {model.domain.tasks}. "
+                "The members of an ensemble must predict the same."
+            )
+        if model.depth_kind != first.depth_kind:
+            raise SegdepthError(
+                f"{first.name} predicts {first.depth_kind} depth, but {model.name} predicts {model.depth_kind} depth. "
                 "The members of an ensemble must predict the same."
             )
         if mismatch := class_mismatch(domain, first.name, model.domain, model.name):

@@ -22,7 +22,7 @@ from segdepth.models.encoder import Encoder, Origin, read_encoder, restore_encod
 from segdepth.models.hub import Normalisation
 from segdepth.models.model import Model, SeenFrames
 from segdepth.models.network import Architecture, Network, restore_network
-from segdepth.models.preprocess import Preprocess
+from segdepth.models.preprocess import FlipsAndScales, Preprocess
 from segdepth.models.segformer import read_segformer
 from segdepth.storage.defaults import parse_stored
 from segdepth.storage.files import atomic, read_json, read_versioned_json, write_json, write_text
@@ -134,6 +134,7 @@ class StoredModel(Settings):
     members: int = Field(ge=1)
     samples: int = Field(ge=1, le=MAX_SAMPLES)
     intake: Preprocess
+    augmentation: FlipsAndScales = FlipsAndScales()
     calibration: Calibration | None
     dataset: str
     classes: tuple[str, ...]
@@ -201,6 +202,7 @@ def finish_model(folder: RunDir, model: Model, recipe: Mapping[str, Any]) -> Non
         members=len(model.members),
         samples=model.samples,
         intake=model.preprocess,
+        augmentation=model.augmentation,
         calibration=model.calibration,
         dataset=domain.name,
         classes=domain.classes,
@@ -232,6 +234,7 @@ def _read_model(path: Path) -> Model:
         calibration=stored.calibration,
         detector=_read_detector(path / REFERENCE_FILE, stored.calibration, members[0].encoder.channels),
         recipe=stored.recipe,
+        augmentation=stored.augmentation,
     )
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from segdepth.models.encoder import Encoder
 from segdepth.models.preprocess import Preprocess
 
 T = TypeVar("T")
+# Metres; depth up to an unknown scale; or inverse depth (nearer is larger) up to an unknown scale and shift.
+DepthKind = Literal["metric", "relative", "inverse"]
 
 
 class FeatureSource(Protocol):
@@ -32,6 +34,7 @@ class Inputs:
         preprocess: That of the model whose member is asked.
         camera: That of all the images; None if it is unknown.
         fixed_size: (H, W), in a trace that is for one size only.
+        scale: Multiplies both sides of the working size.
     """
 
     images: Tensor
@@ -39,6 +42,7 @@ class Inputs:
     cache: FeatureSource | None = None
     camera: Camera | None = None
     fixed_size: tuple[int, int] | None = None
+    scale: float = 1
     _shared: dict[Hashable, Any] = field(default_factory=dict)  # large, and dropped with the inputs
     _summaries: dict[Hashable, Any] = field(default_factory=dict)  # small, and kept for each window too
 
@@ -49,7 +53,9 @@ class Inputs:
 
     def pixels(self, multiple: int) -> Tensor:
         """Return float32 (B, 3, h, w) from 0 to 1 at the working size, whose sides are multiples of `multiple`."""
-        return self.shared(multiple, lambda: self.preprocess.prepare(self.images, multiple, self.fixed_size))
+        return self.shared(
+            multiple, lambda: self.preprocess.prepare(self.images, multiple, self.fixed_size, self.scale)
+        )
 
     def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Return `compute()`, which runs only for the first member that asks for `key`."""
@@ -64,7 +70,20 @@ class Inputs:
         summaries = self._summaries.setdefault((rows.start, rows.stop, columns.start, columns.stop), {})
         images = self.images[:, rows, columns]
         camera = self.camera and self.camera.cropped(rows.start, columns.start, images.shape[1], images.shape[2])
-        return Inputs(images, cache=self.cache, camera=camera, _summaries=summaries)
+        return Inputs(images, cache=self.cache, camera=camera, scale=self.scale, _summaries=summaries)
+
+    def scaled(self, scale: float) -> "Inputs":
+        """Return the inputs at another scale of the working size. Members that ask for the same one share it."""
+        if scale == self.scale:
+            return self
+        return self.shared(("scaled", scale), lambda: replace(self, scale=scale, _shared={}, _summaries={}))
+
+    def flipped(self) -> "Inputs":
+        """Return the images and their camera mirrored from left to right. Members share them."""
+        camera = self.camera and self.camera.flipped()
+        return self.shared(
+            "flipped", lambda: replace(self, images=self.images.flip(2), camera=camera, _shared={}, _summaries={})
+        )
 
     def with_images(self, images: Tensor) -> "Inputs":
         """Return inputs for other images of the same size, such as flipped ones."""
@@ -94,6 +113,11 @@ class Member(nn.Module, ABC):
     @abstractmethod
     def device(self) -> torch.device:
         """Where it expects its inputs."""
+
+    @property
+    def depth_kind(self) -> DepthKind:
+        """What its depth maps hold."""
+        return "metric"
 
     @property
     def is_stochastic(self) -> bool:

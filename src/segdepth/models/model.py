@@ -11,9 +11,10 @@ from segdepth.core.config import Settings
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.ood import MahalanobisDetector
-from segdepth.models.member import Member
+from segdepth.models.member import DepthKind, Member
 from segdepth.models.network import Network
-from segdepth.models.preprocess import Preprocess
+from segdepth.models.preprocess import FlipsAndScales, Preprocess
+from segdepth.storage.fingerprint import fingerprint
 
 DEFAULT_SAMPLES = 10
 
@@ -54,6 +55,7 @@ class Model:
         detector: For the first member's encoder. It counts only while the calibration has a `familiarity`.
         recipe: As its folder records it.
         source: The name or path that it was opened by; empty if it was made in memory.
+        augmentation: Its flips and scales at test time.
     """
 
     name: str
@@ -66,17 +68,31 @@ class Model:
     detector: MahalanobisDetector | None = None
     recipe: Mapping[str, Any] = field(default_factory=dict)
     source: str = ""
+    augmentation: FlipsAndScales = field(default_factory=FlipsAndScales)
 
     @property
     def method(self) -> str:
         """How it is sampled, in words."""
         kinds = list(dict.fromkeys(member.describe_sampling(self.samples) for member in self.members))
-        if len(self.members) == 1:
-            return kinds[0] or ("single-pass student" if "student_of" in self.recipe else "single pass")
         ensemble = f"deep ensemble of {len(self.members)} members"
-        if len(kinds) > 1:
-            return f"{ensemble} ({', '.join(kind or 'single pass' for kind in kinds)})"
-        return f"{ensemble}; {kinds[0]}" if kinds[0] else ensemble
+        if len(self.members) == 1:
+            parts = kinds
+        elif len(kinds) == 1:
+            parts = [ensemble, *kinds]
+        else:
+            parts = [f"{ensemble} ({', '.join(kind or 'single pass' for kind in kinds)})"]
+        single = "single-pass student" if "student_of" in self.recipe else "single pass"
+        return "; ".join(filter(None, [*parts, self.augmentation.describe()])) or single
+
+    @property
+    def input_fingerprint(self) -> dict[str, Any]:
+        """The settings that decide what its members are shown, as JSON."""
+        return fingerprint(self.preprocess) | fingerprint(self.augmentation)
+
+    @property
+    def depth_kind(self) -> DepthKind:
+        """What its depth maps hold. Only "metric" is metres."""
+        return self.members[0].depth_kind
 
     @property
     def networks(self) -> tuple[Network, ...]:

@@ -1,4 +1,4 @@
-"""Preprocessing: the size at which a network sees an image."""
+"""Preprocessing: the size at which a network sees an image, and the flips and scales at test time."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
 from segdepth.core.config import Settings
@@ -39,23 +39,27 @@ class Preprocess(Settings):
             raise ValueError(f"the mode {self.mode!r} needs a size = [height, width]")
         return self
 
-    def working_size(self, height: int, width: int, multiple: int) -> tuple[int, int]:
+    def working_size(self, height: int, width: int, multiple: int, scale: float = 1) -> tuple[int, int]:
         """Return the size at which the network sees an image. In windows, it is what they slide over."""
         if self.size is not None and self.mode == "stretch":
             height, width = self.size
-        scale = math.sqrt(math.prod(self.size) / (height * width)) if self.size and self.mode == "resize" else 1
+        if self.size and self.mode == "resize":
+            scale *= math.sqrt(math.prod(self.size) / (height * width))
         return round_side(height * scale, multiple), round_side(width * scale, multiple)
 
-    def prepare(self, images: Tensor, multiple: int, size: tuple[int, int] | None = None) -> Tensor:
+    def prepare(self, images: Tensor, multiple: int, size: tuple[int, int] | None = None, scale: float = 1) -> Tensor:
         """Convert uint8 (B, H, W, 3) to float32 (B, 3, h, w) from 0 to 1, at the working size.
 
         Args:
             size: (H, W), to fix it in a trace. Otherwise a trace computes the working size from the image.
+            scale: Multiplies both sides of the working size.
         """
         size = size or (images.shape[1], images.shape[2])
         if self.mode == "stretch":
-            return to_pixels(self._stretch(images, *self.working_size(1, 1, multiple)))
-        target: Any = self._traced_size(size, multiple) if _is_traced(size) else self.working_size(*size, multiple)
+            return to_pixels(self._stretch(images, *self.working_size(1, 1, multiple, scale)))
+        target: Any = (
+            self._traced_size(size, multiple, scale) if _is_traced(size) else self.working_size(*size, multiple, scale)
+        )
         if not _is_traced(size) and target == size:
             return to_pixels(images)
         return F.interpolate(to_pixels(images), target, mode="bilinear", align_corners=False, antialias=True)
@@ -75,12 +79,42 @@ class Preprocess(Settings):
         resized = [Image.fromarray(image).resize((width, height), resample) for image in images.cpu().numpy()]
         return torch.from_numpy(np.stack([np.asarray(image) for image in resized])).to(images.device)
 
-    def _traced_size(self, size: tuple[int, int], multiple: int) -> tuple[Tensor, ...]:
+    def _traced_size(self, size: tuple[int, int], multiple: int, scale: float) -> tuple[Tensor, ...]:
         """Compute `working_size` with tensors, in float64 and in the same order, so that ties round the same way."""
         sides = torch.cat([as_double(size[0]), as_double(size[1])])
+        factor = as_double(scale)
         if self.size and self.mode == "resize":
-            sides = sides * (as_double(math.prod(self.size)) / (sides[:1] * sides[1:])).sqrt()
-        return ((sides / multiple).round() * multiple).clamp(min=round_side(0, multiple)).long().unbind()
+            factor = factor * (as_double(math.prod(self.size)) / (sides[:1] * sides[1:])).sqrt()
+        return ((sides * factor / multiple).round() * multiple).clamp(min=round_side(0, multiple)).long().unbind()
+
+
+class FlipsAndScales(Settings):
+    """Test-time augmentation. Each pass is one more sample of every member.
+
+    Attributes:
+        flips: Whether each pass is repeated on the image mirrored from left to right.
+        scales: There is a pass at each of these multiples of the working size.
+    """
+
+    flips: bool = False
+    scales: tuple[Annotated[float, Field(ge=0.25, le=4)], ...] = Field((1.0,), max_length=16)
+
+    @field_validator("scales")
+    @classmethod
+    def _ascending(cls, scales: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(sorted(set(scales))) or (1.0,)
+
+    @property
+    def passes(self) -> int:
+        """How many times each member runs for one sample of its own."""
+        return len(self.scales) * (2 if self.flips else 1)
+
+    def describe(self) -> str:
+        """Return the augmentation in words; empty if there is none."""
+        parts = ["flips"] if self.flips else []
+        if self.scales != (1,):
+            parts.append("scales " + ", ".join(f"{scale:g}" for scale in self.scales))
+        return " and ".join(parts)
 
 
 def _is_traced(size: tuple[int, int]) -> bool:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from segdepth.core import calibration as bounds
 from segdepth.core.calibration import Calibration
 from segdepth.core.camera import Camera
 from segdepth.core.domain import Domain
+
+# Metres; depth up to an unknown scale; or inverse depth (nearer is larger) up to an unknown scale and shift.
+DepthKind = Literal["metric", "relative", "inverse"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,7 +29,9 @@ class Prediction:
         labels: int64 (H, W), the most probable class.
         entropy: float32 (H, W), nats: the entropy of the mean probabilities.
         entropy_epistemic: float32 (H, W), nats: the part of `entropy` that comes from samples disagreeing.
-        depth: float32 (H, W), metres.
+        depth: float32 (H, W), metres if `depth_kind` is "metric".
+        depth_kind: Otherwise "relative", for depth up to a scale, or "inverse", for its inverse up to scale and shift.
+        depth_confirmed: bool (H, W): where known depths bear the depth out. None without any.
         depth_var: float32 (H, W), square metres: the mean variance plus the variance of the means.
         depth_var_epistemic: float32 (H, W), square metres: the variance of the means.
         unfamiliarity: float32 (), higher the less the image resembles the training data.
@@ -35,6 +40,7 @@ class Prediction:
         image: uint8 (H, W, 3), the RGB image that was predicted.
         domain: The model's class names, class colours and depth range.
         camera: The image's, and in its `source` where it came from; None if it is unknown.
+        seconds: A video frame's timestamp.
         calibration: The model's, with the levels and risks of the masks, sets and intervals.
     """
 
@@ -51,6 +57,9 @@ class Prediction:
     image: Tensor | None = None
     domain: Domain | None = None
     camera: Camera | None = None
+    seconds: float | None = None
+    depth_kind: DepthKind = "metric"
+    depth_confirmed: Tensor | None = None
     _probs: Callable[[], Tensor] | None = None
     _chunks: Callable[[], Iterable[Tensor]] | None = None
 
@@ -92,11 +101,12 @@ class Prediction:
 
     @cached_property
     def depth_trusted(self) -> Tensor | None:
-        """bool (H, W): the depths to keep, likewise."""
+        """bool (H, W): the depths to keep, likewise. Those that known depths bear out are kept in any image."""
         trust = self.calibration.depth_trust if self.calibration else None
         if trust is None or self.depth is None or self.depth_var is None:
             return None
-        return self._unless_unfamiliar(bounds.depth_trusted(self.depth, self.depth_var, trust))
+        trusted = self._unless_unfamiliar(bounds.depth_trusted(self.depth, self.depth_var, trust))
+        return trusted if self.depth_confirmed is None else trusted | self.depth_confirmed
 
     @cached_property
     def class_sets(self) -> Tensor | None:
@@ -164,7 +174,8 @@ class Prediction:
         if self.labels is not None:
             parts.append(f"{len(self.domain.classes)} classes" if self.domain else "classes")
         if self.depth is not None:
-            parts.append(f"depth {float(self.depth.min()):.3g} to {float(self.depth.max()):.3g} m")
+            span = f"depth {float(self.depth.min()):.3g} to {float(self.depth.max()):.3g}"
+            parts.append(f"{span} m" if self.depth_kind == "metric" else f"{self.depth_kind} {span}")
         for name, mask in (("labels", self.labels_trusted), ("depths", self.depth_trusted)):
             if mask is not None:
                 parts.append(f"{float(mask.float().mean()):.0%} of {name} trusted")

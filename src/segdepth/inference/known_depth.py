@@ -1,0 +1,231 @@
+"""Correcting a predicted depth and its variance with measured depths."""
+
+import math
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from statistics import NormalDist
+
+import numpy as np
+import torch
+from scipy.stats import siegelslopes
+from torch import Tensor
+from torch.nn.functional import interpolate, pad
+
+from segdepth.core.calibration import LEAST_DEPTH, Calibration, relative_deviation
+from segdepth.core.errors import SegdepthError, argument
+from segdepth.core.prediction import Prediction
+from segdepth.data.truth import read_depth_values, to_metres, without_markers
+from segdepth.inference.gaussian_process import ErrorProcess, Pixels
+
+DEFAULT_NOISE = 0.01
+
+_USUAL_DEVIATION = 0.15  # of log depth, for a model that states none
+_DEVIATION_RANGE = (1e-3, 3.0)
+_ALL_POINTS = 256  # up to so many measurements, the process takes each
+_CELLS = 600  # of more, it takes one from each of about so many cells of the image
+_GRID_PIXELS = 20_000  # the process is evaluated at about so many pixels, and interpolated
+_WILD_DEVIATIONS, _WILD_ERROR = 4.0, math.log(1.5)  # a wild point is further than both from its estimate
+_PRIOR_POINTS = 8  # the model's own variance weighs as much as so many leave-one-out errors
+_USUAL_MISS = 0.7  # their mean size, in deviations, where that variance is right
+_UNCALIBRATED_DOUBT = 2.0  # how many times larger errors are taken to be where the calibration does not hold
+
+
+def read_known_depth(path: Path, unit: float | None = None) -> Tensor:
+    """Read a map of measurements as float32 (H, W), metres, with 0 where there is none. Floats need no `unit`."""
+    if unit is not None and not 0 < unit < math.inf:
+        raise SegdepthError(f"{argument('known_depth_unit', unit)} is not possible. Give the metres of a stored 1.")
+    stored = without_markers(read_depth_values(path))
+    if unit is None and stored.dtype.kind != "f":
+        raise SegdepthError(
+            f"{path} holds whole numbers up to {stored.max()}, and their unit is unknown. "
+            f"Give it in metres, as in {argument('known_depth_unit', 0.001)} for millimetres."
+        )
+    return to_metres(stored, unit or 1.0)
+
+
+def apply_known_depth(prediction: Prediction, known: Tensor | np.ndarray, noise: float = DEFAULT_NOISE) -> Prediction:
+    """Return the prediction for one image with its depth in metres, variance and trust corrected by measurements.
+
+    Args:
+        known: float (H, W), metres along the optical axis; 0, NaN or infinite where there is no measurement.
+        noise: The standard deviation of a measurement, as a share of its depth.
+    """
+    if prediction.depth is None:
+        raise SegdepthError(f"{argument('known_depth')} needs a model that predicts depth. Leave it out.")
+    if not isinstance(noise, int | float) or not 0 <= noise <= 1:
+        raise SegdepthError(
+            f"{argument('known_depth_noise', noise)} is not possible. Give a share of the depth, such as 0.01 for 1 %."
+        )
+    device = prediction.depth.device
+    work = torch.device("cpu") if device.type == "mps" else device  # MPS has no float64
+    known = _checked(known, prediction.depth.shape).to(work)
+    rows, columns = known.nonzero().T
+    if not len(rows):
+        return prediction
+    chosen = _spread_out(rows, columns, known.shape)
+    points = rows[chosen], columns[chosen]
+    depth, deviation = _prior(prediction, known, points)
+    log_depth, measured = depth.log(), known[rows, columns].log()
+    errors = measured - log_depth[rows, columns]
+
+    pixels = Pixels.of(*points, log_depth[points], deviation[points], known.numel())
+    process = ErrorProcess(pixels, errors[chosen], noise, free_scale=prediction.depth_kind != "metric")
+    correction, remaining = _on_image(process, log_depth, deviation)
+
+    # Each measurement is then fused with the estimate from the others, so that none counts twice.
+    expected, expected_variance = correction[rows, columns], (remaining * deviation.square())[rows, columns]
+    expected[chosen], expected_variance[chosen] = process.left_out_mean, process.left_out_variance
+    misses = errors - expected
+    sizes = misses.abs() / (expected_variance + noise**2).sqrt()
+    sound = ~_wild(known, rows, columns, misses, sizes, noise)
+    evidence = sizes[chosen][sound[chosen]]
+    variance = _rescaled(remaining, evidence, prior_factor=1) * deviation.square()
+    cautious = _rescaled(remaining, evidence, _UNCALIBRATED_DOUBT) * deviation.square()
+
+    expected_variance = torch.maximum(expected_variance, misses.square() - (3 * noise) ** 2)
+    gain = (expected_variance / (expected_variance + noise**2))[sound]
+    kept = rows[sound], columns[sound]
+    correction[kept] = expected[sound] + gain * misses[sound]
+    variance[kept] = cautious[kept] = gain * max(noise, _DEVIATION_RANGE[0]) ** 2
+
+    depth = depth * correction.exp()
+    depth_var = (variance * (depth / _to_gaussian(prediction.calibration)).square()).to(device)
+    return replace(
+        prediction,
+        depth=depth.to(device),
+        depth_var=depth_var,
+        depth_var_epistemic=_epistemic_part(prediction, depth_var),
+        depth_kind="metric",
+        depth_confirmed=_confirmed(cautious, prediction.calibration).to(device),
+    )
+
+
+def _checked(known: Tensor | np.ndarray, size: torch.Size) -> Tensor:
+    """Return the measurements as float32 (H, W), with 0 where there is none."""
+    name = argument("known_depth")
+    if not isinstance(known, Tensor | np.ndarray) or "float" not in str(known.dtype):
+        raise SegdepthError(
+            f"{name} takes an array of floats, in metres, and got {getattr(known, 'dtype', type(known).__name__)}. "
+            "Convert it, as in millimetres / 1000."
+        )
+    if known.shape != size:
+        raise SegdepthError(
+            f"{name} has the shape {tuple(known.shape)}, and the image {tuple(size)}. "
+            "Project the measurements into the image, with 0 at every other pixel."
+        )
+    if isinstance(known, np.ndarray):
+        known = torch.from_numpy(np.array(np.ma.filled(known, 0), np.float32))
+    known = known.detach().float().nan_to_num(0, 0, 0)
+    if (least := float(known.min())) < 0:
+        raise SegdepthError(f"{name} holds the negative depth {least:g}. Use 0 or NaN where there is no measurement.")
+    return known
+
+
+def _spread_out(rows: Tensor, columns: Tensor, size: torch.Size) -> Tensor:
+    """Return the indices of a bounded number of the measurements: all, or an arbitrary one from each cell."""
+    indices = torch.arange(len(rows), device=rows.device)
+    if len(rows) <= _ALL_POINTS:
+        return indices
+    down = min(max(round(math.sqrt(_CELLS * size[0] / size[1])), 1), _CELLS)
+    across = _CELLS // down
+    cells = rows * down // size[0] * across + columns * across // size[1]
+    shuffled = indices * 2654435761 % 2**30 * len(rows) + indices  # a hash, so that every device picks the same
+    picked = cells.new_full((_CELLS,), -1).scatter_reduce(0, cells, shuffled, "amax")
+    return picked[picked >= 0] % len(rows)
+
+
+def _prior(prediction: Prediction, known: Tensor, points: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the depth in metres and the Gaussian deviation of its logarithm, each (H, W) on `known`'s device."""
+    assert prediction.depth is not None
+    values, variance, calibration = prediction.depth, prediction.depth_var, prediction.calibration
+    deviation = torch.zeros_like(values) if variance is None else relative_deviation(values, variance)
+    if calibration and calibration.depth_interval:
+        deviation = deviation * _to_gaussian(calibration)
+    elif (aleatoric := prediction.depth_var_aleatoric) is None or not aleatoric.any():
+        deviation = (deviation.square() + _USUAL_DEVIATION**2).sqrt()  # disagreement alone is far too small
+    values, deviation = values.to(known.device), deviation.to(known.device).clamp(*_DEVIATION_RANGE)
+    if prediction.depth_kind == "inverse":
+        return _from_inverse(values, known, points), deviation.clamp(max=2 * _USUAL_DEVIATION)
+    ratio = float((known[points] / values[points].clamp(min=1e-12)).median())
+    if prediction.depth_kind == "relative":
+        values = values * ratio
+    elif ratio > 300 and known[points].median() > 200:
+        raise SegdepthError(
+            f"The known depths are {ratio:.0f} times the predicted ones, so they are probably not in metres. "
+            "Convert them, as in millimetres / 1000."
+        )
+    return values.clamp(min=LEAST_DEPTH), deviation
+
+
+def _from_inverse(values: Tensor, known: Tensor, points: tuple[Tensor, Tensor]) -> Tensor:
+    """Return metres from inverse depth, by a line that is fitted with repeated medians."""
+    predicted, measured = values[points].cpu().numpy(), known[points].cpu().numpy()
+    slope, shift = siegelslopes(1 / measured, predicted) if np.ptp(predicted) else (0.0, 0.0)
+    if not slope > 0:
+        raise SegdepthError(
+            "This model's inverse depth has an unknown scale and shift, and the known depths do not settle both. "
+            "Measure at least one near and one far point."
+        )
+    return 1 / (values * float(slope) + float(shift)).clamp(min=0.1 / float(measured.max()))
+
+
+def _on_image(process: ErrorProcess, log_depth: Tensor, deviation: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the posterior mean, and the posterior variance as a share of the prior one, each (H, W)."""
+    size = log_depth.shape
+    step = max(1, math.sqrt(log_depth.numel() / _GRID_PIXELS))
+    grid = [math.ceil(side / step) for side in size]
+    axes = [torch.linspace(0, side - 1, count, device=log_depth.device) for side, count in zip(size, grid, strict=True)]
+    maps = interpolate(torch.stack([log_depth, deviation])[None], grid, mode="bilinear", align_corners=True)[0]
+    rows, columns = torch.meshgrid(*axes, indexing="ij")
+    pixels = Pixels.of(rows, columns, maps[0], maps[1], log_depth.numel())
+    mean, variance = process.at(pixels)
+    maps = torch.stack([mean, variance / pixels.deviation.square()]).reshape(1, 2, *grid)
+    mean, remaining = interpolate(maps, size, mode="bilinear", align_corners=True)[0]
+    return mean, remaining.clamp(min=1e-4)
+
+
+def _wild(known: Tensor, rows: Tensor, columns: Tensor, misses: Tensor, sizes: Tensor, noise: float) -> Tensor:
+    """Return which measurements are far from their estimate, and from most measurements in the 5×5 pixels around."""
+    if len(rows) <= 2:  # nothing can outvote them
+        return torch.zeros_like(rows, dtype=torch.bool)
+    wild = (sizes > _WILD_DEVIATIONS * sizes.median().clamp(min=1)) & (misses.abs() > _WILD_ERROR)
+    padded = pad(known, (2, 2, 2, 2))
+    suspects = rows[wild] * padded.shape[1] + columns[wild]
+    own = known[rows[wild], columns[wild]]
+    neighbours, agreeing = torch.full_like(own, -1), torch.full_like(own, -1)  # each finds itself too
+    for down, across in product(range(5), repeat=2):
+        other = padded.take(suspects + down * padded.shape[1] + across)
+        neighbours += other > 0
+        agreeing += (other > 0) & ((other - own).abs() < (0.1 + 2 * noise) * own)
+    wild[wild.clone()] = agreeing < (neighbours / 3).clamp(min=2)
+    return wild
+
+
+def _rescaled(remaining: Tensor, sizes: Tensor, prior_factor: float) -> Tensor:
+    """Scale the share of the variance that remains by the `sizes` of the leave-one-out errors, in deviations.
+
+    Large errors widen it everywhere. Small ones narrow it only near the measurements: they say little about the rest.
+    """
+    factor = (_PRIOR_POINTS * prior_factor + sizes.sum() / _USUAL_MISS) / (_PRIOR_POINTS + len(sizes))
+    return remaining * torch.lerp(factor, factor.clamp(min=prior_factor), remaining.clamp(max=1)).square()
+
+
+def _confirmed(variance: Tensor, calibration: Calibration | None) -> Tensor:
+    """Return where the chance of failing δ1 is within the calibration's risk, if log errors have Laplace tails."""
+    risk = calibration.depth_trust.risk if calibration and calibration.depth_trust else 0.1
+    return variance <= 2 * (math.log(1.25) / math.log(risk)) ** 2
+
+
+def _to_gaussian(calibration: Calibration | None) -> float:
+    """Return the factor from a model's deviation to that of a Gaussian with the same calibrated interval."""
+    if calibration is None or not (interval := calibration.depth_interval) or not interval.reach:
+        return 1.0
+    return interval.reach / NormalDist().inv_cdf((1 + interval.level) / 2)
+
+
+def _epistemic_part(prediction: Prediction, depth_var: Tensor) -> Tensor:
+    """Return the part of the new variance that keeps the epistemic share of the old one."""
+    if prediction.depth_var is None or prediction.depth_var_epistemic is None:
+        return torch.zeros_like(depth_var)
+    return depth_var * (prediction.depth_var_epistemic / prediction.depth_var).nan_to_num(0).clamp(0, 1)

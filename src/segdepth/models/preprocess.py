@@ -15,6 +15,7 @@ from segdepth.models.pillow_resize import as_double, resize_like_pillow
 
 MIN_SIDE = 32  # the coarsest stage of a pyramid has one cell for this many pixels
 Side = Annotated[int, Field(ge=MIN_SIDE, le=8192)]
+Scales = Annotated[tuple[Annotated[float, Field(ge=0.25, le=4)], ...], Field(max_length=16)]
 
 
 class Preprocess(Settings):
@@ -97,7 +98,7 @@ class FlipsAndScales(Settings):
     """
 
     flips: bool = False
-    scales: tuple[Annotated[float, Field(ge=0.25, le=4)], ...] = Field((1.0,), max_length=16)
+    scales: Scales = (1.0,)
 
     @field_validator("scales")
     @classmethod
@@ -105,9 +106,9 @@ class FlipsAndScales(Settings):
         return tuple(sorted(set(scales))) or (1.0,)
 
     @property
-    def passes(self) -> int:
-        """How many times each member runs for one sample of its own."""
-        return len(self.scales) * (2 if self.flips else 1)
+    def cost(self) -> float:
+        """The pixels of all its passes, relative to those of a single one."""
+        return sum(scale**2 for scale in self.scales) * (2 if self.flips else 1)
 
     def describe(self) -> str:
         """Return the augmentation in words; empty if there is none."""

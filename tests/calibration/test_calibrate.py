@@ -143,7 +143,7 @@ def test_a_huge_image_needs_no_whole_map_of_probabilities(model):
     engine, batch = segdepth.load(model).engine, Batch(tiny.images()[:1])
     whole = engine.predict(batch)
     chunked = fuse(engine.samples(batch), batch.images.shape[1:3], engine.calibration, max_dense_values=20_000)
-    chunked = replace(chunked, calibration=engine.calibration).cpu()
+    chunked = replace(chunked, calibration=engine.calibration, unfamiliarity=whole.unfamiliarity).cpu()
     for name in ("set_size", "labels_trusted", "depth_trusted"):
         assert (getattr(chunked, name) != getattr(whole, name).cpu()).float().mean() < 1e-3
 

@@ -40,7 +40,7 @@ from segdepth.training.log import require_tensorboard
 from segdepth.training.losses import Objective
 from segdepth.training.model_factory import ModelFactory
 from segdepth.training.recipe import Recipe
-from segdepth.training.stats import DatasetStats
+from segdepth.training.stats import DatasetStats, FrameStats
 from segdepth.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -69,11 +69,10 @@ def focal_range(recipe: Recipe, domain: Domain, stats: DatasetStats) -> tuple[fl
     return root_area * min(stats.relative_focals), root_area * max(stats.relative_focals) * recipe.augment.zoom
 
 
-def camera_settings(recipe: Recipe, stats: DatasetStats) -> dict[str, str]:
-    """Return what the frames' cameras add to the settings of a run: nothing, if the recipe does not use them."""
-    if recipe.augment.zoom == 1 or not stats.relative_focals:
-        return {}
-    return {"the cameras' digest": json_digest([round(focal, 5) for focal in stats.relative_focals])}
+def camera_settings(recipe: Recipe, frames: Mapping[str, FrameStats]) -> dict[str, str]:
+    """Return what the frames' cameras add to the settings of a run: nothing, if the run does not use them."""
+    focals = [round(frame.relative_focal, 5) for frame in frames.values() if frame.depth_pixels]
+    return {"the cameras' digest": json_digest(focals)} if recipe.augment.zoom > 1 and any(focals) else {}
 
 
 def holds_model(out: Path, command: str, settings: Mapping[str, Any]) -> bool:

@@ -55,6 +55,7 @@ def train(
     frame_stats, data_digest = read_frames(by_position, data_domain)
     factory = ModelFactory(recipe, data_domain, parent)
     settings = recipe.fingerprint() | {"the data's digest": data_digest, "the first weights' digest": factory.digest()}
+    settings |= camera_settings(recipe, frame_stats)
     # Asked before the keys below are added: a model that segdepth 0.1 stored has none of them, and counts as done.
     if out and not overwrite and holds_model(out, "train", settings):
         return open_model(out)
@@ -63,7 +64,6 @@ def train(
     if (ids := [part.ids for part in parts]) != [part.ids for part in by_position]:
         settings["the parts' digest"] = json_digest(ids)
     stats = DatasetStats.of(parts, frame_stats)
-    settings |= camera_settings(recipe, stats)
     domain = with_tasks(data_domain, stats.tasks)
     weights = class_weights(recipe.loss, stats.class_pixels if domain.classes else ())
     if kept_task := _task_without_truth(wanted, stats, parent):

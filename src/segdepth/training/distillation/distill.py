@@ -89,7 +89,7 @@ def distill(
         "the teacher's digest": teacher.description["digest"],
         "the data's digest": data_digest,
         "the first weights' digest": factory.digest(),
-        **camera_settings(student, stats),
+        **camera_settings(student, frame_stats),
     }
     start = "the teacher's first member" if student.distill.start == "teacher" else "its recipe's weights"
     log.info("The student starts from %s.", start)

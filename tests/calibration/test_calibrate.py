@@ -98,7 +98,8 @@ def test_evaluate_reports_what_the_predictions_reach(cli, model, data, tmp_path)
         assert 0 < block["kept"] < 1
     classes = scores["segmentation"]["calibrated"]
     assert classes["risk"] < LOOSE.class_risk
-    assert classes["kept"] == pytest.approx(content["calibration"]["class_trust"]["kept"])
+    before_the_alarm = replace(answer, unfamiliarity=None).labels_trusted[labels >= 0].float().mean().item()
+    assert classes["kept"] < before_the_alarm == pytest.approx(content["calibration"]["class_trust"]["kept"], abs=1e-3)
     assert (scores["unfamiliar"]["share"], scores["unfamiliar"]["false_alarms"]) == (0.1, 0.2)
 
 

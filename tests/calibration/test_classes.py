@@ -44,7 +44,9 @@ def test_the_risk_holds_for_each_predicted_class_although_one_threshold_would_tr
         own = prediction.labels == index
         assert wrong[own & prediction.labels_trusted].float().mean() <= 0.1
         assert prediction.labels_trusted[own].float().mean() > (0.2 if index == POLE else 0.99)
-    assert prediction.calibration.class_trust.kept == pytest.approx(prediction.labels_trusted.float().mean(), abs=0.01)
+    assert prediction.calibration.class_trust.kept == pytest.approx(
+        prediction.labels_trusted.float().mean().item(), abs=0.01
+    )
 
 
 def test_a_class_without_evidence_is_not_trusted():

@@ -1,5 +1,6 @@
 """Predicting held-out frames, with and without their camera, and fitting each task's calibration to that."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +18,8 @@ from segdepth.data.dataset import Split
 from segdepth.data.loader import read_ahead
 from segdepth.inference.engine import Engine
 from segdepth.models.member import FeatureSource
+
+log = logging.getLogger(__name__)
 
 
 def fit_calibration(
@@ -40,6 +43,10 @@ def fit_calibration(
     parts = fit_classes(classes, targets) if classes else {}
     if depth:
         parts |= dict(fit_depth([depth], targets, "depths"))
+        if engine.models[0].uses_camera:
+            log.info(
+                "The frames have no camera, so the calibrated model is for their lens only, and ignores any other."
+            )
     if lenses:
         parts |= _fit_lenses(engine, frames, lenses, targets, cache)
     return parts

@@ -135,7 +135,20 @@ def _settings(changes: Sequence[str] | None) -> dict[str, Any]:
 def _print_calibration(predictor: "Predictor") -> None:
     from segdepth.core.calibration import describe_calibration
 
-    if calibration := predictor.engine.calibration:
-        console.say(f"Temperature {calibration.temperature:.3f}, variance scale {calibration.variance_scale:.3f}")
-        for line in describe_calibration(calibration).values():
-            console.say(line)
+    if not (calibration := predictor.engine.calibration):
+        return
+    console.say(f"Temperature {calibration.temperature:.3f}")
+    if not calibration.lenses:
+        console.say(f"Depth scale {calibration.depth_scale:.3f}, variance scale {calibration.variance_scale:.3f}")
+    own_lens = calibration.model_copy(update=dict(calibration.lenses[0])) if calibration.lenses else calibration
+    for line in describe_calibration(own_lens).values():
+        console.say(line)
+    if calibration.lenses:
+        shortest = calibration.lenses[0].relative_focal
+        cases = {f"known, {lens.relative_focal / shortest:.2g}× zoom": lens for lens in calibration.lenses}
+        rows = [
+            [name, f"{each.depth_scale:.3f}", f"{each.variance_scale:.3f}", f"{each.depth_trust.kept:.1%}"]
+            for name, each in [*cases.items(), ("unknown", calibration)]
+            if each.depth_trust
+        ]
+        console.print_table(["camera", "depth scale", "variance scale", "depths trusted"], rows)

@@ -132,16 +132,23 @@ class Calibration(DepthCalibration):
         """Whether depth was calibrated only for images without a camera, so that the network must not be given one."""
         return self.depth_trust is not None and not self.lenses
 
+    def covers(self, camera: Camera) -> bool:
+        """Return whether the camera's lens is near one that was calibrated, or no lens was."""
+        return not self.lenses or min(self._distances(camera)) <= math.log(_LENS_TOLERANCE)
+
     def for_camera(self, camera: Camera | None) -> "Calibration":
-        """Return the calibration that applies to a camera's images: that of the nearest lens, if there are any."""
+        """Return the calibration that applies to a camera's images: with the nearest lens's parts for depth."""
         if camera is None or not self.lenses:
-            return self.model_copy(update={"lenses": ()})
-        distances = [abs(math.log(lens.relative_focal / camera.relative_focal)) for lens in self.lenses]
+            return self
+        distances = self._distances(camera)
         nearest = self.lenses[distances.index(min(distances))]
         parts = {name: getattr(nearest, name) for name in DepthCalibration.model_fields}
-        if nearest.depth_trust and min(distances) > math.log(_LENS_TOLERANCE):
+        if nearest.depth_trust and not self.covers(camera):
             parts["depth_trust"] = nearest.depth_trust.model_copy(update={"threshold": None, "kept": 0.0})
-        return self.model_copy(update=parts | {"lenses": ()})
+        return self.model_copy(update=parts)
+
+    def _distances(self, camera: Camera) -> list[float]:
+        return [abs(math.log(lens.relative_focal / camera.relative_focal)) for lens in self.lenses]
 
 
 LEAST_DEPTH = 1e-3  # metres: the floor under a logarithm or a division

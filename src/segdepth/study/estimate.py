@@ -81,7 +81,8 @@ class Timings:
         encoder_passes = passes
         if self.feature_values:
             encoder_passes = 0 if cached else 1
-        return encoder_passes * self.encode + passes * entry.method.heads * self.decode
+        cost = entry.method.augmentation.cost if entry.method.augmentation else 1
+        return cost * (encoder_passes * self.encode + passes * entry.method.heads * self.decode)
 
 
 def forecast(study: Study, jobs: Sequence[Job]) -> Forecast:

@@ -219,7 +219,7 @@ class Time(Job):
     def run(self, study: Study, out: Path, overwrite: bool) -> None:
         *models, baseline = self.needs
         engines = [open_engine([study.out / baseline.name], device=study.device)]
-        if models != [baseline] or self.entry.method.sampler:
+        if models != [baseline] or self.entry.method.augmentation:
             engines.append(_open_engine(study, models, self.entry.method))
         with open_run_dir(out, "study", {}, overwrite=overwrite) as folder:
             time = time_in_turns(engines, self.source(study).split)[-1]
@@ -267,8 +267,9 @@ def _model_jobs(study: Study, entry: Entry, members: int) -> tuple[Job, ...]:
 
 
 def _open_engine(study: Study, models: Sequence[Job], method: Method) -> Engine:
-    engine = open_engine([study.out / job.name for job in models], device=study.device, samples=method.samples)
-    return Engine(engine.models, resample=method.sampler) if method.sampler else engine
+    folders = [study.out / job.name for job in models]
+    augmentation = method.augmentation.model_dump() if method.augmentation else {}
+    return open_engine(folders, device=study.device, samples=method.samples, **augmentation)
 
 
 def _verify_weights(file: Path) -> None:

@@ -1,13 +1,13 @@
 """The experiments of a plan: models × methods × seeds, and the conditions under which they are scored."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
-from segdepth.inference.samplers import Sampler
+from segdepth.models.preprocess import FlipsAndScales
 from segdepth.storage.fingerprint import json_digest
 from segdepth.study.plan import MAX_MEMBERS, Kind, Methods, Plan, Weather
 from segdepth.training.recipe import tasks_of
@@ -30,7 +30,7 @@ class Method:
         label: Names it in the report.
         rate, samples: The dropout rate and the number of passes of MC dropout.
         changes: Further changes to the recipe of its models, each as after --set.
-        sampler: Wraps the sampler of its models. It must be picklable, as a class or function of a module is.
+        augmentation: Its flips and scales at test time.
     """
 
     name: str
@@ -40,7 +40,7 @@ class Method:
     heads: int = 1
     members: int = 1
     changes: tuple[str, ...] = ()
-    sampler: Callable[[Sampler], Sampler] | None = None
+    augmentation: FlipsAndScales | None = None
 
     @property
     def has_own_models(self) -> bool:
@@ -51,6 +51,10 @@ class Method:
 def methods_of(asked: Methods, is_main: bool) -> Iterator[Method]:
     """Yield the methods of the main model, or of one with a single task, in the order of the report's rows."""
     yield Method(SINGLE, "single pass")
+    if is_main and (asked.flips or asked.scales):
+        augmentation = FlipsAndScales(flips=asked.flips, scales=asked.scales)
+        name = re.sub(",? ", "-", augmentation.describe())
+        yield Method(name, augmentation.describe(), augmentation=augmentation)
     for rate in asked.mc_dropout:
         yield Method(f"mc-dropout-{100 * rate:g}", f"MC dropout {100 * rate:g} %", rate, asked.samples)
     if asked.heads:

@@ -15,6 +15,7 @@ from segdepth.core.limits import MAX_SAMPLES
 from segdepth.metrics.settings import Scoring
 from segdepth.models.model import DEFAULT_SAMPLES
 from segdepth.models.network import MAX_HEADS
+from segdepth.models.preprocess import Scales
 from segdepth.storage.defaults import parse_stored
 from segdepth.storage.files import check_format, read_toml
 from segdepth.storage.resources import shipped_plans
@@ -56,6 +57,7 @@ class Methods(Settings):
     """The table [methods]. The single pass is always run, and an empty list or a 0 leaves another method out.
 
     Attributes:
+        flips, scales: Test-time augmentation of the main model: mirrored passes, and multiples of its working size.
         mc_dropout: The dropout rates.
         heads: The size of the sub-ensemble.
         members: The size of the deep ensemble.
@@ -64,6 +66,8 @@ class Methods(Settings):
         student: Whether that deep ensemble is distilled into a single pass.
     """
 
+    flips: bool = False
+    scales: Scales = ()
     mc_dropout: tuple[Annotated[float, Field(ge=0.001, lt=1)], ...] = Field((0.2, 0.5), max_length=MAX_LIST)
     samples: int = Field(10, ge=2, le=MAX_SAMPLES)
     heads: int = Field(10, ge=0, le=MAX_HEADS)
@@ -82,6 +86,8 @@ class Methods(Settings):
         for name in ("heads", "members"):
             if getattr(self, name) == 1:
                 raise ValueError(f"{name} = 1 is the single pass; choose 0 to leave the method out, or 2 and more")
+        if set(self.scales) == {1} and not self.flips:
+            raise ValueError("scales = [1] is the single pass; choose [] to leave the method out, or further scales")
         if not self.members and (self.curve or self.student):
             raise ValueError("members = 0 leaves out the deep ensemble, so set curve = [] and student = false too")
         return self

@@ -17,7 +17,7 @@ from segdepth.models.ensemble import share_frozen_encoders
 from segdepth.models.folder import open_model
 from segdepth.models.model import Model
 from segdepth.models.network import Network
-from segdepth.models.preprocess import Preprocess
+from segdepth.models.preprocess import FlipsAndScales, Preprocess
 from segdepth.storage.fingerprint import tensors_digest
 
 CACHE_FORMAT = 1  # raise it when the same teacher would give other targets
@@ -53,7 +53,8 @@ class Teacher:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The models of transformers do not survive pickling, so another process reads them itself.
-        return _reopen, ([(model.source, model.samples) for model in self.models], self.engine.seed)
+        sources = [(model.source, model.samples, model.augmentation) for model in self.models]
+        return _reopen, (sources, self.engine.seed)
 
     def attach(self, student: Network, device: torch.device) -> None:
         """Move to the student's device, and use the student's encoder wherever it has the same frozen one."""
@@ -85,8 +86,9 @@ class Teacher:
         return Targets(fused.probs, fused.depth, fused.depth_var)
 
 
-def _reopen(sources: Sequence[tuple[str, int]], seed: int) -> Teacher:
-    return Teacher([replace(open_model(source), samples=samples) for source, samples in sources], seed)
+def _reopen(sources: Sequence[tuple[str, int, FlipsAndScales]], seed: int) -> Teacher:
+    models = [replace(open_model(name), samples=samples, augmentation=more) for name, samples, more in sources]
+    return Teacher(models, seed)
 
 
 class _KnownFeatures(FeatureCache):

@@ -15,8 +15,9 @@ _SHARED = 0.1  # the share of the model's variance that all pixels have in commo
 
 _JITTER = 1e-3  # of the variance; it keeps the covariance invertible for close points without noise
 _SCALE_SIGNIFICANCE = 2.5  # deviations by which the mean error must differ from 0 to count as a wrong scale
-_DOUBTFUL = 3.0  # deviations from its leave-one-out estimate, beyond which a point loses weight
+_DOUBTFUL_DEVIATIONS, _DOUBTFUL_ERROR = 3.0, 0.5  # a point loses weight if the others miss it by more than both
 _ROUNDS = 4
+FEWEST_TO_OUTVOTE = 3  # with fewer points, a wild one cannot be told from a wrong scale
 
 
 @dataclass(frozen=True)
@@ -69,20 +70,21 @@ class ErrorProcess:
         self.points, errors = points, errors.double()
         prior = points.covariance(points).double()
         point_noise = noise**2 + _JITTER * prior.diagonal()
-        doubt = torch.zeros_like(errors)
+        doubt, can_outvote = torch.zeros_like(errors), len(errors) >= FEWEST_TO_OUTVOTE
         for remaining in reversed(range(_ROUNDS)):
             precision = torch.cholesky_inverse(torch.linalg.cholesky(prior + torch.diag(point_noise + doubt)))
             # The scale is a constant term of the covariance, which the Sherman-Morrison formula adds to the inverse.
             sums = precision.sum(0)
             mean_error, mean_variance = sums @ errors / sums.sum(), 1 / sums.sum()
             wrong_scale = (mean_error**2 - _SCALE_SIGNIFICANCE**2 * mean_variance).clamp(min=0)
-            scale_variance = wrong_scale + 1 if free_scale else wrong_scale
+            scale_variance = (wrong_scale if can_outvote else 0) + (1 if free_scale else 0)
             scale_posterior = scale_variance * mean_variance / (scale_variance + mean_variance)
             joint = precision - scale_posterior * torch.outer(sums, sums)
             misses, variance = joint @ errors / joint.diagonal(), 1 / joint.diagonal() - doubt
-            if remaining and len(errors) > 2:
+            if remaining and can_outvote:
                 spread = ((misses.square() / variance).median() / 0.455).clamp(min=1)  # χ²'s median is 0.455
-                doubt = _DOUBTFUL * (misses.square() / spread - _DOUBTFUL**2 * variance).clamp(min=0)
+                allowed = (_DOUBTFUL_DEVIATIONS**2 * spread * variance).clamp(min=_DOUBTFUL_ERROR**2)
+                doubt = (misses.square() - allowed).clamp(min=0)
         self._precision, self._sums, self._scale_variance = precision, sums, scale_posterior
         self._scale = scale_posterior * (sums @ errors)
         self._weights = joint @ errors

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from scipy.stats import siegelslopes
 from torch import Tensor
-from torch.nn.functional import interpolate, pad
+from torch.nn.functional import avg_pool2d, interpolate, pad
 
 from segdepth.core.calibration import LEAST_DEPTH, Calibration, relative_deviation
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.prediction import Prediction
 from segdepth.data.truth import read_depth_values, to_metres, without_markers
-from segdepth.inference.gaussian_process import ErrorProcess, Pixels
+from segdepth.inference.gaussian_process import FEWEST_TO_OUTVOTE, ErrorProcess, Pixels
 
 DEFAULT_NOISE = 0.01
 
@@ -26,6 +26,7 @@ _ALL_POINTS = 256  # up to so many measurements, the process takes each
 _CELLS = 600  # of more, it takes one from each of about so many cells of the image
 _GRID_PIXELS = 20_000  # the process is evaluated at about so many pixels, and interpolated
 _WILD_DEVIATIONS, _WILD_ERROR = 4.0, math.log(1.5)  # a wild point is further than both from its estimate
+_FADE = 1.0
 _PRIOR_POINTS = 8  # the model's own variance weighs as much as so many leave-one-out errors
 _USUAL_MISS = 0.7  # their mean size, in deviations, where that variance is right
 _UNCALIBRATED_DOUBT = 2.0  # how many times larger errors are taken to be where the calibration does not hold
@@ -80,13 +81,16 @@ def apply_known_depth(prediction: Prediction, known: Tensor | np.ndarray, noise:
     sizes = misses.abs() / (expected_variance + noise**2).sqrt()
     sound = ~_wild(known, rows, columns, misses, sizes, noise)
     evidence = sizes[chosen][sound[chosen]]
-    variance = _rescaled(remaining, evidence, prior_factor=1) * deviation.square()
-    cautious = _rescaled(remaining, evidence, _UNCALIBRATED_DOUBT) * deviation.square()
+    tested = (process.left_out_variance / pixels.deviation.square()).quantile(0.75)
+    variance = _rescaled(remaining, tested, evidence, prior_factor=1) * deviation.square()
+    cautious = _rescaled(remaining, tested, evidence, _UNCALIBRATED_DOUBT) * deviation.square()
 
     expected_variance = torch.maximum(expected_variance, misses.square() - (3 * noise) ** 2)
     gain = (expected_variance / (expected_variance + noise**2))[sound]
     kept = rows[sound], columns[sound]
-    correction[kept] = expected[sound] + gain * misses[sound]
+    fused = expected[sound] + gain * misses[sound]
+    correction += _spread(fused - correction[kept], kept, known.shape)
+    correction[kept] = fused
     variance[kept] = cautious[kept] = gain * max(noise, _DEVIATION_RANGE[0]) ** 2
 
     depth = depth * correction.exp()
@@ -187,7 +191,7 @@ def _on_image(process: ErrorProcess, log_depth: Tensor, deviation: Tensor) -> tu
 
 def _wild(known: Tensor, rows: Tensor, columns: Tensor, misses: Tensor, sizes: Tensor, noise: float) -> Tensor:
     """Return which measurements are far from their estimate, and from most measurements in the 5×5 pixels around."""
-    if len(rows) <= 2:  # nothing can outvote them
+    if len(rows) < FEWEST_TO_OUTVOTE:
         return torch.zeros_like(rows, dtype=torch.bool)
     wild = (sizes > _WILD_DEVIATIONS * sizes.median().clamp(min=1)) & (misses.abs() > _WILD_ERROR)
     padded = pad(known, (2, 2, 2, 2))
@@ -202,13 +206,26 @@ def _wild(known: Tensor, rows: Tensor, columns: Tensor, misses: Tensor, sizes: T
     return wild
 
 
-def _rescaled(remaining: Tensor, sizes: Tensor, prior_factor: float) -> Tensor:
+def _rescaled(remaining: Tensor, tested: Tensor, sizes: Tensor, prior_factor: float) -> Tensor:
     """Scale the share of the variance that remains by the `sizes` of the leave-one-out errors, in deviations.
 
-    Large errors widen it everywhere. Small ones narrow it only near the measurements: they say little about the rest.
+    Those errors speak only for the share that was `tested`: what remains at one measurement, given the others. The
+    rest, at pixels that lie further from any measurement, is scaled by `prior_factor` alone.
     """
     factor = (_PRIOR_POINTS * prior_factor + sizes.sum() / _USUAL_MISS) / (_PRIOR_POINTS + len(sizes))
-    return remaining * torch.lerp(factor, factor.clamp(min=prior_factor), remaining.clamp(max=1)).square()
+    near = torch.minimum(remaining, tested)
+    return near * factor.square() + (remaining - near) * prior_factor**2
+
+
+def _spread(values: Tensor, pixels: tuple[Tensor, Tensor], size: torch.Size) -> Tensor:
+    """Return a map (H, W) with the local mean of the values at some pixels, which fades to 0 away from them."""
+    sums = values.new_zeros(1, 2, *size)
+    sums[0, 0][pixels], sums[0, 1][pixels] = values, 1.0
+    step = math.ceil(math.sqrt(size.numel() / _GRID_PIXELS))
+    sums = avg_pool2d(sums, step, ceil_mode=True, divisor_override=1)
+    sums = avg_pool2d(pad(sums, (1, 1, 1, 1)), 3, stride=1, divisor_override=1) + sums
+    sums = interpolate(sums, scale_factor=step, mode="bilinear")[0, :, : size[0], : size[1]]
+    return sums[0] / (sums[1] + _FADE)
 
 
 def _confirmed(variance: Tensor, calibration: Calibration | None) -> Tensor:

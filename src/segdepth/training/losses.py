@@ -68,9 +68,11 @@ class Objective(nn.Module):
 
     def forward(self, batch: TrainBatch, head: int) -> Tensor:
         """Return float32 (terms + 1,): the sum of each term, and the count of predicted depths above 0."""
-        pixels = to_pixels(batch.images)
-        features = self.cache.features(self.network.encoder, pixels) if self.cache else None
-        return self._supervised_terms(self.network(pixels, head, features, batch.focal), batch)
+        network, pixels = self.network, to_pixels(batch.images)
+        features = self.cache.features(network.encoder, pixels) if self.cache else network.encoder(pixels)
+        heads = range(network.architecture.heads) if self.loss.every_head else [head]
+        samples = network.decode(pixels, features, heads, batch.focal)
+        return torch.stack([self._supervised_terms(sample, batch) for sample in samples]).mean(0)
 
     def divisors(self, batch: TrainBatch) -> Tensor:
         """Return float32 (terms,): this batch's part of what each sum is divided by."""

@@ -91,6 +91,7 @@ class Loss(Settings):
         full_size: Whether the maps are upsampled to the truth, or the truth is sampled at the maps' cells.
         class_weights: One for each class, or none.
         class_balance: Multiplies each class's weight by its share of the pixels to the power of minus this.
+        every_head: Whether each step trains all heads of a sub-ensemble. In the paper, they take turns.
     """
 
     depth: Literal["gaussian", "log"] = "gaussian"
@@ -98,6 +99,7 @@ class Loss(Settings):
     full_size: bool = True
     class_weights: tuple[NonNegativeFloat, ...] = ()
     class_balance: float = Field(0, ge=0, le=1)
+    every_head: bool = False
 
 
 class Holdout(Settings):
@@ -178,7 +180,8 @@ class Recipe(Settings):
 
     def fingerprint(self) -> dict[str, Any]:
         """Return the settings that shape the model. Folders count by their content, so that they may be moved."""
-        recipe = self.model_copy(update={"holdout": self.holdout.at_least()})
+        loss = self.loss.model_copy(update={"every_head": self.loss.every_head and self.heads > 1})
+        recipe = self.model_copy(update={"holdout": self.holdout.at_least(), "loss": loss})
         values = fingerprint(recipe, without=("format", "accumulate", "devices", "workers", "tensorboard"))
         return values | {key: weights_fingerprint(values[key]) for key in PATH_KEYS if key in values}
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ from segdepth.core import calibration as bounds
 from segdepth.core.calibration import Calibration
 from segdepth.core.camera import Camera
 from segdepth.core.domain import Domain
+
+if TYPE_CHECKING:
+    from segdepth.inference.points import PointCloud
+    from segdepth.inference.regions import Regions
 
 # Metres; depth up to an unknown scale; or inverse depth (nearer is larger) up to an unknown scale and shift.
 DepthKind = Literal["metric", "relative", "inverse"]
@@ -145,13 +149,34 @@ class Prediction:
             return None, None
         return bounds.depth_interval(self.depth, self.depth_var, threshold)
 
-    def __getitem__(self, index: int) -> "Prediction":
-        """Return the prediction for one image of a batch."""
+    def __getitem__(self, index: int | slice | None) -> "Prediction":
+        """Return the prediction for one image of a batch, or for several. None adds a batch axis."""
         return self._map(lambda tensor: tensor[index])
 
     def cpu(self) -> "Prediction":
         """Return the same maps on the host."""
         return self._map(Tensor.cpu)
+
+    def points(self, trusted: bool = True) -> "PointCloud":
+        """Return one image's point cloud, whose `save` writes a PLY file. It needs the camera, and depth in metres.
+
+        Args:
+            trusted: Keep only trusted depths, and none of the points that fly between two surfaces at a depth edge.
+                False keeps every pixel.
+        """
+        from segdepth.inference.points import point_cloud
+
+        return point_cloud(self, trusted)
+
+    def regions(self, min_share: float = 0.0005) -> "Regions":
+        """Return a list of one image's connected regions of a class, whose `save` writes a CSV file.
+
+        Args:
+            min_share: Regions that cover less of the image than this are left out.
+        """
+        from segdepth.inference.regions import find_regions
+
+        return find_regions(self, min_share)
 
     def save(self, folder: str | os.PathLike[str], name: str = "prediction", **options: bool) -> None:
         """Write the files that `segdepth predict` writes for one image, such as `<name>.depth.png`, into `folder`.

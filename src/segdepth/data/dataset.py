@@ -4,29 +4,35 @@ import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Generic, Protocol, overload
+from typing import Any, ClassVar, Generic, Protocol, overload
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from segdepth.core.camera import Camera
 from segdepth.core.config import S
 from segdepth.core.domain import Domain, class_order
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.example import VOID, Example
 from segdepth.core.progress import track
 from segdepth.core.transforms import Transform
+from segdepth.data.cameras import CameraChoice, CameraSource
+from segdepth.data.exif import exif_camera
 from segdepth.data.listing import natural_key, require_file
 from segdepth.storage.fingerprint import file_digest, json_digest, tensors_digest
 
 _HASHING_THREADS = 4
+_VALIDATION_NAMES = ("val", "valid", "validation")
 _CACHED_PIXELS = 2**27  # in all downscaled splits together: 1.2 GB with labels and depth
 
 
 class ExampleSource(Protocol):
     """Where one example comes from: files, or an item of a user's sequence. A role is image, labels or depth."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
     @property
     def id(self) -> str: ...
@@ -34,6 +40,14 @@ class ExampleSource(Protocol):
     @property
     def original(self) -> str:
         """Return the name of the photograph that it was made from, if a split has several versions of one."""
+
+    @property
+    def group(self) -> str:
+        """Return the name of the frames that it is not independent of, such as those of one video, or ""."""
+
+    @property
+    def camera(self) -> CameraSource | None:
+        """Return the camera that the dataset names for it. Without one, the image's EXIF tags are read."""
 
     @property
     def image_name(self) -> str:
@@ -89,6 +103,8 @@ class ExampleFiles:
     depth: MapFile | None = None
     name: str = ""
     original: str = ""
+    group: str = ""
+    camera: CameraSource | None = None
 
     @property
     def image_name(self) -> str:
@@ -114,7 +130,11 @@ class ExampleFiles:
         problems.extend(self._size_mismatches(maps))
         if problems:
             return None, problems
-        return Example(self.id, maps["image"], maps.get("labels"), maps.get("depth")), []
+        try:
+            camera = self._camera_for(maps["image"].shape[0], maps["image"].shape[1])
+        except SegdepthError as error:
+            return None, [f"{self.image.path}: {error}"]
+        return Example(self.id, maps["image"], maps.get("labels"), maps.get("depth"), camera=camera), []
 
     def read(self, role: str) -> Tensor | None:
         file = self._files().get(role)
@@ -127,6 +147,11 @@ class ExampleFiles:
         if self.name:
             return tensors_digest({role: file.read(file.path)})
         return "".join(map(hash_file, (file.path, *file.needs)))
+
+    def _camera_for(self, height: int, width: int) -> Camera | None:
+        if self.camera is None:
+            return exif_camera(self.image.path, height, width)
+        return self.camera.for_image(height, width)
 
     def _files(self) -> dict[str, MapFile]:
         files = {"image": self.image, "labels": self.labels, "depth": self.depth}
@@ -184,6 +209,27 @@ class Split(Sequence[Example]):
         """Return each image's file name without its ending."""
         return tuple(frame.image_name for frame in self.frames())
 
+    @cached_property
+    def groups(self) -> tuple[str, ...] | None:
+        """Return the name of each frame's group, or None if all frames are independent.
+
+        A group is one that the dataset names, or else the versions of one photograph.
+        """
+        names = tuple(frame.group or frame.original or frame.id for frame in self.frames())
+        return names if len(set(names)) < len(names) else None
+
+    def with_camera(self, choice: CameraChoice) -> "Split":
+        """Return the split with that camera for every frame, or as it is if none was chosen."""
+        return replace(self, locate=partial(_locate_with_camera, self.locate, choice)) if choice.given else self
+
+    def camera_fingerprint(self) -> str:
+        """Return a hash of the cameras that the dataset names, or "" if it names none.
+
+        Cameras from EXIF tags are covered by `content_hashes`.
+        """
+        cameras = [frame.camera and frame.camera.to_json() for frame in self.frames()]
+        return json_digest(cameras) if any(camera is not None for camera in cameras) else ""
+
     def frames(self) -> Iterator[ExampleSource]:
         """Return the source of each example, without reading any."""
         return map(self.locate, self.ids)
@@ -229,6 +275,15 @@ class Split(Sequence[Example]):
             return list(track(pool.map(hash_frame, self.frames()), description, len(self)))
 
 
+def _locate_with_camera(locate: Locate, camera: CameraSource, id: str) -> ExampleSource:
+    return replace(locate(id), camera=camera)
+
+
+def split_aliases(name: str) -> tuple[str, ...]:
+    """Return the names of a split, its own first: val, valid and validation are one."""
+    return (name, *_VALIDATION_NAMES) if name in _VALIDATION_NAMES else (name,)
+
+
 def match_classes(split: Split, model_domain: Domain, model_name: str) -> Split:
     """Return the split with its labels in the model's order of classes, matched by name, or refuse it."""
     if not model_domain.classes or not split.domain.classes:
@@ -271,6 +326,7 @@ class Dataset:
     def split(self, name: str | None = None) -> Split:
         """Return one split, unchecked, with its frames in the natural order of their ids."""
         name = self.default_split if name is None else name
+        name = next(filter(self.indexes.__contains__, split_aliases(name)), name)
         if name not in self.indexes and not self.single:
             close = difflib.get_close_matches(name, self.splits, n=1) or self.splits[-1:]
             raise SegdepthError(
@@ -330,6 +386,9 @@ class DownscaledSplit(Split):
     def of(cls, split: Split, height: int, cached_pixels: int = _CACHED_PIXELS) -> "DownscaledSplit":
         inherited = {each.name: getattr(split, each.name) for each in fields(Split)}
         return cls(**inherited, height=height, cached_pixels=cached_pixels)
+
+    def with_camera(self, choice: CameraChoice) -> Split:
+        return replace(self, locate=super().with_camera(choice).locate, cache=_ExampleCache()) if choice.given else self
 
     def _read(self, id: str) -> Example:
         if id in self.cache:

@@ -4,16 +4,20 @@ import logging
 import math
 import re
 from collections import Counter
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictFloat, StrictInt, model_validator
+from torch import Tensor
 
-from segdepth.core.config import Settings
+from segdepth.core.camera import Camera
+from segdepth.core.config import Settings, parse
 from segdepth.core.domain import ANY_DEPTH, Colour, Domain
 from segdepth.core.example import VOID
 from segdepth.core.limits import check_class_limit
+from segdepth.data.cameras import CameraChoice
 from segdepth.data.listing import check_path, check_pattern
-from segdepth.data.truth import HIGHEST_VALUE, LOWEST_VALUE, LabelCode
+from segdepth.data.truth import HIGHEST_VALUE, LOWEST_VALUE, DepthEncoding, LabelCode, read_depth
 
 log = logging.getLogger(__name__)
 
@@ -57,27 +61,102 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+class CameraNumbers(Settings):
+    """The key `camera` as a table: the arguments of `Camera`, or a horizontal field of view in degrees."""
+
+    fx: StrictFloat | None = None
+    fy: StrictFloat | None = None
+    cx: StrictFloat | None = None
+    cy: StrictFloat | None = None
+    width: StrictInt | None = None
+    height: StrictInt | None = None
+    fov: StrictFloat | None = None
+
+    def choice(self) -> CameraChoice:
+        if self.model_fields_set == {"fov"}:
+            return CameraChoice(fov=self.fov)
+        if self.fov is None and self.fx is not None:
+            return CameraChoice(
+                Camera.from_intrinsics(
+                    self.fx, self.fy, self.cx, self.cy, width=self.width, height=self.height, source="dataset.toml"
+                )
+            )
+        raise ValueError("give fx, width and height, with fy, cx and cy if you know them, or else only fov")
+
+
+def _camera(value: Any) -> CameraNumbers | str | bool:
+    if isinstance(value, dict):
+        numbers = parse(CameraNumbers, value, "its numbers")
+        numbers.choice()
+        return numbers
+    if isinstance(value, str) and value:
+        return check_pattern(value) if "{" in value else check_path(value)
+    if value is not False:
+        raise ValueError("give a camera file, a pattern with {id}, false, or { fx = 525, width = 640, height = 480 }")
+    return value
+
+
+def _groups(value: Any) -> int | str:
+    is_pattern = isinstance(value, str) and value.count("{group}") == 1 and value.count("*") <= 4
+    if not is_pattern and not (type(value) is int and value > 0):
+        raise ValueError('give a number of consecutive frames, or a pattern on the id such as "{group}_*"')
+    return value
+
+
 DepthRange = Annotated[tuple[float, float], PlainValidator(_depth_range)]
 PathText = Annotated[str, AfterValidator(check_path)]
 _PatternText = Annotated[str, AfterValidator(check_pattern)]
 _Stored = Annotated[int | Colour, PlainValidator(_stored)]
+CameraKey = Annotated[CameraNumbers | str | bool, PlainValidator(_camera)] | None
+GroupsKey = Annotated[int | str, PlainValidator(_groups)] | None
 _Acceptable = Literal["depth_outside_range", "shared_images", "skipped_images"]
 _KEYS_OF = {
     "labels": ("classes", "colours", "first_label", "void", "mapping", "transparent"),
-    "depth": ("depth_unit", "depth_range", "depth_void"),
+    "depth": ("depth_unit", "depth_range", "depth_void", "depth_encoding"),
 }
 
 
-class Description(Settings):
-    """The content of a dataset.toml. docs/datasets.md explains each key."""
+class JoinKeys(Settings):
+    """The keys of a dataset.toml that can also be added to a layout's frames. docs/datasets.md explains each."""
 
     name: str = ""
-    images: _PatternText
-    labels: _PatternText | None = None
-    depth: _PatternText | None = None
     optional: Annotated[tuple[Literal["labels", "depth"], ...], BeforeValidator(_listed)] = ()
     splits: dict[str, Annotated[str | float, PlainValidator(_split)]] = Field(default_factory=dict)
     accept: Annotated[tuple[_Acceptable, ...], BeforeValidator(_listed)] = ()
+    camera: CameraKey = None
+    groups: GroupsKey = None
+
+    depth: _PatternText | None = None
+    depth_unit: float | None = Field(None, gt=0, strict=True)
+    depth_range: DepthRange = ANY_DEPTH
+    depth_void: Annotated[tuple[StrictFloat, ...], BeforeValidator(_listed)] | None = None
+    depth_encoding: DepthEncoding | None = None
+
+    def unconfirmed(self) -> frozenset[str]:
+        """Return the checks of `data.check` that no key settles."""
+        return frozenset({"depth_outside_range", "shared_images"} - set(self.accept))
+
+    def read_depth(self, path: Path) -> Tensor:
+        """Read a depth map as float32 (H, W), metres, with 0 where it is unknown."""
+        return read_depth(path, self.depth_unit, self.depth_void, self.depth_encoding)
+
+    def reading(self) -> dict[str, Any]:
+        """Return, as JSON, all that decides how the files are decoded. Keys that are not set are left out."""
+        return self.model_dump(mode="json", include={"depth_unit", "depth_void", "depth_encoding"}, exclude_none=True)
+
+    @model_validator(mode="after")
+    def _check_shares(self) -> Self:
+        shares = [share for share in self.splits.values() if isinstance(share, float)]
+        if shares and (len(shares) < len(self.splits) or abs(sum(shares) - 1) > 1e-6):
+            raise ValueError(f"splits = {self.splits}: give only list files, or only shares that add up to 1")
+        return self
+
+
+class Description(JoinKeys):
+    """The content of a dataset.toml that names every file by a pattern."""
+
+    images: _PatternText
+    labels: _PatternText | None = None
     bits: StrictInt | None = Field(None, ge=8, le=16)
 
     classes: tuple[str, ...] = ()
@@ -87,19 +166,14 @@ class Description(Settings):
     mapping: dict[_Stored, str] = Field(default_factory=dict)
     transparent: str | None = None
 
-    depth_unit: float | None = Field(None, gt=0, strict=True)
-    depth_range: DepthRange = ANY_DEPTH
-    depth_void: Annotated[tuple[StrictFloat, ...], BeforeValidator(_listed)] | None = None
-
     def domain(self, fallback_name: str) -> Domain:
         return Domain(self.name or fallback_name, self.classes, self.colours, self.depth_range if self.depth else None)
 
     def unconfirmed(self) -> frozenset[str]:
-        """Return the checks of `data.check` that no key settles."""
-        checks = {"void", "first_label", "depth_outside_range", "shared_images"} - self.model_fields_set
+        checks = {"void", "first_label"} - self.model_fields_set
         if self.mapping:
             checks.discard("first_label")
-        return frozenset(checks - set(self.accept))
+        return super().unconfirmed() | checks
 
     def label_code(self) -> LabelCode:
         """Return how the masks store the classes."""
@@ -116,14 +190,13 @@ class Description(Settings):
         )
 
     def reading(self) -> dict[str, Any]:
-        """Return, as JSON, all that decides how the files are decoded. Keys that are not set are left out."""
         code = self.label_code()
-        settings = {
+        return {
             "values": sorted([value, index] for value, index in code.values.items()),
             "colours": sorted([*colour, index] for colour, index in code.colours.items()),
-            **self.model_dump(mode="json", include={"bits", "transparent", "depth_unit", "depth_void"}),
+            **self.model_dump(mode="json", include={"bits", "transparent"}, exclude_none=True),
+            **super().reading(),
         }
-        return {key: value for key, value in settings.items() if value is not None}
 
     def _classes_by_stored(self) -> dict[int | Colour, int]:
         if self.mapping:
@@ -159,9 +232,6 @@ class Description(Settings):
     def _check_splits(self) -> Self:
         if self.splits and "{split}" in self.images:
             raise ValueError("[splits] and {split} in images both say how to split. Remove one")
-        shares = [share for share in self.splits.values() if isinstance(share, float)]
-        if shares and (len(shares) < len(self.splits) or abs(sum(shares) - 1) > 1e-6):
-            raise ValueError(f"splits = {self.splits}: give only list files, or only shares that add up to 1")
         return self
 
     @model_validator(mode="after")

@@ -10,9 +10,11 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from segdepth.core.camera import Camera
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.limits import check_pixels
-from segdepth.data.decoding import IMAGE_ENDINGS, UNREADABLE, decode, decoding_errors, file_name
+from segdepth.data.decoding import IMAGE_ENDINGS, UNREADABLE, File, decode, decoding_errors, file_name
+from segdepth.data.exif import exif_camera
 from segdepth.data.listing import natural_key, walk
 
 ImageSource = str | os.PathLike[str] | IO[bytes] | Image.Image | np.ndarray | Tensor
@@ -44,18 +46,20 @@ def read_image(source: ImageSource, bits: int | None = None) -> Tensor:
         with decoding_errors("the PIL image"):
             check_pixels(source.height, source.width, "The PIL image")
             return _to_rgb(_samples(ImageOps.exif_transpose(source)), bits, "The PIL image")
-    if isinstance(source, str | os.PathLike):
-        source = Path(source)
-    elif isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
-        raise SegdepthError(
-            f"An image is a path, a file opened with 'rb', a PIL image or an array, not a {type(source).__name__}."
-        )
-    elif not source.seekable():
-        source = io.BytesIO(source.read())
+    source = _as_file(source)
     raster = decode(source)
     with decoding_errors(file_name(source)):
         values = _samples(raster.pixels) if isinstance(raster.pixels, Image.Image) else raster.pixels
     return _to_rgb(values / raster.maximum if raster.maximum else values, bits, file_name(source))
+
+
+def read_photo(source: ImageSource, bits: int | None = None) -> tuple[Tensor, Camera | None]:
+    """Return the image as `read_image` does, and the camera from its EXIF tags if they give one."""
+    if isinstance(source, np.ndarray | Tensor):
+        return read_image(source, bits), None
+    photo = source if isinstance(source, Image.Image) else _as_file(source)
+    image = read_image(photo, bits)
+    return image, exif_camera(photo, image.shape[0], image.shape[1])
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -65,6 +69,16 @@ def find_images(folder: Path) -> list[Path]:
     """
     names = (name for name in walk(folder) if name.lower().endswith(MEDIA_ENDINGS))
     return [folder / name for name in sorted(names, key=natural_key)]
+
+
+def _as_file(source: str | os.PathLike[str] | IO[bytes]) -> File:
+    if isinstance(source, str | os.PathLike):
+        return Path(source)
+    if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
+        raise SegdepthError(
+            f"An image is a path, a file opened with 'rb', a PIL image or an array, not a {type(source).__name__}."
+        )
+    return source if source.seekable() else io.BytesIO(source.read())
 
 
 def _samples(picture: Image.Image) -> np.ndarray:

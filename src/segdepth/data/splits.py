@@ -1,4 +1,4 @@
-"""Splits that are not folders: list files, and shares of the frames."""
+"""Splits that are not folders: list files, and shares of the frames or of their groups."""
 
 import os
 import posixpath
@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from segdepth.core.errors import SegdepthError
 from segdepth.data.dataset import hash_file
@@ -44,6 +46,53 @@ def divide(
     for group in copies:
         split_of |= dict.fromkeys(group, split_of[min(group, key=natural_key)])
     return {name: [id for id in ordered if split_of[id] == name] for name in shares}
+
+
+def divide_groups(
+    names: Mapping[str, Sequence[str]], shares: Mapping[str, float], copies: Iterable[Sequence[str]] = ()
+) -> dict[str, list[str]]:
+    """Divide whole groups into splits, as `divide` does frames. The shares count groups.
+
+    Args:
+        names: For each id, the names of its groups, or "" for none. Groups that share a frame or a copy are one.
+    """
+    ordered = sorted(names, key=natural_key)
+    members = defaultdict(list)
+    for id in ordered:
+        for kind, name in enumerate(names[id]):
+            if name:
+                members[kind, name].append(id)
+    linked = DisjointSet(ordered)
+    for first, *others in (*members.values(), *copies):
+        for id in others:
+            linked.merge(first, id)
+    groups = {min(group, key=natural_key): group for group in linked.subsets()}
+    split_of = {id: name for name, part in divide(groups, shares).items() for first in part for id in groups[first]}
+    return {name: [id for id in ordered if split_of[id] == name] for name in shares}
+
+
+def name_groups(originals: Mapping[str, str], rule: int | str | None) -> dict[str, str]:
+    """Return each id's group by the key `groups` of a dataset.toml, or {} without it.
+
+    Args:
+        originals: For each id, the photograph that it is a version of, or "". Versions count as one frame.
+        rule: The number of consecutive frames in a group, or a pattern on the id with {group} and *.
+    """
+    if rule is None:
+        return {}
+    if isinstance(rule, int):
+        frames = list(dict.fromkeys(originals[id] or id for id in sorted(originals, key=natural_key)))
+        first = {frame: frames[index - index % rule] for index, frame in enumerate(frames)}
+        return {id: first[original or id] for id, original in originals.items()}
+    pieces = re.split(r"(\{group\}|\*)", rule)
+    regex = re.compile("".join({"{group}": "(.+)", "*": ".*"}.get(piece, re.escape(piece)) for piece in pieces))
+    groups = {}
+    for id in originals:
+        found = regex.fullmatch(id)
+        if found is None:
+            raise SegdepthError(f"groups = {rule!r} does not match the frame {id!r}. Correct it in dataset.toml.")
+        groups[id] = found[1]
+    return groups
 
 
 def find_copies(files: Mapping[K, Path]) -> list[list[K]]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from segdepth.data.decoding import decode, read_array
 ARRAY_ENDINGS = (".npy", ".npz")
 MAP_ENDINGS = (".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".pgm", ".ppm", ".pbm", ".pfm", *ARRAY_ENDINGS)
 LOWEST_VALUE, HIGHEST_VALUE = -(2**15), 2**16 - 1
+DepthEncoding = Literal["plain", "sunrgbd"]
 _UNKNOWN = -2
 _SHOWN = 6
 
@@ -174,14 +176,22 @@ def _pack(colours: np.ndarray) -> np.ndarray:
     return red << 16 | green << 8 | blue
 
 
-def read_depth(path: Path, unit: float | None, void: Sequence[float] | None = None) -> Tensor:
+def read_depth(
+    path: Path, unit: float | None, void: Sequence[float] | None = None, encoding: DepthEncoding | None = None
+) -> Tensor:
     """Read a depth map as float32 (H, W), metres, with 0 where it is unknown.
 
     Args:
         unit: Metres per stored unit. Floats need none.
         void: Stored values that mean unknown. See `without_markers` for the default.
+        encoding: "sunrgbd" for millimetres whose 16 bits are rotated left by 3.
     """
     stored = without_markers(read_depth_values(path), void)
+    if encoding == "sunrgbd":
+        if stored.dtype.kind == "f" or stored.min() < 0 or stored.max() > HIGHEST_VALUE:
+            raise SegdepthError(f"{path} does not hold 16-bit values. Remove depth_encoding from dataset.toml.")
+        stored = stored.astype(np.uint16)
+        return to_metres(stored >> 3 | stored << 13, unit or 0.001)
     if unit is None and stored.dtype.kind != "f":
         raise SegdepthError(
             f"{path} holds whole numbers up to {stored.max()}, and their unit is unknown. "

@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from segdepth.core.camera import Camera
 from segdepth.core.config import Settings
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
@@ -79,6 +81,31 @@ def _number(content: dict[str, Any], group: str, key: str, camera: Path) -> floa
     return value
 
 
+@dataclass(frozen=True)
+class _FrameCamera:
+    """A frame's camera file, which does not say the size of its image."""
+
+    path: Path
+
+    def for_image(self, height: int, width: int) -> Camera | None:
+        """Return the camera. A scaled copy of the dataset may have scaled camera files, or the original ones."""
+        intrinsics = self.to_json()
+        if intrinsics is None:
+            return None
+        for size in ((None, None), _FULL_SIZE):
+            with suppress(SegdepthError):
+                camera = Camera.from_intrinsics(*intrinsics, height=size[0], width=size[1], source="Cityscapes")
+                return camera.for_image(height, width)
+        return None
+
+    def to_json(self) -> list[Any] | None:
+        if not self.path.is_file():  # depth reports it, and labels alone need none
+            return None
+        content = read_json(self.path)
+        return [_number(content, "intrinsic", "fx", self.path), *map(content["intrinsic"].get, ("fy", "u0", "v0"))]
+
+
+_FULL_SIZE = (1024, 2048)
 _CLEAR, _FOG, _RAIN = "leftImg8bit", "leftImg8bit_foggy", "leftImg8bit_rain"
 _ZIPS = {
     _CLEAR: "leftImg8bit_trainvaltest.zip",
@@ -217,7 +244,8 @@ class _Images:
             depth = MapFile(
                 disparity, partial(read_disparity, camera=camera), _unzip_remedy("disparity", "camera"), (camera,)
             )
-        return ExampleFiles(id, image, labels, depth, original=frame)
+        own = _FrameCamera(self._path("camera", frame, "camera.json")) if "camera" in self.packages else None
+        return ExampleFiles(id, image, labels, depth, original=frame, camera=own)
 
     def _path(self, package: str, frame: str, ending: str) -> Path:
         return self.packages[package] / _file_name(self.split, frame, ending)

@@ -16,18 +16,24 @@ from segdepth.data.dataset import Dataset, ExampleFiles, Index, MapFile
 from segdepth.data.decoding import IMAGE_ENDINGS, UNREADABLE
 from segdepth.data.description import Description
 from segdepth.data.images import MEDIA_ENDINGS, UnknownBitsError, read_image
+from segdepth.data.layouts.joined import DatasetCameras, divide_frames
 from segdepth.data.listing import Matches, Pattern, find_files, natural_key, walk
-from segdepth.data.splits import divide, find_copies, read_list
-from segdepth.data.truth import MAP_ENDINGS, read_depth
+from segdepth.data.splits import name_groups, read_list
+from segdepth.data.truth import MAP_ENDINGS
 
 log = logging.getLogger(__name__)
 _Readers = Mapping[str, Callable[[Path], Tensor]]  # by role: images, labels or depth
 _UNUSABLE_MAP_ENDINGS = (".exr", ".jpg", ".jpeg")
-_DEFAULT_SHARES = {"train": 0.8, "test": 0.2}
 
 
-def open_described(root: Path, description: Description, readers: _Readers | None = None, remedy: str = "") -> Dataset:
-    """Open the dataset. A known layout passes its own `readers`, and its own `remedy` for a missing file."""
+def open_described(
+    root: Path,
+    description: Description,
+    readers: _Readers | None = None,
+    remedy: str = "",
+    cameras: DatasetCameras | None = None,
+) -> Dataset:
+    """Open the dataset. A known layout passes its own `readers`, `cameras`, and `remedy` for a missing file."""
     patterns = {
         role: Pattern(root, text, IMAGE_ENDINGS if role == "images" else MAP_ENDINGS)
         for role in ("images", "labels", "depth")
@@ -39,9 +45,11 @@ def open_described(root: Path, description: Description, readers: _Readers | Non
     usual: _Readers = {
         "images": partial(_read_image, bits=description.bits),
         "labels": description.label_code().read,
-        "depth": partial(read_depth, unit=description.depth_unit, void=description.depth_void),
+        "depth": description.read_depth,
     }
-    files = _Files(patterns, found, {**usual, **(readers or {})}, description.optional, remedy)
+    cameras = cameras or DatasetCameras.open(description.camera, root)
+    groups = {split: name_groups(dict.fromkeys(ids, ""), description.groups) for split, ids in found["images"].items()}
+    files = _Files(patterns, found, {**usual, **(readers or {})}, description.optional, remedy, cameras, groups)
     dataset = Dataset(root, description.domain(root.resolve().name), _indexes(root, description, files))
     if readers:  # the layout's conventions are known, so there is nothing to confirm
         return dataset
@@ -59,13 +67,15 @@ def _read_image(path: Path, bits: int | None) -> Tensor:
 
 @dataclass(frozen=True)
 class _Files:
-    """The files that were found. Every mapping is by role: images, labels or depth."""
+    """The files that were found. Mappings are by role (images, labels or depth), but `groups` by split and id."""
 
     patterns: Mapping[str, Pattern]
     found: Mapping[str, Matches]
     readers: _Readers
     optional: Collection[str]
     remedy: str
+    cameras: DatasetCameras
+    groups: Mapping[str, Mapping[str, str]]
 
     def folder_index(self, split: str) -> Index:
         self.warn_of_unpaired_truth(split)
@@ -83,7 +93,14 @@ class _Files:
         # A frame with no truth at all is a mistake, even where each truth is optional.
         wanted = [role for role in truths if role in present or role not in self.optional or not present]
         parts = {role: self._map_file(role, split, id) for role in ("images", *wanted)}
-        return ExampleFiles(id, parts["images"], parts.get("labels"), parts.get("depth"))
+        return ExampleFiles(
+            id,
+            parts["images"],
+            parts.get("labels"),
+            parts.get("depth"),
+            group=self.groups[split].get(id, ""),
+            camera=self.cameras.of(split, [id]),
+        )
 
     def warn_of_unpaired_truth(self, split: str) -> None:
         images = self.patterns["images"]
@@ -146,19 +163,8 @@ def _indexes(root: Path, description: Description, files: _Files) -> dict[str, C
         return {split: partial(files.folder_index, split) for split in sorted(images, key=_split_order)}
 
     files.warn_of_unpaired_truth("")
-    shares = {name: float(share) for name, share in description.splits.items()} or _DEFAULT_SHARES
-    copies = []
-    if len(shares) > 1 and "shared_images" not in description.accept:
-        copies = find_copies({id: files.patterns["images"].folder / name for id, name in images[""].items()})
-    parts = divide(images[""], shares, copies)
-    if copies:
-        log.info(f"{len(copies)} image(s) of {root} have copies, such as {copies[0][0]}. Copies stay in one split.")
-    if not description.splits:
-        log.info(
-            f"{root} names no splits, so {len(parts['train'])} frames are train and {len(parts['test'])} are test. "
-            "Set splits in its dataset.toml to choose: { train = 0.8, test = 0.2 } is this; { test = 1 } scores all."
-        )
-    return {name: partial(files.index, ids) for name, ids in parts.items() if ids}
+    parts = divide_frames(root, [files.locate("", id) for id in images[""]], description)
+    return {name: partial(files.index, ids) for name, ids in parts.items()}
 
 
 def _split_order(name: str) -> tuple[bool, object]:

@@ -9,18 +9,23 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
+from segdepth.core.camera import Camera
 from segdepth.core.config import Settings
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.example import VOID
+from segdepth.data.cameras import PublishedCamera
 from segdepth.data.dataset import Dataset, Layout
 from segdepth.data.decoding import read_array
 from segdepth.data.description import DepthRange, Description
 from segdepth.data.images import read_image
 from segdepth.data.layouts.described import open_described
+from segdepth.data.layouts.joined import DatasetCameras
 from segdepth.data.truth import LabelCode
 
 FRAMES, RAW_CLASSES = 1449, 894
+# The colour camera, from the dataset's toolbox.
+CAMERA = PublishedCamera(Camera(518.8579, 519.4696, 325.5824, 253.7362, width=640, height=480, source="NYUv2"))
 
 # fmt: off
 _STRUCTURE = (
@@ -152,7 +157,7 @@ def _open_vainf(folders: Sequence[Path], options: Options) -> Dataset:
         classes=CLASSES[classes],
         depth_unit=0.001,
     )
-    dataset = open_described(root, description, {"labels": code.read}, remedy="Run the toolkit again.")
+    dataset = open_described(root, description, {"labels": code.read}, "Run the toolkit again.", DatasetCameras(CAMERA))
     return replace(dataset, domain=domain(classes, options))
 
 
@@ -180,7 +185,8 @@ def _open_mtan(folders: Sequence[Path], options: Options) -> Dataset:
         classes=CLASSES[13],
     )
     code = LabelCode({index: index for index in range(13)} | {-1: VOID}, _MTAN_REMEDY)
-    dataset = open_described(root, description, {"images": _read_mtan_image, "labels": code.read}, _MTAN_REMEDY)
+    readers = {"images": _read_mtan_image, "labels": code.read}
+    dataset = open_described(root, description, readers, _MTAN_REMEDY, DatasetCameras(CAMERA))
     # Its val is the official test split. Under that name, nobody takes it for frames that are free to tune on.
     indexes = {"test" if name == "val" else name: index for name, index in dataset.indexes.items()}
     return replace(dataset, domain=domain(13, options, "MTAN"), indexes=indexes)

@@ -71,7 +71,7 @@ class _Frames:
     def locate(self, id: str) -> ExampleFiles:
         readers = (self._image, self._labels, self._depth)
         image, labels, depth = (MapFile(self.path, partial(read, number=int(id)), _REMEDY) for read in readers)
-        return ExampleFiles(id, image, labels, depth, name=id)
+        return ExampleFiles(id, image, labels, depth, name=id, camera=nyuv2.CAMERA)
 
     def _image(self, path: Path, number: int) -> Tensor:
         return read_image(_read(path, "images", number))

@@ -13,20 +13,22 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from segdepth.core.camera import Camera
 from segdepth.core.config import Settings, parse
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.example import VOID, Example
 from segdepth.core.limits import MAX_CLASSES, check_class_limit
 from segdepth.core.progress import track
+from segdepth.data.cameras import CameraChoice, CameraSource
 from segdepth.data.dataset import Dataset, Split
 from segdepth.data.decoding import drop_single_channel
 from segdepth.data.description import DepthRange
-from segdepth.data.images import UnknownBitsError, read_image
+from segdepth.data.images import UnknownBitsError, read_photo
 from segdepth.data.truth import read_map, to_metres, without_markers
 from segdepth.storage.fingerprint import tensors_digest
 
-_KEYS = ("image", "labels", "depth", "id", "bits", "depth_range")
+_KEYS = ("image", "labels", "depth", "id", "camera", "group", "bits", "depth_range")
 _OTHER_NAMES = {"mask": "labels", "masks": "labels", "target": "labels", "annotation": "labels", "seg": "labels"}
 _WHITE = 255
 _NEGATIVE_VOID = (-1, -100)  # -100 is torch's ignore_index
@@ -57,21 +59,23 @@ def open_sequence(items: Items, domain: Domain | None = None) -> Dataset:
         )
     if not len(items):
         raise SegdepthError("The data has no examples. Give at least one.")
-    entries: dict[str, tuple[int, dict[str, str]]] = {}
+    entries: dict[str, _Entry] = {}
     label_sets: set[frozenset[int]] = set()  # which values occur together in a mask
     depth_range: tuple[float, float] | None = ANY_DEPTH
     for index in track(range(len(items)), "Reading the examples"):
-        id, maps, declared_range = _read_item(items, index)
-        depth_range = declared_range or depth_range
+        item = _read_item(items, index)
+        id, maps = item.id, item.maps
+        depth_range = item.depth_range or depth_range
         if id in entries:
-            raise SegdepthError(f"Examples {entries[id][0]} and {index} both have the id {id!r}. Give each its own.")
-        entries[id] = index, {role: tensors_digest({role: values}) for role, values in maps.items()}
+            raise SegdepthError(f"Examples {entries[id].index} and {index} both have the id {id!r}. Give each its own.")
+        hashes = {role: tensors_digest({role: values}) for role, values in maps.items()}
+        entries[id] = _Entry(index, hashes, item.group, item.camera)
         if "labels" in maps:
             counts = np.bincount(maps["labels"].numpy().ravel() - VOID)
             label_sets.add(frozenset(np.flatnonzero(counts[1:]).tolist()))
     classes = _classes(label_sets, domain) if label_sets else ()
     colours = domain.colours if domain and domain.classes == classes else ()
-    if not any("depth" in hashes for _, hashes in entries.values()):
+    if not any("depth" in entry.hashes for entry in entries.values()):
         depth_range = None
     source = _Sequence(items, entries, white_is_void=len(classes) <= _WHITE)
     own_domain = Domain("examples", classes, colours, depth_range)
@@ -98,15 +102,38 @@ def _classes(label_sets: set[frozenset[int]], domain: Domain | None) -> tuple[st
 
 
 @dataclass(frozen=True)
+class _Content:
+    """One item as it was read. `maps` are as an `Example` holds them, but with 255 still in the labels."""
+
+    id: str
+    maps: dict[str, Tensor]
+    depth_range: tuple[float, float] | None
+    group: str
+    camera: Camera | None
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """What is kept of an item: its place in the sequence, the hash of each map, its group and its camera."""
+
+    index: int
+    hashes: Mapping[str, str]
+    group: str
+    camera: Camera | None
+
+
+@dataclass(frozen=True)
 class _Sequence:
-    """The items, and by id each one's index and the hashes of its fields."""
+    """The items, and their entries by id."""
 
     items: Items
-    entries: Mapping[str, tuple[int, Mapping[str, str]]]
+    entries: Mapping[str, _Entry]
     white_is_void: bool
 
     def locate(self, id: str) -> "_Item":
-        return _Item(self, id, image_name=id)
+        entry = self.entries[id]
+        camera = CameraChoice(entry.camera) if entry.camera else None
+        return _Item(self, id, image_name=id, group=entry.group, camera=camera)
 
 
 @dataclass(frozen=True)
@@ -116,6 +143,8 @@ class _Item:
     sequence: _Sequence
     id: str
     image_name: str
+    group: str
+    camera: CameraSource | None
     original: str = ""
 
     def has(self, role: str) -> bool:
@@ -126,30 +155,31 @@ class _Item:
 
     def inspect(self) -> tuple[Example | None, list[str]]:
         maps = self._maps()
-        return Example(self.id, maps["image"], maps.get("labels"), maps.get("depth")), []
+        camera = self.camera.for_image(maps["image"].shape[0], maps["image"].shape[1]) if self.camera else None
+        return Example(self.id, maps["image"], maps.get("labels"), maps.get("depth"), camera=camera), []
 
     def read(self, role: str) -> Tensor | None:
         return self._maps().get(role)
 
     def content_hash(self, role: str) -> str:
-        return self.sequence.entries[self.id][1].get(role, "")
+        return self.sequence.entries[self.id].hashes.get(role, "")
 
     def _maps(self) -> dict[str, Tensor]:
-        _, maps, _ = _read_item(self.sequence.items, self.sequence.entries[self.id][0])
+        maps = _read_item(self.sequence.items, self.sequence.entries[self.id].index).maps
         if "labels" in maps and self.sequence.white_is_void:
             maps["labels"] = maps["labels"].masked_fill(maps["labels"] == _WHITE, VOID)
         return maps
 
 
-def _read_item(items: Items, index: int) -> tuple[str, dict[str, Tensor], tuple[float, float] | None]:
-    """Return an item's id, its fields as an `Example` holds them but with 255 still in the labels, and its range."""
+def _read_item(items: Items, index: int) -> _Content:
     with _lock:
         item = items[index]
     item = vars(item) if isinstance(item, Example) else item
     try:
         _check_keys(item)
-        maps = {"image": read_image(item["image"], item.get("bits")).cpu()}
-        size = tuple(maps["image"].shape[:2])
+        image, from_exif = read_photo(item["image"], item.get("bits"))
+        maps, size = {"image": image.cpu()}, (image.shape[0], image.shape[1])
+        camera = CameraChoice(item.get("camera")).for_image(*size, from_exif)
         if item.get("labels") is not None:
             maps["labels"] = _labels(_as_map(item["labels"], "labels", size))
         if item.get("depth") is not None:
@@ -159,14 +189,19 @@ def _read_item(items: Items, index: int) -> tuple[str, dict[str, Tensor], tuple[
         raise SegdepthError(f"Example {index}: {error.cause} Give the camera's bits under the key `bits`.") from error
     except SegdepthError as error:
         raise SegdepthError(f"Example {index}: {error}") from error
-    id = index if item.get("id") is None else item["id"]
-    return str(id.tolist() if isinstance(id, Tensor) else id), maps, depth_range
+    return _Content(_name(item.get("id"), str(index)), maps, depth_range, _name(item.get("group"), ""), camera)
+
+
+def _name(value: object, default: str) -> str:
+    if value is None:
+        return default
+    return str(value.tolist() if isinstance(value, Tensor) else value)
 
 
 def _check_keys(item: object) -> None:
     if not isinstance(item, Mapping) or "image" not in item:
         found = f"has the keys {list(item)}" if isinstance(item, Mapping) else f"is a {type(item).__name__}"
-        raise SegdepthError(f"It {found}. Give a dict with `image` and any of `labels`, `depth` and `id`.")
+        raise SegdepthError(f"It {found}. Give a dict with `image` and any of `labels`, `depth`, `camera` and `id`.")
     # Further keys are the user's own, but truth under a wrong name must not be dropped.
     for key in item.keys() - set(_KEYS):
         close = difflib.get_close_matches(str(key).lower(), ("labels", "depth"), n=1, cutoff=0.7)

@@ -37,7 +37,7 @@ from segdepth.data.streets.world import (
     place_camera,
     plan_street,
 )
-from segdepth.storage.files import PARTIAL_PREFIX, atomic, check_format, read_json, write_json, write_text
+from segdepth.storage.files import PARTIAL_PREFIX, atomic, check_format, read_json, read_toml, write_json, write_text
 
 FORMAT = 1  # of generated.json
 MAX_SIDE = 2048
@@ -64,7 +64,13 @@ def street_example(seed: int, size: tuple[int, int] = (96, 192)) -> Example:
     image = _photograph(rng, _radiance(street, weather, camera, solids, owner, nearness))
     labels = np.where(owner < 0, SKY, solids.label[owner]).astype(np.int16)
     depth = _stereo_depth(nearness, camera.focal_pixels(size))
-    return Example(f"street-{seed}", torch.from_numpy(image), torch.from_numpy(labels), torch.from_numpy(depth))
+    return Example(
+        f"street-{seed}",
+        torch.from_numpy(image),
+        torch.from_numpy(labels),
+        torch.from_numpy(depth),
+        camera=camera.intrinsics(size),
+    )
 
 
 def _check_size(size: tuple[int, int]) -> None:
@@ -129,11 +135,17 @@ def write_streets(folder: Path, *, train: int, test: int, size: tuple[int, int] 
             raise SegdepthError(f"{split} = {count} is no number of frames. Give 0 or more.")
     _open_folder(folder, counts | {"size": list(size), "seed": seed})
 
+    # A finished folder whose dataset.toml names no cameras stays as it is.
+    with_cameras = not (folder / "dataset.toml").exists() or "camera" in read_toml(folder / "dataset.toml")
     frames = [(split, index) for split, count in counts.items() for index in range(count)]
     for split, index in track(frames, "Generating streets"):
         paths = [folder / role / split / f"{split}-{index:05}.png" for role in _FOLDERS]
-        if not all(path.exists() for path in paths):
-            _write_example(street_example(derive_seed(seed, split, index), size), paths)
+        camera_file = folder / "camera" / split / f"{split}-{index:05}.json"
+        if not all(path.exists() for path in paths) or (with_cameras and not camera_file.exists()):
+            example = street_example(derive_seed(seed, split, index), size)
+            _write_example(example, paths)
+            if with_cameras and example.camera:
+                write_json(camera_file, example.camera.to_json())
     if not (folder / "dataset.toml").exists():
         write_text(folder / "dataset.toml", _description())
 
@@ -168,6 +180,7 @@ def _description() -> str:
         "images": "image/{split}/{id}.png",
         "labels": "labels/{split}/{id}.png",
         "depth": "depth/{split}/{id}.png",
+        "camera": "camera/{split}/{id}.json",
         "void": [_STORED_VOID],
         "depth_unit": _DEPTH_UNIT,
         "depth_range": DOMAIN.depth_range,

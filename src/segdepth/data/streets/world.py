@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from segdepth.core.camera import Camera
 from segdepth.core.domain import Domain
 from segdepth.core.example import VOID
 
@@ -127,11 +128,18 @@ class CarCamera:
     def focal_pixels(self, size: tuple[int, int]) -> float:
         return self.focal * math.hypot(*size)
 
+    def intrinsics(self, size: tuple[int, int]) -> Camera:
+        """Return the camera of an image of `size` (height, width)."""
+        height, width = size
+        return Camera(
+            self.focal_pixels(size), cy=self.horizon * height - 0.5, width=width, height=height, source="generated"
+        )
+
     def view(self, size: tuple[int, int]) -> Floats:
         """Return the matrix, float64 (4, 4), from the street to homogeneous (column, row, 1 / depth, 1)."""
-        focal, column, row = self.focal_pixels(size), (size[1] - 1) / 2, self.horizon * size[0] - 0.5
+        camera = self.intrinsics(size)
         cos, sin = math.cos(self.yaw), math.sin(self.yaw)
-        lens = np.array([[focal, 0, column, 0], [0, -focal, row, 0], [0, 0, 0, 1], [0, 0, 1, 0]])
+        lens = np.array([[camera.fx, 0, camera.cx, 0], [0, -camera.fy, camera.cy, 0], [0, 0, 0, 1], [0, 0, 1, 0]])
         pose = [[cos, 0, -sin, -cos * self.x], [0, 1, 0, -self.height], [sin, 0, cos, -sin * self.x], [0, 0, 0, 1]]
         return lens @ np.array(pose)
 

@@ -12,6 +12,7 @@ from PIL import Image
 from segdepth import Predictor
 from segdepth.data.images import read_image
 from segdepth.data.streets import street_example
+from segdepth.inference.job import Job
 from segdepth.inference.predict import predict_files
 from segdepth.inference.sources import name_images
 
@@ -29,7 +30,7 @@ def workloads(predictor: Predictor, images: int = 20) -> Iterator[dict[str, Call
 
         def folder() -> None:
             out = Path(root, f"out-{next(runs)}")
-            done = predict_files(predictor.engine, name_images([photos]), out, overview=False)
+            done = predict_files(predictor.engine, name_images([photos]), out, Job(extras=frozenset()))
             assert done.written == images
 
         def network() -> None:

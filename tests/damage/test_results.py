@@ -13,6 +13,7 @@ from PIL import Image
 import segdepth
 from segdepth.api import evaluation
 from segdepth.data.check import open_split
+from segdepth.inference.job import Job
 from segdepth.inference.predict import predict_files
 
 BATCH = scenes.frames()
@@ -46,7 +47,7 @@ def test_the_index_of_a_folder_of_predictions(withstands, mit, tmp_path):
     Image.new("RGB", (32, 32)).save(images["a"])
 
     def predict():
-        assert predict_files(predictor.engine, images, tmp_path / "out", overview=False).failed == 0
+        assert predict_files(predictor.engine, images, tmp_path / "out", Job(extras=frozenset())).failed == 0
 
     predict()
     file = tmp_path / "out/predictions.json"

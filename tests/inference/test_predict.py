@@ -97,9 +97,8 @@ def test_every_format_is_predicted_and_what_cannot_be_is_named_with_a_remedy(pre
     finished = predict(folder, "--no-overview", model=stock)
     assert (finished.code, finished.out.endswith(": 11 predicted, 5 failed\n")) == (1, True)
     for text in (
-        "IMG_1.MOV is a video",
-        "walk.mp4 is a video",
-        "ffmpeg",
+        "IMG_1.MOV as a video",
+        "walk.mp4 as a video",
         "DNG is a camera raw",
         "scan.tif has 2 pages",
     ):

@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 
 import segdepth
+from segdepth.inference.job import Job
 from segdepth.inference.predict import PredictCounts, predict_files
 
 COUNT = 12
@@ -40,8 +41,9 @@ def out(tmp_path):
 
 @pytest.fixture
 def run(networks, photos, out):
-    def run(model="old", out=out, **options):
-        return predict_files(segdepth.Predictor(networks[model]).engine, photos, out, overview=False, **options)
+    def run(model="old", out=out, arrays=False, overwrite=False):
+        job = Job(extras=frozenset({"arrays"} if arrays else ()))
+        return predict_files(segdepth.Predictor(networks[model]).engine, photos, out, job, overwrite=overwrite)
 
     return run
 

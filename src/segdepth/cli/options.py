@@ -84,6 +84,13 @@ Flips = Annotated[bool, Option("--flips", help="Also predict each image mirrored
 Scales = Annotated[
     str | None, Option(metavar="F,...", help="Predict at these multiples of the working size, as in 0.75,1,1.25.")
 ]
+Fast = Annotated[
+    bool,
+    Option(
+        "--fast",
+        help="On a GPU, predict in float16, and compile each image size that repeats, which takes a minute or more.",
+    ),
+]
 
 CameraFile = Annotated[
     Path | None,

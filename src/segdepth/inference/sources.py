@@ -1,18 +1,24 @@
-"""Finding the images that a command was given, and an id for each."""
+"""Finding the images and videos that a command was given, an id for each, and their maps of known depths."""
 
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from segdepth.core.errors import SegdepthError
 from segdepth.data.images import IMAGE_ENDINGS, find_images
+from segdepth.data.listing import require_file, walk
+from segdepth.data.truth import MAP_ENDINGS
+from segdepth.inference.video import is_video
 from segdepth.inference.writers import is_saved_map
 from segdepth.storage.manifest import FETCH, read_manifest
 
+log = logging.getLogger(__name__)
+
 
 def name_images(sources: Sequence[Path]) -> dict[str, Path]:
-    """Return the images in files and folders, by id. What segdepth itself wrote below a folder is passed over.
+    """Return the images and videos in files and folders, by id. What segdepth wrote below a folder is passed over.
 
     An id is the path below the folder, or the file's own name, without the ending. Of files that differ only in
     their endings, as IMG_1.JPG and IMG_1.HEIC do, the commonest format gets that id and the others keep their endings.
@@ -34,10 +40,47 @@ def name_images(sources: Sequence[Path]) -> dict[str, Path]:
     return {ids[name]: file for name, file in files.items()}
 
 
+def frame_id(video: str, index: int) -> str:
+    """Return the id of a frame of the video with the id `video`."""
+    return f"{video}/{index:06d}"
+
+
+def match_known_depths(path: Path, sources: Mapping[str, Path]) -> dict[str, Path]:
+    """Return the maps of known depths in a file or a folder, by the id of their image or frame."""
+    videos = {id for id, file in sources.items() if is_video(file)}
+    first = next(iter(sources))
+    example = f"{frame_id(first, 0) if first in videos else first}.png"
+    if not path.is_dir():
+        require_file(path)
+        if videos or len(sources) > 1:
+            raise SegdepthError(
+                f"{path} holds the known depths of one image. Name a folder with a file for each id, such as {example}."
+            )
+        return {first: path}
+
+    matched: dict[str, Path] = {}
+    for name in walk(path):
+        if not name.lower().endswith(MAP_ENDINGS):
+            continue
+        id = name.rpartition(".")[0]
+        folder, _, number = id.rpartition("/")
+        if folder in videos and number.isdecimal():
+            id = frame_id(folder, int(number))
+        elif id not in sources or id in videos:
+            continue
+        if matched.setdefault(id, path / name) != path / name:
+            raise SegdepthError(f"{matched[id]} and {path / name} both hold known depths for {id!r}. Move one.")
+    if not matched:
+        raise SegdepthError(f"{path} holds known depths for none of the ids. Name each file after one, as {example}.")
+    if missing := [id for id in sources if id not in matched and id not in videos]:
+        log.warning("%s has no known depths for %d of the images, such as %s.", path, len(missing), missing[0])
+    return matched
+
+
 def _list_source(source: Path) -> dict[str, Path]:
     """Return a file by its name, or the user's images below a folder by their relative paths."""
     if not source.exists():
-        raise SegdepthError(f"{source} does not exist. Name an image or a folder of images.")
+        raise SegdepthError(f"{source} does not exist. Name an image, a video or a folder of them.")
     if not source.is_dir():
         return {source.name: source}
     files = {file.relative_to(source).as_posix(): file for file in find_images(source)}

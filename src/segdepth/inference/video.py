@@ -53,19 +53,27 @@ def read_frames(path: Path) -> Iterator[Frame]:
     video.check_whole()
 
 
+def cut_short(path: Path, frames: int) -> SegdepthError:
+    """Return the error for a video of which only so many frames could be read."""
+    return SegdepthError(
+        f"{path} is cut short or damaged: {frames} of its frames could be read. Copy it again from its source."
+    )
+
+
 class Video:
     """A video file. It is open only while its frames are being read.
 
     Attributes:
         rate: Frames a second, on average.
         length: How many frames the header promises, if it does.
+        is_whole: False once `frames` has met damage, or has ended before the video should.
     """
 
     def __init__(self, path: Path) -> None:
         require_file(path)
         if find_spec("av") is None:
             raise SegdepthError(f'{path} is a video, which needs PyAV. Run: pip install "segdepth[video]"')
-        self.path, self._count, self._whole = path, 0, True
+        self.path, self._count, self.is_whole = path, 0, True
         with self._open() as container:
             stream = container.streams.video[0]
             check_pixels(stream.height, stream.width, path)
@@ -80,12 +88,9 @@ class Video:
         return read_ahead(self._convert, islice(enumerate(self._decode()), start, None))
 
     def check_whole(self) -> None:
-        """Raise an error if `frames` met damage, or ended before the video should."""
-        if not self._whole or not self._count:
-            raise SegdepthError(
-                f"{self.path} is cut short or damaged: {self._count} of its frames could be read. "
-                "Copy it again from where it was recorded."
-            )
+        """Raise an error if `frames` could not give them all."""
+        if not self.is_whole or not self._count:
+            raise cut_short(self.path, self._count)
 
     def _open(self) -> "InputContainer":
         import av
@@ -107,18 +112,18 @@ class Video:
         """Yield the decoded frames in the order in which they are shown, and note whether any are missing."""
         import av
 
-        self._count, self._whole = 0, True
+        self._count, self.is_whole = 0, True
         with self._open() as container:
             stream = container.streams.video[0]
             for packet in self._packets(container):
                 try:
                     decoded = stream.decode(packet)
                 except av.FFmpegError:
-                    self._whole = False
+                    self.is_whole = False
                     continue
                 for frame in decoded:
                     if frame.is_corrupt:
-                        self._whole = False
+                        self.is_whole = False
                     frame.time_base = stream.time_base  # the frames that the decoder held back lack it
                     self._count += 1
                     yield frame
@@ -133,13 +138,13 @@ class Video:
                 if packet.pts is not None and packet.time_base:
                     end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
                 if packet.is_corrupt:
-                    self._whole = False
+                    self.is_whole = False
                 elif packet.stream.index == stream.index and packet.size:
                     yield packet
         except av.FFmpegError:
-            self._whole = False
+            self.is_whole = False
         if end and end < (container.duration or 0) / 1e6 - _ROUNDING_FRAMES / self.rate:
-            self._whole = False
+            self.is_whole = False
         yield None
 
     def _convert(self, numbered: tuple[int, "VideoFrame"]) -> Frame:

@@ -18,7 +18,6 @@ from PIL import Image
 from PIL.PngImagePlugin import PngImageFile, PngInfo
 from torch import Tensor
 
-from segdepth.core.calibration import Calibration
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.prediction import Prediction
@@ -37,9 +36,17 @@ ENDINGS = {
     "depth_trusted": ".depth_trusted.png",
     "overview": ".overview.png",
     "arrays": ".npz",
+    "points": ".points.ply",
+    "all_points": ".all_points.ply",
+    "regions": ".regions.csv",
+    "video": ".overview.mp4",
+    "frames": ".frames.csv",
 }
+# These are written whenever the prediction has them, and the other kinds on request.
+MAP_KINDS = ("labels", "entropy", "depth", "depth_std", "labels_trusted", "depth_trusted")
 _FORMAT_KEY = "segdepth format"
 _MAX_UINT16 = 2**16 - 1
+_BYTES_PER_POINT = 32
 
 
 @dataclass(frozen=True)
@@ -116,13 +123,13 @@ def save_prediction(
     if not recorded_files(folder).isdisjoint(paths.values()):
         raise SegdepthError(f"`segdepth predict` has written {name!r} to {folder}. Choose another name or folder.")
 
-    kinds = output_kinds(prediction.domain, prediction.calibration, overview=overview, arrays=arrays)
+    extras = [kind for kind, is_wanted in (("overview", overview), ("arrays", arrays)) if is_wanted]
+    outputs = make_outputs(name, prediction, extras)
     earlier = _saved_files(paths)
-    for path in (paths[kind] for kind in kinds):
+    for path in (paths[kind] for kind in outputs):
         if os.path.lexists(path) and path not in earlier:
             raise SegdepthError(f"{path} was not written by segdepth, so it stays. Choose another name or folder.")
     with ThreadPoolExecutor() as pool:
-        outputs = make_outputs(name, prediction, kinds)
         staged = StagedFiles({paths[kind]: output for kind, output in outputs.items()}, pool)
     try:
         staged.wait()
@@ -147,41 +154,46 @@ def is_saved_map(file: Path) -> bool:
     return False
 
 
-def output_kinds(domain: Domain, calibration: Calibration | None, *, overview: bool, arrays: bool) -> list[str]:
-    """Return the keys of `ENDINGS` for which each image gets a file."""
-    wanted = {
-        "labels": domain.classes,
-        "entropy": domain.classes,
-        "depth": domain.has_depth,
-        "depth_std": domain.has_depth,
-        "labels_trusted": domain.classes and calibration and calibration.class_trust,
-        "depth_trusted": domain.has_depth and calibration and calibration.depth_trust,
-        "overview": overview,
-        "arrays": arrays,
-    }
-    return [kind for kind, is_wanted in wanted.items() if is_wanted]
+def depth_unit(prediction: Prediction) -> str:
+    """Return "m", or else "relative" or "inverse", as the files name the unit of a prediction's depth."""
+    return "m" if prediction.depth_kind == "metric" else prediction.depth_kind
 
 
-def make_outputs(name: str, prediction: Prediction, kinds: Collection[str]) -> dict[str, Output]:
-    """Return the files of an unbatched prediction, by kind. `name` is the image's, for messages."""
+def make_outputs(name: str, prediction: Prediction, extras: Collection[str]) -> dict[str, Output]:
+    """Return an unbatched prediction's maps, and its files of the kinds in `extras`. `name` is for messages."""
     image, domain = prediction.image, prediction.domain
     assert image is not None and domain is not None
+    outputs = _maps(name, prediction, domain)
+    if "overview" in extras:
+        outputs["overview"] = _png(draw_overview(image, prediction, domain))
+    if "arrays" in extras:
+        arrays = prediction_arrays(prediction)
+        outputs["arrays"] = Output(partial(write_arrays, arrays=arrays), sum(each.nbytes for each in arrays.values()))
+    for kind, trusted in (("points", True), ("all_points", False)):
+        if kind in extras:
+            cloud = prediction.points(trusted=trusted)
+            outputs[kind] = Output(cloud.save, _BYTES_PER_POINT * len(cloud), {"points": len(cloud)})
+    if "regions" in extras:
+        outputs["regions"] = Output(prediction.regions().save, size=0)
+    return outputs
+
+
+def _maps(name: str, prediction: Prediction, domain: Domain) -> dict[str, Output]:
     outputs = {}
     if prediction.labels is not None and prediction.entropy is not None:
         outputs["labels"] = _png(_label_image(prediction.labels, domain))
         outputs["entropy"] = _quantised_png(f"The entropy of the image {name}", prediction.entropy, "nat", 1e-4)
-    if domain.depth_range and prediction.depth is not None and prediction.depth_var is not None:
-        for kind, values in (("depth", prediction.depth), ("depth_std", prediction.depth_var.sqrt())):
-            outputs[kind] = _quantised_png(f"The {kind} of the image {name}", values, "m", 1e-3, domain.depth_range[1])
-    for kind in ("labels_trusted", "depth_trusted"):
-        if kind in kinds:
-            mask = getattr(prediction, kind).to(torch.uint8).mul_(255)
-            outputs[kind] = _png(Image.fromarray(mask.cpu().numpy()))
-    if "overview" in kinds:
-        outputs["overview"] = _png(draw_overview(image, prediction, domain))
-    if "arrays" in kinds:
-        arrays = prediction_arrays(prediction)
-        outputs["arrays"] = Output(partial(write_arrays, arrays=arrays), sum(each.nbytes for each in arrays.values()))
+    if domain.depth_range and prediction.depth is not None:
+        depths = {"depth": prediction.depth}
+        if prediction.depth_var is not None:
+            depths["depth_std"] = prediction.depth_var.sqrt()
+        unit = depth_unit(prediction)
+        finest_step, range_end = (1e-3, domain.depth_range[1]) if unit == "m" else (1e-12, 0)
+        for kind, values in depths.items():
+            outputs[kind] = _quantised_png(f"The {kind} of the image {name}", values, unit, finest_step, range_end)
+    for kind, mask in (("labels_trusted", prediction.labels_trusted), ("depth_trusted", prediction.depth_trusted)):
+        if mask is not None:
+            outputs[kind] = _png(Image.fromarray(mask.to(torch.uint8).mul_(255).cpu().numpy()))
     return outputs
 
 

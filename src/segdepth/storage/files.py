@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from segdepth.core.errors import NewerFormatError, SegdepthError
 
@@ -145,17 +145,24 @@ def check_format(found: object, newest: int, source: object) -> None:
 
 
 def write_csv(path: Path, header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
-    """Write a CSV file atomically."""
-    write_text(path, csv_text(header, lines))
+    """Write a CSV file atomically, one line at a time."""
+    remove_partial(path)
+    with atomic(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        _write_lines(file, header, lines)
 
 
 def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
-    """Return a CSV file's text. Each line also gets the format number. None and NaN are left empty."""
+    """Return a CSV file's text."""
     text = io.StringIO()
-    writer = csv.writer(text)
+    _write_lines(text, header, lines)
+    return text.getvalue()
+
+
+def _write_lines(file: TextIO, header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
+    """Write CSV. Each line also gets the format number. None and NaN are left empty."""
+    writer = csv.writer(file)
     writer.writerow([*map(_cell, header), "format"])
     writer.writerows([*map(_cell, line), CSV_FORMAT] for line in lines)
-    return text.getvalue()
 
 
 def _cell(value: object) -> object:

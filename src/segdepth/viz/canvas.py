@@ -1,5 +1,6 @@
 """Text, thumbnails and grids, from which the larger pictures are put together."""
 
+import textwrap
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -59,6 +60,12 @@ def text(words: str, limit: int, size: int = 14, bold: bool = False, colour: str
     picture = blank(round(face.getlength(line)) + 1, sum(face.getmetrics()))
     ImageDraw.Draw(picture).text((0, 0), line, colour, face)
     return picture
+
+
+def paragraph(words: str, limit: int, size: int = 14, bold: bool = False, colour: str = INK) -> Image.Image:
+    """Draw text on as many lines of `limit` pixels as it needs."""
+    letters = 0.95 * len(words) * limit / font(size, bold).getlength(drawable(words))
+    return column([text(line, limit, size, bold, colour) for line in textwrap.wrap(words, int(letters) + 1)], gap=2)
 
 
 def grid(rows: Sequence[Sequence[Image.Image]], across: int = GAP, down: int = GAP) -> Image.Image:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from matplotlib import colormaps
@@ -73,6 +74,7 @@ def _hatch(colours: np.ndarray, unknown: np.ndarray) -> Image.Image:
 _SWATCH = 16
 _BAR = 12
 _NAME_WIDTHS = (110, 260)
+_MOST_ROWS = 12
 
 
 def legend(maps: Sequence[np.ndarray], domain: Domain, width: int, rows: int) -> Image.Image:
@@ -81,15 +83,26 @@ def legend(maps: Sequence[np.ndarray], domain: Domain, width: int, rows: int) ->
     known = (labels >= 0) & (labels < len(domain.classes))
     areas = np.bincount(labels[known])
     present = np.argsort(-areas, kind="stable")[: np.count_nonzero(areas)]
+    return _legend(present.tolist(), domain, width, rows, rest="and smaller ones", with_unknown=not known.all())
 
+
+@lru_cache(maxsize=4)
+def full_legend(domain: Domain, width: int) -> Image.Image:
+    """Draw a legend of the domain's classes in their order. The picture is shared, so do not draw on it."""
+    return _legend(range(len(domain.classes)), domain, width, _MOST_ROWS, rest="and more", with_unknown=False)
+
+
+def _legend(
+    present: Sequence[int], domain: Domain, width: int, rows: int, rest: str, with_unknown: bool
+) -> Image.Image:
     names = {label: numbered(domain.classes[label], f"class {label}") for label in present}
     longest = max((text(names[label], _NAME_WIDTHS[1]).width for label in present[:40]), default=0)
     columns = max(1, (width + GAP) // (max(longest, _NAME_WIDTHS[0]) + _SWATCH + 8 + GAP))
     entry_width = (width + GAP) // columns - GAP
-    ending = [] if known.all() else [unknown_key("no label", entry_width)]
+    ending = [unknown_key("no label", entry_width)] if with_unknown else []
     room = rows * columns - len(ending)
     if len(present) > room:
-        ending.insert(0, text("and smaller ones", entry_width, colour=FAINT))
+        ending.insert(0, text(rest, entry_width, colour=FAINT))
         present = present[: room - 1]
     entries = [_entry(names[label], label, domain, entry_width) for label in present] + ending
     lines = [entries[start : start + columns] for start in range(0, len(entries), columns)]

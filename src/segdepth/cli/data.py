@@ -35,8 +35,8 @@ def check(
 ) -> None:
     """Read every file and report all that is wrong.
 
-    Also prints the counts, the class shares and the range of depths, and draws a contact sheet. For a folder
-    without a dataset.toml, it prints one to start from.
+    Also prints the counts, the camera, the class shares and the range of depths, and draws a contact sheet. For a
+    folder without a dataset.toml, it prints one to start from.
     """
     from segdepth.data.check import full_check, refusal
     from segdepth.data.layouts import open_dataset
@@ -101,6 +101,10 @@ def _print_summaries(domain: "Domain", summaries: Mapping[str, "Summary"]) -> No
         for name, summary in summaries.items()
     ]
     console.print_table(["split", "frames read", "with labels", "with depth", "width×height"], rows, domain.name)
+    for name, summary in summaries.items():
+        console.say(f"Camera of {name}: {_cameras(summary)}")
+        if summary.groups:
+            console.say(f"Groups of frames in {name}: {summary.groups}")
     if rows := [[name, *_depths(summary)] for name, summary in summaries.items() if summary.known_depths]:
         near, far = domain.depth_range or (0, math.inf)
         title = f"Depth in metres (valid: {near:g} to {far:g})" if far < math.inf else "Depth in metres"
@@ -116,6 +120,14 @@ def _print_summaries(domain: "Domain", summaries: Mapping[str, "Summary"]) -> No
 
 def _sizes(summary: "Summary") -> str:
     return " to ".join(f"{width}×{height}" for height, width in dict.fromkeys(summary.sizes))
+
+
+def _cameras(summary: "Summary") -> str:
+    if not summary.cameras:
+        return "unknown"
+    text = " to ".join(dict.fromkeys(camera.describe() for camera in summary.cameras))
+    unknown = summary.frames - summary.with_camera
+    return f"{text}; unknown in {unknown} frame(s)" if unknown else text
 
 
 def _depths(summary: "Summary") -> list[str]:

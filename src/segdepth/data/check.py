@@ -7,6 +7,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import torch
+from torch import Tensor
+
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.example import Example
@@ -230,8 +233,14 @@ def _files_also_in_train(dataset: Dataset, split: Split) -> list[str]:
             if isinstance(frame, ExampleFiles)
         }
         groups = [group for group in find_copies(files) if not all(in_split for in_split, _ in group)]
-        return [id for group in groups for in_split, id in group if in_split]
+        shared = [[id for in_split, id in group if in_split] for group in groups]
+        return [id for ids in shared if not _is_blank(split.locate(ids[0]).read("image")) for id in ids]
     return []
+
+
+def _is_blank(image: Tensor | None) -> bool:
+    """Return whether an image has a single colour. Two such images are equal without being copies."""
+    return image is not None and torch.equal(image, image[:1, :1].expand_as(image))
 
 
 def _read_more_labels(dataset: Dataset, rest: Split, summary: Summary) -> None:
@@ -273,7 +282,7 @@ def _first_class_elsewhere(dataset: Dataset, split: Split) -> bool:
 
 def _read_everything(split: Split, findings: Findings, examples: int) -> dict[str, str]:
     """Add a split's summary, broken files and examples to `findings`. Return the digest of each image by its id."""
-    summary = findings.summaries[split.name] = Summary(split.domain)
+    summary = findings.summaries[split.name] = Summary(split.domain, len(set(split.groups)) if split.groups else None)
     chosen, digests, wanted = _evenly_spaced(len(split), examples), {}, False
     inspected = read_ahead(lambda frame: frame.inspect(), split.frames())
     for index, (example, problems) in enumerate(track(inspected, f"Reading {split.name}", len(split))):
@@ -281,7 +290,8 @@ def _read_everything(split: Split, findings: Findings, examples: int) -> dict[st
         wanted |= index in chosen  # the next readable frame stands in for a broken one
         if example is not None:
             summary.add(example)
-            digests[example.id] = example.digest()
+            if not _is_blank(example.image):
+                digests[example.id] = example.digest()
             if wanted:
                 findings.examples.append(_thumbnail(example, split.name))
                 wanted = False

@@ -24,6 +24,7 @@ from segdepth.data.exif import exif_camera
 from segdepth.data.listing import natural_key, require_file
 from segdepth.storage.fingerprint import file_digest, json_digest, tensors_digest
 
+WITHOUT_CAMERA = "To do without a camera, set camera = false in dataset.toml."
 _HASHING_THREADS = 4
 _VALIDATION_NAMES = ("val", "valid", "validation")
 _CACHED_PIXELS = 2**27  # in all downscaled splits together: 1.2 GB with labels and depth
@@ -133,7 +134,7 @@ class ExampleFiles:
         try:
             camera = self._camera_for(maps["image"].shape[0], maps["image"].shape[1])
         except SegdepthError as error:
-            return None, [f"{self.image.path}: {error}"]
+            return None, [f"{self.image.path}: {error} {WITHOUT_CAMERA}"]
         return Example(self.id, maps["image"], maps.get("labels"), maps.get("depth"), camera=camera), []
 
     def read(self, role: str) -> Tensor | None:

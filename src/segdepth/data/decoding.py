@@ -32,7 +32,11 @@ VIDEO_ENDINGS = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg
 _RAW_ENDINGS = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".pef", ".srw")
 # Media that cannot be read, by ending: what it is, and what to do about it.
 UNREADABLE = {
-    **dict.fromkeys(VIDEO_ENDINGS, "a video. Save its frames as images, as with `ffmpeg -i VIDEO %06d.png`"),
+    **dict.fromkeys(
+        VIDEO_ENDINGS,
+        "a video. Give it to `segdepth predict` or `predictor.stream`, "
+        "or save its frames as images with `ffmpeg -i VIDEO %06d.png`",
+    ),
     **dict.fromkeys(_RAW_ENDINGS, "a camera raw file. Develop it to JPEG, PNG or TIFF"),
     **dict.fromkeys((".eps", ".ps", ".wmf", ".emf"), "a vector drawing. Export it as PNG"),
     ".exr": "an OpenEXR file. Convert it to a float TIFF, as with `oiiotool IN.exr -d float -o OUT.tif`",

@@ -109,7 +109,7 @@ _PatternText = Annotated[str, AfterValidator(check_pattern)]
 _Stored = Annotated[int | Colour, PlainValidator(_stored)]
 CameraKey = Annotated[CameraNumbers | str | bool, PlainValidator(_camera)] | None
 GroupsKey = Annotated[int | str, PlainValidator(_groups)] | None
-_Acceptable = Literal["depth_outside_range", "shared_images", "skipped_images"]
+_Acceptable = Literal["depth_outside_range", "shared_images", "skipped_images", "missing_images", "shapes_outside"]
 _KEYS_OF = {
     "labels": ("classes", "colours", "first_label", "void", "mapping", "transparent"),
     "depth": ("depth_unit", "depth_range", "depth_void", "depth_encoding"),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from segdepth.core.camera import Camera
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.example import VOID, Example, valid_depth
 
@@ -19,7 +20,9 @@ class Summary:
     """What the frames of a split hold, in constant memory.
 
     Attributes:
+        groups: How many groups the frames form, or None if they are independent.
         sizes: The (height, width) of the smallest and of the largest image; empty before the first.
+        cameras: Those with the narrowest and the widest view; empty if no frame has one.
         label_counts: int64 (1 + C,): void pixels, then those of each class.
         void_beside_class: Whether some mask has both void and a class other than the first.
         nearest, farthest: Metres, over every known depth, whether or not it is inside the domain's range.
@@ -27,10 +30,13 @@ class Summary:
     """
 
     domain: Domain
+    groups: int | None = None
     frames: int = 0
     with_labels: int = 0
     with_depth: int = 0
+    with_camera: int = 0
     sizes: tuple[tuple[int, int], ...] = ()
+    cameras: tuple[Camera, ...] = ()
     void_beside_class: bool = False
     nearest: float = math.inf
     farthest: float = 0.0
@@ -49,6 +55,10 @@ class Summary:
         height, width, _ = example.image.shape
         sizes = sorted([*self.sizes, (height, width)], key=lambda size: (math.prod(size), size))
         self.sizes = (sizes[0], sizes[-1])
+        if example.camera is not None:
+            self.with_camera += 1
+            cameras = sorted([*self.cameras, example.camera], key=lambda camera: camera.fov)
+            self.cameras = (cameras[0], cameras[-1])
         self.add_labels(example.labels)
         self.add_depth(example.depth)
 

@@ -21,6 +21,8 @@ LOWEST_VALUE, HIGHEST_VALUE = -(2**15), 2**16 - 1
 DepthEncoding = Literal["plain", "sunrgbd"]
 _UNKNOWN = -2
 _SHOWN = 6
+_FEWEST_DEPTHS = 32  # distinct values, for their bits to show a pattern
+_NEAREST_ROTATED = 400 << 3  # SUN RGB-D's sensors see nothing nearer than 400 mm
 
 
 @dataclass(frozen=True)
@@ -192,12 +194,29 @@ def read_depth(
             raise SegdepthError(f"{path} does not hold 16-bit values. Remove depth_encoding from dataset.toml.")
         stored = stored.astype(np.uint16)
         return to_metres(stored >> 3 | stored << 13, unit or 0.001)
+    # An eighth of a millimetre is the right unit for such a file, up to 8.19 m.
+    if encoding is None and unit != 0.000125 and looks_like_sunrgbd(stored):
+        raise SegdepthError(
+            f"{path} seems to hold millimetres with their 16 bits rotated left by 3, as SUN RGB-D stores them. If so, "
+            'set depth_encoding = "sunrgbd" in dataset.toml, and if not, depth_encoding = "plain". '
+            "Outside a dataset, save the depth as floats in metres."
+        )
     if unit is None and stored.dtype.kind != "f":
         raise SegdepthError(
             f"{path} holds whole numbers up to {stored.max()}, and their unit is unknown. "
             "Set depth_unit in dataset.toml to the metres per stored unit: 0.001 for millimetres."
         )
     return to_metres(stored, unit or 1.0)
+
+
+def looks_like_sunrgbd(stored: np.ndarray) -> bool:
+    """Return whether a depth map's bits seem rotated, so that bits 1 and 2 are unused below 16 m but bit 3 varies."""
+    if stored.dtype.kind == "f" or np.count_nonzero(stored & 0b110) > 0.05 * np.count_nonzero(stored):
+        return False
+    values = np.unique(stored)
+    if len(values) < _FEWEST_DEPTHS or not _NEAREST_ROTATED <= np.median(values) <= values[-1] <= HIGHEST_VALUE:
+        return False
+    return bool(np.mean(values & 0b110 == 0) > 0.95 and 0.2 < np.mean(values & 0b1000 == 0) < 0.8)
 
 
 def without_markers(stored: np.ndarray, void: Sequence[float] | None = None) -> np.ndarray:

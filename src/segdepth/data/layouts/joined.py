@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +12,7 @@ from segdepth.core.camera import Camera
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.data.cameras import CameraChoice, CameraSource, FrameCameraFile
-from segdepth.data.dataset import Dataset, ExampleFiles, Index, MapFile, split_aliases
+from segdepth.data.dataset import WITHOUT_CAMERA, Dataset, ExampleFiles, Index, MapFile, split_aliases
 from segdepth.data.description import CameraNumbers, JoinKeys
 from segdepth.data.listing import Matches, Pattern, find_files
 from segdepth.data.splits import divide, divide_groups, find_copies, name_groups
@@ -38,11 +39,17 @@ def open_frames(
     cameras = DatasetCameras.open(keys.camera, base, root)
     depth = _FrameFiles.find(Pattern(base, keys.depth, MAP_ENDINGS), "depth") if keys.depth else None
     joined: dict[str, dict[str, ExampleFiles]] = {}
+    everywhere = Counter(name for listed in frames.values() for frame in listed for name in _names(frame))
+    by_split = all("{split}" in key for key in (keys.depth, keys.camera) if isinstance(key, str) and "{id}" in key)
     for split, listed in frames.items():
+        uses = Counter(name for frame in listed for name in _names(frame)) if by_split else everywhere
         groups = name_groups({frame.id: frame.original for frame in listed}, keys.groups)
         joined[split] = {}
         for frame in listed:
-            names = [name for name in (frame.id, frame.image_name, frame.original) if name]
+            # Of several versions of a photograph, one may be flipped or cropped, so they cannot share a file.
+            names = [name for name in _names(frame) if uses[name] == 1]
+            if not names and (depth or cameras.files):
+                raise SegdepthError(f"Several splits of {root} have a frame {frame.id!r}. Put {{split}} in the patterns.")
             joined[split][frame.id] = replace(
                 frame,
                 depth=_depth_file(depth, split, names, keys) if depth else frame.depth,
@@ -88,6 +95,11 @@ def divide_frames(root: Path, frames: Collection[ExampleFiles], keys: JoinKeys) 
             "Set splits in its dataset.toml to choose: { train = 0.8, test = 0.2 } is this; { test = 1 } scores all."
         )
     return {name: ids for name, ids in parts.items() if ids}
+
+
+def _names(frame: ExampleFiles) -> list[str]:
+    """Return the names that a frame's further files may have, the most exact first."""
+    return list(filter(None, dict.fromkeys((frame.id, frame.image_name, frame.original))))
 
 
 def _index(ids: Collection[str], frames: Mapping[str, ExampleFiles]) -> Index:
@@ -150,7 +162,7 @@ class DatasetCameras:
         try:
             return cls(CameraChoice(Camera.read(path)))
         except SegdepthError as error:
-            raise SegdepthError(f"{error} To do without a camera, set camera = false in dataset.toml.") from error
+            raise SegdepthError(f"{error} {WITHOUT_CAMERA}") from error
 
     def of(self, split: str, names: Sequence[str]) -> CameraSource | None:
         """Return the camera of the frame that has one of those names, or None if the dataset names no camera."""

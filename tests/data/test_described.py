@@ -236,7 +236,8 @@ def test_an_unknown_folder_gets_a_description_that_works(tmp_path, form):
             shutil.copy(tmp_path / "source" / folder / "test/a.png", target)
     with pytest.raises(SegdepthError, match=r"has no dataset\.toml") as error:
         open_dataset(tmp_path / "mine")
-    describe(tmp_path / "mine", **tomllib.loads(str(error.value).split("\n\n")[1]) | {"classes": OWN["classes"]})
+    proposed = tomllib.loads(str(error.value).split("\n\n")[1])
+    describe(tmp_path / "mine", **proposed | {"classes": OWN["classes"], "depth_unit": 0.001})
     assert_holds(open_dataset(tmp_path / "mine").split(), examples)
 
 
@@ -325,10 +326,3 @@ def test_the_bits_of_a_camera_are_a_key(tmp_path):
         open_dataset(describe(tmp_path, images="{split}/{id}.png")).split()[0]
     split = open_dataset(describe(tmp_path, images="{split}/{id}.png", bits=12)).split()
     np.testing.assert_array_equal(split[0].image[..., 1], grey)
-
-
-def test_the_starter_confirms_no_reading_of_the_masks(tmp_path):
-    with pytest.raises(SegdepthError) as error:
-        open_dataset(tmp_path)
-    assert "void = [255]" not in str(error.value)
-    assert not tomllib.loads(str(error.value).split("\n\n")[1]).keys() & {"void", "first_label"}

@@ -156,6 +156,8 @@ def _size(keys: _Keys) -> tuple[float, float] | None:
     )
     if width is not None and height is not None:
         return width, height
+    if width is not None or height is not None:
+        raise SegdepthError("It has only one of the image's width and height. Give both.")
     pair = _numbers(_first(keys, "imagesize", "resolution", "size") or (), "The image size").tolist()
     return (pair[0], pair[1]) if len(pair) == 2 else None
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -27,7 +27,9 @@ _FOLDER_WORDS = {
 _FILE_WORDS = {"depth": "depth", "labels": "label|mask|(?<![a-z])(seg|segmentation|semantic|gt)(?![a-z])"}
 _ENDINGS = {"images": IMAGE_ENDINGS, "labels": MAP_ENDINGS, "depth": MAP_ENDINGS}
 _SPLIT = re.compile(r"(?<![^/])(train|training|val|valid|validation|test|testing)(?![^/])", re.IGNORECASE)
-_WORD_BOUNDARY = re.compile(r"(?=[-_. ])|(?<=[-_. ])|(?<=[A-Za-z])(?=[0-9])")
+# Fixed parts of a name meet the id with a word, so that two timestamps are never paired by their first digits.
+_SUFFIX_START = re.compile(r"(?=[-_. ][A-Za-z])|(?<=[0-9])(?=[A-Za-z])")
+_PREFIX_END = re.compile(r"(?<=[A-Za-z][-_. ])|(?<=[A-Za-z])(?=[0-9])")
 _MAX_FILES, _TRIED_IMAGES, _SEEDS, _READ_MASKS, _MAX_COLOURS = 300_000, 40, 3, 16, 64
 
 
@@ -87,7 +89,7 @@ def _role(name: str, words: Mapping[str, str]) -> str:
 def _best_patterns(root: Path, names: Mapping[str, list[str]]) -> dict[str, Pattern]:
     """Return the patterns that pair the most of a sample of the images with truth. Among equals, the first wins."""
     candidates = {role: _candidates(root, role, names[role]) for role in _ENDINGS}
-    stems = {role: {_without_ending(name) for name in names[role]} for role in _FILE_WORDS}
+    stems = {role: _stems(names[role]) for role in _FILE_WORDS}
     sample = _spread(names["images"], _TRIED_IMAGES)
     best: dict[str, Pattern] = {}
     best_score = (0, 0)
@@ -102,6 +104,12 @@ def _best_patterns(root: Path, names: Mapping[str, list[str]]) -> dict[str, Patt
         if (paired, len(frames)) > best_score:
             best, best_score = patterns, (paired, len(frames))
     return best
+
+
+def _stems(names: Sequence[str]) -> set[str]:
+    """Return the names without their endings, and "folder/*" for each folder that holds only one of them."""
+    folders = Counter(name.rpartition("/")[0] for name in names)
+    return {*map(_without_ending, names), *(f"{folder}/*" for folder, count in folders.items() if count == 1)}
 
 
 def _count_pairs(pattern: Pattern, frames: Sequence[tuple[str, str]], stems: set[str]) -> int:
@@ -124,8 +132,9 @@ def _candidates(root: Path, role: str, names: Sequence[str]) -> list[Pattern]:
 def _generalise(name: str) -> Iterator[str]:
     """Yield patterns, without an ending, that match a file's name."""
     *folders, stem = _SPLIT.sub("{split}", _without_ending(name)).split("/")
-    cuts = [found.start() for found in _WORD_BOUNDARY.finditer(stem)]
-    stems = ["{id}", *("{id}" + stem[cut:] for cut in cuts[::-1][:8]), *(stem[:cut] + "{id}" for cut in cuts[:8])]
+    suffixes = ["{id}" + stem[found.start() :] for found in _SUFFIX_START.finditer(stem)]
+    prefixes = [stem[: found.start()] + "{id}" for found in _PREFIX_END.finditer(stem)]
+    stems = ["{id}", *suffixes[::-1][:8], *prefixes[:8]]
     for kept in range(len(folders) + 1):
         yield from ("/".join([*folders[:kept], each]) for each in stems)
     if len(folders) > 1:  # a folder for each frame, or for each recording

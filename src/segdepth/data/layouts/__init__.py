@@ -11,7 +11,7 @@ from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.data.dataset import Dataset, Layout, Split
 from segdepth.data.description import FORMAT, Description, PathText
-from segdepth.data.layouts import cityscapes, nyuv2, nyuv2_mat
+from segdepth.data.layouts import cityscapes, nyuv2, nyuv2_mat, tum
 from segdepth.data.layouts.described import open_described
 from segdepth.data.layouts.sequence import Items, open_sequence
 from segdepth.data.listing import require_file, subfolders
@@ -23,6 +23,7 @@ from segdepth.storage.files import check_format, read_toml
 LAYOUTS: tuple[Layout[Any], ...] = (
     cityscapes.LAYOUT,
     nyuv2_mat.LAYOUT,
+    tum.LAYOUT,
     nyuv2.VAINF_LAYOUT,
     nyuv2.MTAN_LAYOUT,
 )
@@ -98,11 +99,12 @@ def _unrecognised_error(root: Path) -> SegdepthError:
     if (root / f"{_TOML}.txt").exists():
         return SegdepthError(f"{root / _TOML}.txt has one ending too many. Rename it to {_TOML}.")
     nearby = next(filter(_is_dataset, [*subfolders(root)[:100], *islice(root.resolve().parents, 3)]), None)
-    return SegdepthError(
-        f"{root} has no {_TOML}, and is not Cityscapes or NYUv2 in a known layout. "
-        + (f"Did you mean {nearby}? If not, save" if nearby else "Save")
-        + f" this as {root / _TOML} and correct it:\n\n{starter_toml(root)}"
-    )
+    message = f"{root} has no {_TOML}, and is neither a known dataset nor a labelling tool's export."
+    if nearby:
+        message += f" Did you mean {nearby}?"
+    if starter := starter_toml(root):
+        return SegdepthError(f"{message} To use this folder, save this as {root / _TOML} and complete it:\n\n{starter}")
+    return SegdepthError(f"{message} No images were found in it. Check the path, or describe the files in a {_TOML}.")
 
 
 def _is_dataset(folder: Path) -> bool:

@@ -49,7 +49,7 @@ def open_frames(
             # Of several versions of a photograph, one may be flipped or cropped, so they cannot share a file.
             names = [name for name in _names(frame) if uses[name] == 1]
             if not names and (depth or cameras.files):
-                raise SegdepthError(f"Several splits of {root} have a frame {frame.id!r}. Put {{split}} in the patterns.")
+                raise SegdepthError(f"Several frames of {root} are named {frame.id!r}. Put {{split}} in the patterns.")
             joined[split][frame.id] = replace(
                 frame,
                 depth=_depth_file(depth, split, names, keys) if depth else frame.depth,

@@ -61,7 +61,8 @@ def _open(folders: Sequence[Path], options: Options) -> Dataset:
         )
         for image, depth in pairs.items()
     ]
-    return open_frames(root, Domain(root.resolve().name, (), (), options.depth_range), {"": frames}, options, folders[-1])
+    domain = Domain(root.resolve().name, (), (), options.depth_range)
+    return open_frames(root, domain, {"": frames}, options, folders[-1])
 
 
 def _read_list(path: Path) -> list[_Entry]:

@@ -16,7 +16,9 @@ _SHARED = 0.1  # the share of the model's variance that all pixels have in commo
 _JITTER = 1e-3  # of the variance; it keeps the covariance invertible for close points without noise
 _SCALE_SIGNIFICANCE = 2.5  # deviations by which the mean error must differ from 0 to count as a wrong scale
 _DOUBTFUL_DEVIATIONS, _DOUBTFUL_ERROR = 3.0, 0.5  # a point loses weight if the others miss it by more than both
-_ROUNDS = 4
+_DOUBT = 4.0  # times the excess of that squared miss, it is added to the point's noise
+_REWEIGHTINGS = 3
+_MEDIAN_CHI_SQUARED = 0.455
 FEWEST_TO_OUTVOTE = 3  # with fewer points, a wild one cannot be told from a wrong scale
 
 
@@ -45,8 +47,8 @@ class Pixels:
     def covariance(self, other: "Pixels") -> Tensor:
         """Return the prior covariance with M other pixels, float32 (N, M)."""
         # A matrix product would lose the distance between neighbouring pixels to rounding.
-        offsets = (self.position[:, None, axis] - other.position[:, axis] for axis in range(3))
-        distance = torch.hypot(torch.hypot(next(offsets), next(offsets)), next(offsets))
+        down, across, deeper = self.position.T[:, :, None] - other.position.T.contiguous()[:, None]
+        distance = down.square_().addcmul_(across, across).addcmul_(deeper, deeper).sqrt_()
         correlation = distance.neg_().exp_().mul_(1 - _SHARED).add_(_SHARED)
         return correlation.mul_(self.deviation[:, None]).mul_(other.deviation)
 
@@ -67,35 +69,41 @@ class ErrorProcess:
     """
 
     def __init__(self, points: Pixels, errors: Tensor, noise: float, free_scale: bool) -> None:
-        self.points, errors = points, errors.double()
-        prior = points.covariance(points).double()
-        point_noise = noise**2 + _JITTER * prior.diagonal()
-        doubt, can_outvote = torch.zeros_like(errors), len(errors) >= FEWEST_TO_OUTVOTE
-        for remaining in reversed(range(_ROUNDS)):
-            precision = torch.cholesky_inverse(torch.linalg.cholesky(prior + torch.diag(point_noise + doubt)))
-            # The scale is a constant term of the covariance, which the Sherman-Morrison formula adds to the inverse.
-            sums = precision.sum(0)
-            mean_error, mean_variance = sums @ errors / sums.sum(), 1 / sums.sum()
-            wrong_scale = (mean_error**2 - _SCALE_SIGNIFICANCE**2 * mean_variance).clamp(min=0)
-            scale_variance = (wrong_scale if can_outvote else 0) + (1 if free_scale else 0)
-            scale_posterior = scale_variance * mean_variance / (scale_variance + mean_variance)
-            joint = precision - scale_posterior * torch.outer(sums, sums)
-            misses, variance = joint @ errors / joint.diagonal(), 1 / joint.diagonal() - doubt
-            if remaining and can_outvote:
-                spread = ((misses.square() / variance).median() / 0.455).clamp(min=1)  # χ²'s median is 0.455
-                allowed = (_DOUBTFUL_DEVIATIONS**2 * spread * variance).clamp(min=_DOUBTFUL_ERROR**2)
-                doubt = (misses.square() - allowed).clamp(min=0)
-        self._precision, self._sums, self._scale_variance = precision, sums, scale_posterior
-        self._scale = scale_posterior * (sums @ errors)
-        self._weights = joint @ errors
-        self.left_out_mean, self.left_out_variance = (errors - misses).float(), (variance - noise**2).float()
+        self._points, self._errors, self._free_scale = points, errors.double(), free_scale
+        self._can_outvote = len(errors) >= FEWEST_TO_OUTVOTE
+        covariance = points.covariance(points).double()
+        covariance += torch.diag(noise**2 + _JITTER * covariance.diagonal())
+        misses, variance = self._fit(covariance, doubt=torch.zeros_like(self._errors))
+        for _ in range(_REWEIGHTINGS if self._can_outvote else 0):
+            spread = ((misses.square() / variance).median() / _MEDIAN_CHI_SQUARED).clamp(min=1)
+            allowed = (_DOUBTFUL_DEVIATIONS**2 * spread * variance).clamp(min=_DOUBTFUL_ERROR**2)
+            misses, variance = self._fit(covariance, doubt=_DOUBT * (misses.square() - allowed).clamp(min=0))
+        self.left_out_mean = errors - misses.float()
+        self.left_out_variance = (variance - noise**2).float()
+
+    def _fit(self, covariance: Tensor, doubt: Tensor) -> tuple[Tensor, Tensor]:
+        """Fit with `doubt` (N,) added to the points' noise. Return the leave-one-out errors and their variances."""
+        self._precision = torch.cholesky_inverse(torch.linalg.cholesky(covariance + torch.diag(doubt)))
+        self._sums = self._precision.sum(0)
+        mean_error, mean_variance = self._sums @ self._errors / self._sums.sum(), 1 / self._sums.sum()
+        wrong_scale = (mean_error**2 - _SCALE_SIGNIFICANCE**2 * mean_variance).clamp(min=0)
+        # Too few points to prove a wrong scale only raise the variance by it.
+        proven, suspected = (wrong_scale, 0) if self._can_outvote else (0, wrong_scale)
+        scale_prior = proven + 1 if self._free_scale else proven
+        scale_posterior = scale_prior * mean_variance / (scale_prior + mean_variance)
+        self._scale = mean_error * scale_posterior / mean_variance
+        self._scale_variance = scale_posterior + suspected
+        # The scale is a constant term of the covariance, which the Sherman-Morrison formula adds to its inverse.
+        inverse = self._precision - scale_posterior * torch.outer(self._sums, self._sums)
+        self._weights = inverse @ self._errors
+        return self._weights / inverse.diagonal(), 1 / inverse.diagonal() - doubt
 
     def at(self, pixels: Pixels) -> tuple[Tensor, Tensor]:
-        """Return the posterior mean and variance of the error, each float32 (M,), in memory that M does not raise."""
+        """Return the posterior mean and variance of the error, each float32 (M,), at M pixels."""
         means, variances = [], []
         for chunk in row_chunks(len(pixels.deviation), 4 * len(self._weights), self._weights.device):
             part = pixels[chunk]
-            covariance = part.covariance(self.points).double()
+            covariance = part.covariance(self._points).double()
             explained = (covariance @ self._precision * covariance).sum(1)
             of_scale = self._scale_variance * (1 - covariance @ self._sums).square()
             means.append(self._scale + covariance @ self._weights)

@@ -1,10 +1,12 @@
 """Correcting a predicted depth and its variance with measured depths."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +20,8 @@ from segdepth.core.prediction import Prediction
 from segdepth.data.truth import read_depth_values, to_metres, without_markers
 from segdepth.inference.gaussian_process import FEWEST_TO_OUTVOTE, ErrorProcess, Pixels
 
+KnownDepth = Tensor | np.ndarray
+
 DEFAULT_NOISE = 0.01
 
 _USUAL_DEVIATION = 0.15  # of log depth, for a model that states none
@@ -26,7 +30,6 @@ _ALL_POINTS = 256  # up to so many measurements, the process takes each
 _CELLS = 600  # of more, it takes one from each of about so many cells of the image
 _GRID_PIXELS = 20_000  # the process is evaluated at about so many pixels, and interpolated
 _WILD_DEVIATIONS, _WILD_ERROR = 4.0, math.log(1.5)  # a wild point is further than both from its estimate
-_FADE = 1.0
 _PRIOR_POINTS = 8  # the model's own variance weighs as much as so many leave-one-out errors
 _USUAL_MISS = 0.7  # their mean size, in deviations, where that variance is right
 _UNCALIBRATED_DOUBT = 2.0  # how many times larger errors are taken to be where the calibration does not hold
@@ -45,7 +48,7 @@ def read_known_depth(path: Path, unit: float | None = None) -> Tensor:
     return to_metres(stored, unit or 1.0)
 
 
-def apply_known_depth(prediction: Prediction, known: Tensor | np.ndarray, noise: float = DEFAULT_NOISE) -> Prediction:
+def apply_known_depth(prediction: Prediction, known: KnownDepth, noise: float = DEFAULT_NOISE) -> Prediction:
     """Return the prediction for one image with its depth in metres, variance and trust corrected by measurements.
 
     Args:
@@ -105,7 +108,28 @@ def apply_known_depth(prediction: Prediction, known: Tensor | np.ndarray, noise:
     )
 
 
-def _checked(known: Tensor | np.ndarray, size: torch.Size) -> Tensor:
+def apply_to_batch(prediction: Prediction, known: Sequence[KnownDepth], noise: float) -> Prediction:
+    """Return `apply_known_depth` for each image of a batch, as a batch."""
+    singles = [apply_known_depth(prediction[index], each, noise) for index, each in enumerate(known)]
+    if all(single.depth_confirmed is None for single in singles):
+        return prediction
+    stacks: dict[str, Any] = {}
+    for name in ("depth", "depth_var", "depth_var_epistemic"):
+        maps = [getattr(single, name) for single in singles]
+        if any(values is None for values in maps) or any(single.depth_kind != "metric" for single in singles):
+            raise SegdepthError(
+                "This model gets its metres or its variance from known depths, and an image of the batch has none. "
+                "Give the predictor a list of the images instead."
+            )
+        stacks[name] = torch.stack(maps)
+    confirmed = torch.zeros_like(stacks["depth"], dtype=torch.bool)
+    for index, single in enumerate(singles):
+        if single.depth_confirmed is not None:
+            confirmed[index] = single.depth_confirmed
+    return replace(prediction, **stacks, depth_confirmed=confirmed, depth_kind="metric")
+
+
+def _checked(known: KnownDepth, size: torch.Size) -> Tensor:
     """Return the measurements as float32 (H, W), with 0 where there is none."""
     name = argument("known_depth")
     if not isinstance(known, Tensor | np.ndarray) or "float" not in str(known.dtype):
@@ -225,7 +249,7 @@ def _spread(values: Tensor, pixels: tuple[Tensor, Tensor], size: torch.Size) -> 
     sums = avg_pool2d(sums, step, ceil_mode=True, divisor_override=1)
     sums = avg_pool2d(pad(sums, (1, 1, 1, 1)), 3, stride=1, divisor_override=1) + sums
     sums = interpolate(sums, scale_factor=step, mode="bilinear")[0, :, : size[0], : size[1]]
-    return sums[0] / (sums[1] + _FADE)
+    return sums[0] / (sums[1] + 0.5)
 
 
 def _confirmed(variance: Tensor, calibration: Calibration | None) -> Tensor:

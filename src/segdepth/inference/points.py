@@ -114,10 +114,9 @@ def point_cloud(prediction: Prediction, trusted: bool) -> PointCloud:
             f"A few measured depths in {argument('known_depth')} give it its metres."
         )
     if (camera := prediction.camera) is None:
-        height, width = depth.shape
         raise SegdepthError(
-            'Points need the camera. Predict with camera="camera.yaml", or with its horizontal field of view, '
-            f"as in camera=segdepth.Camera.from_fov(63, width={width}, height={height})."
+            'Points need the camera. Predict with camera="camera.yaml" or camera=segdepth.Camera(...), '
+            "or with its horizontal field of view in degrees, as in fov=63."
         )
     if not trusted:
         mask = torch.ones_like(depth, dtype=torch.bool)

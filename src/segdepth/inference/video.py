@@ -151,5 +151,16 @@ class Video:
         index, frame = numbered
         seconds = float(index / self.rate) if frame.pts is None else frame.time - self._start
         pixels = frame.to_ndarray(format="rgb24", width=round(frame.width * self._pixel_shape))
-        upright = np.rot90(pixels, round(frame.rotation / 90))
-        return Frame(index, round(seconds, 6), torch.from_numpy(upright.copy()))
+        return Frame(index, round(seconds, 6), torch.from_numpy(_upright(pixels, frame).copy()))
+
+
+def _upright(pixels: np.ndarray, frame: "VideoFrame") -> np.ndarray:
+    """Turn and mirror (H, W, 3) pixels as a player would. `frame.rotation` would take a mirror for a half turn."""
+    stored = frame.side_data.get("DISPLAYMATRIX")
+    if stored is None:
+        return pixels
+    (x_by_x, y_by_x), (x_by_y, y_by_y) = np.frombuffer(bytes(stored), np.int32).reshape(3, 3)[:2, :2]
+    across, down = x_by_x, y_by_y
+    if abs(y_by_x) > abs(x_by_x):
+        pixels, across, down = pixels.swapaxes(0, 1), x_by_y, y_by_x
+    return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]

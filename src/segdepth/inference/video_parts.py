@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationErr
 from segdepth.core.config import Record
 from segdepth.core.errors import SegdepthError
 from segdepth.inference.write_queue import MAX_IMAGES_BEHIND
-from segdepth.storage.files import read_versioned_json, write_csv, write_json
+from segdepth.storage.files import atomic, read_versioned_json, write_csv, write_json, writing
 from segdepth.storage.run_dir import RunDir
 
 FORMAT = 1
@@ -81,15 +81,17 @@ class Parts:
         if draw is None:
             self._rows.append(row)
             return
-        self._encoding.append(self._encoder.submit(self._encode, row, self._pool.submit(draw)))
+        piece = self._folder.file(self._name(self.frames, ".mp4"))
+        self._encoding.append(self._encoder.submit(self._encode, piece, row, self._pool.submit(draw)))
         self._wait(MAX_IMAGES_BEHIND)
 
     def finish_part(self) -> None:
         """Write the open part, so that its frames count as done."""
         self._wait(0)
         if self._container:
-            self._container.mux(self._container.streams.video[0].encode())
-            self._container.close()
+            with writing(self._folder.path):
+                self._container.mux(self._container.streams.video[0].encode())
+                self._container.close()
             self._container = None
         if self._rows:
             part = {"format": FORMAT, "view": self.view, "style": self.style.model_dump(), "rows": self._rows}
@@ -109,7 +111,10 @@ class Parts:
     def write_video(self, path: Path, rate: Fraction) -> None:
         """Join the pieces into one MP4 file, without encoding them again. Each frame gets its row's timestamp."""
         rows, ticks = self.rows(), -1
-        with av.open(f"file:{path}", mode="w", format="mp4", options={"movflags": "faststart"}) as joined:
+        with (
+            atomic(path) as temporary,
+            av.open(f"file:{temporary}", mode="w", format="mp4", options={"movflags": "faststart"}) as joined,
+        ):
             joined.metadata["comment"] = f"segdepth format {FORMAT}"
             for start in self._starts:
                 with av.open(f"file:{self._folder.path / self._name(start, '.mp4')}", mode="r") as piece:
@@ -143,17 +148,18 @@ class Parts:
             self._encoding[0].result()  # it stays if it failed, so that the part can never be finished
             self._encoding.popleft()
 
-    def _encode(self, row: Mapping[str, Any], drawing: Future[Image.Image]) -> None:
+    def _encode(self, piece: Path, row: Mapping[str, Any], drawing: Future[Image.Image]) -> None:
         picture = drawing.result()
         height, width = picture.height // 2 * 2, picture.width // 2 * 2  # H.264 needs even sides; the margin gives way
         if self._container is None:
             self.style.canvas = self.style.canvas or (height, width)
-            path = self._folder.file(self._name(self.frames, ".mp4"))
-            self._container = av.open(f"file:{path}", mode="w", format="mp4")
+            piece.parent.mkdir(parents=True, exist_ok=True)
+            self._container = av.open(f"file:{piece}", mode="w", format="mp4")
             stream = self._container.add_stream("h264", rate=25, options=_H264_OPTIONS)
             stream.height, stream.width = self.style.canvas
         frame = av.VideoFrame.from_ndarray(np.asarray(picture)[:height, :width], format="rgb24")
-        self._container.mux(self._container.streams.video[0].encode(frame))
+        with writing(piece):
+            self._container.mux(self._container.streams.video[0].encode(frame))
         self._rows.append(row)
 
     def _read(self, start: int) -> _StoredPart:

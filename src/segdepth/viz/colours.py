@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw
 from segdepth.core.domain import Domain
 from segdepth.viz.canvas import FAINT, GAP, INK, blank, column, font, grid, numbered, row, text
 
-# Both change evenly in lightness, so they read the same with any colour vision and in grey.
-DEPTH_COLOURS = "viridis_r"
+# All change evenly in lightness, so they read the same with any colour vision and in grey.
+DEPTH_COLOURS, INVERSE_DEPTH_COLOURS = "viridis_r", "viridis"
 UNCERTAINTY_COLOURS = "magma"
 
 

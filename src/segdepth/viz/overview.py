@@ -13,6 +13,7 @@ from segdepth.core.prediction import Prediction
 from segdepth.viz.canvas import FAINT, Size, blank, column, fit, grid, paragraph, photo, pick, row, text, with_margin
 from segdepth.viz.colours import (
     DEPTH_COLOURS,
+    INVERSE_DEPTH_COLOURS,
     UNCERTAINTY_COLOURS,
     Scale,
     colour_bar,
@@ -33,7 +34,7 @@ _DEPTH_TITLES = {
     "relative": "Relative depth (not metres)",
     "inverse": "Inverse depth (not metres)",
 }
-_VIDEO_HEADER_HEIGHT = 64
+_VIDEO_HEADER = (64, 900)  # room for three lines, and the least width
 _VIDEO_DEPTH_SPAN, _VIDEO_DEVIATION_SPAN = 25, 100  # the far end of a scale ÷ its near end
 
 
@@ -84,16 +85,17 @@ class DepthScales:
     @classmethod
     def for_image(cls, maps: Thumbnails) -> Self:
         """Return scales that span this image's values."""
-        unit = _unit(maps.depth_kind)
+        colours, unit = _colours_and_unit(maps.depth_kind)
         depths, deviations = ([] if values is None else [values] for values in (maps.depth, maps.deviation))
-        return cls(scale_for(depths, DEPTH_COLOURS, unit), scale_for(deviations, UNCERTAINTY_COLOURS, unit))
+        return cls(scale_for(depths, colours, unit), scale_for(deviations, UNCERTAINTY_COLOURS, unit))
 
     @classmethod
     def for_video(cls, farthest: float, depth_kind: str) -> Self:
         """Return logarithmic scales that are wide enough for every frame, with depths up to `farthest`."""
-        unit, widest = _unit(depth_kind), farthest / 5
+        colours, unit = _colours_and_unit(depth_kind)
+        widest = farthest / 5
         return cls(
-            Scale(DEPTH_COLOURS, farthest / _VIDEO_DEPTH_SPAN, farthest, unit, logarithmic=True, clipped=True),
+            Scale(colours, farthest / _VIDEO_DEPTH_SPAN, farthest, unit, logarithmic=True, clipped=True),
             Scale(UNCERTAINTY_COLOURS, widest / _VIDEO_DEVIATION_SPAN, widest, unit, logarithmic=True, clipped=True),
         )
 
@@ -134,11 +136,11 @@ def draw_video_frame(maps: Thumbnails, domain: Domain, scales: DepthScales, capt
         if classes and depths
         else row([original, *classes, *depths])
     )
-    header = blank(panels.width, _VIDEO_HEADER_HEIGHT)
-    lines = [text(f"{caption} {maps.camera}", panels.width, colour=FAINT)]
-    lines += [text(warning, panels.width, bold=True, colour=_ALARM) for warning in maps.warnings]
+    header = blank(max(panels.width, _VIDEO_HEADER[1]), _VIDEO_HEADER[0])
+    lines = [text(f"{caption} {maps.camera}", header.width, colour=FAINT)]
+    lines += [text(warning, header.width, bold=True, colour=_ALARM) for warning in maps.warnings]
     header.paste(column(lines, gap=4))
-    keys = [full_legend(domain, panels.width)] if classes else []
+    keys = [full_legend(domain, header.width)] if classes else []
     return with_margin(column([header, panels, *keys], gap=8))
 
 
@@ -179,13 +181,14 @@ def _quantity(title: str, values: np.ndarray, scale: Scale) -> Image.Image:
     return _panel(title, paint_values(values, scale), *keys)
 
 
-def _panel(title: str, picture: Image.Image, *keys: Image.Image) -> Image.Image:
-    heading = text(title, _PANEL[1], size=15, bold=True)
-    return column([heading, picture, *keys], gap=5)
+def _panel(title: str, *content: Image.Image) -> Image.Image:
+    return column([text(title, _PANEL[1], size=15, bold=True), *content], gap=5)
 
 
-def _unit(depth_kind: str) -> str:
-    return "m" if depth_kind == "metric" else depth_kind
+def _colours_and_unit(depth_kind: str) -> tuple[str, str]:
+    """Return the colour map and the unit for a kind of depth. What is near is always bright."""
+    colours = INVERSE_DEPTH_COLOURS if depth_kind == "inverse" else DEPTH_COLOURS
+    return colours, "m" if depth_kind == "metric" else depth_kind
 
 
 def _width(size: tuple[int, ...]) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,12 +18,15 @@ from segdepth.core.errors import SegdepthError, command
 from segdepth.core.limits import MAX_SAMPLES
 from segdepth.core.ood import MahalanobisDetector
 from segdepth.models import hub
+from segdepth.models.checkpoint import read_checkpoint
 from segdepth.models.encoder import Encoder, Origin, read_encoder, restore_encoder
 from segdepth.models.hub import Normalisation
+from segdepth.models.member import Member
 from segdepth.models.model import Model, SeenFrames
 from segdepth.models.network import Architecture, Network, restore_network
 from segdepth.models.preprocess import FlipsAndScales, Preprocess
-from segdepth.models.segformer import read_segformer
+from segdepth.models.references import read_reference, resolve_reference, write_reference
+from segdepth.models.wrapped import WrappedMember, Wrapping
 from segdepth.storage.defaults import parse_stored
 from segdepth.storage.files import atomic, read_json, read_versioned_json, write_json, write_text
 from segdepth.storage.fingerprint import json_digest, tensors_digest
@@ -73,20 +76,28 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
         )
 
 
-def read_members(path: Path, count: int) -> tuple[Network, ...]:
-    """Read a folder's members. Those with the same frozen encoder share one copy of it."""
+def read_members(path: Path, count: int, given: Sequence[Member] = ()) -> tuple[Member, ...]:
+    """Read a folder's members. Those whose weights it does not hold are taken from `given`, if there are any."""
     frozen: dict[str, Encoder] = {}
-    networks = []
+    members = []
     for index in range(count):
         file = path / f"member-{index}.json"
-        content = read_json(file)
-        member, key = parse_stored(StoredMember, content, file), json_digest(content["encoder"], 64)
-        encoder = frozen.get(key) or _read_encoder(path, member.encoder)
-        if encoder.frozen:
-            frozen[key] = encoder
-        weights = file.with_suffix(".safetensors")
-        networks.append(restore_network(encoder, member.architecture, hub.read_weights(weights), weights))
-    return tuple(networks)
+        if reference := read_reference(file):
+            members.append(resolve_reference(reference, file, given[index] if given else None))
+        else:
+            members.append(_read_network(file, frozen))
+    return tuple(members)
+
+
+def _read_network(file: Path, frozen: dict[str, Encoder]) -> Network:
+    """Read a network. Those with the same frozen encoder share one copy of it, which is kept in `frozen`."""
+    content = read_json(file)
+    member, key = parse_stored(StoredMember, content, file), json_digest(content["encoder"], 64)
+    encoder = frozen.get(key) or _read_encoder(file.parent, member.encoder)
+    if encoder.frozen:
+        frozen[key] = encoder
+    weights = file.with_suffix(".safetensors")
+    return restore_network(encoder, member.architecture, hub.read_weights(weights), weights)
 
 
 def first_encoder(path: Path) -> str:
@@ -162,34 +173,58 @@ class StoredModel(Settings):
         return Domain(self.dataset, self.classes, self.colours, depths)
 
 
-def open_model(name: str | Path) -> Model:
-    """Open a model folder, a bundled model by name, or a SegFormer checkpoint's folder or hub name."""
-    return replace(_find_model(name), source=str(name))
+def open_model(name: str | Path, members: Sequence[Member] = ()) -> Model:
+    """Open a model folder, a bundled model by name, or a transformers checkpoint's folder or hub name.
+
+    Args:
+        members: Those that a folder was saved from. It needs them if it holds only a wrapped model's calibration.
+    """
+    return replace(_find_model(name, members), source=str(name))
 
 
-def _find_model(name: str | Path) -> Model:
+def read_wrapping(path: Path) -> tuple[StoredModel, Wrapping]:
+    """Return what the folder of a wrapped model records."""
+    finish_replacement(path)
+    if not os.path.isfile(path / MODEL_FILE):  # noqa: PTH113 (any length)
+        raise SegdepthError(f"{path} holds no {MODEL_FILE}. Name a folder from Predictor.save or calibrate(out=).")
+    stored, reference = _read_stored(path), read_reference(path / "member-0.json")
+    if reference is None or reference.checkpoint:
+        raise SegdepthError(f"{path} was not saved from a wrapped model. Open it with segdepth.load.")
+    return stored, reference.wrapping
+
+
+def _find_model(name: str | Path, members: Sequence[Member]) -> Model:
     path = Path(name)
     finish_replacement(path)
     if (path / MODEL_FILE).exists():
-        return _read_model(path)
+        return _read_model(path, members)
     if str(name) in bundled_models() and not (path / hub.CONFIG).exists():
         return _read_model(bundled_models()[str(name)])
     # runs/typo reads like a hub name, but beside an existing folder it is a mistyped path.
     if (path / hub.CONFIG).exists() or (hub.is_hub_name(str(name)) and not path.parent.is_dir()):
-        return read_segformer(hub.locate(str(name)), str(name))
+        return read_checkpoint(str(name))
     if path.is_dir() and any([*path.glob("checkpoint-*.pt"), *path.glob("member-*.json")]):
         raise SegdepthError(f"{name} has no {MODEL_FILE}: its training has not ended. Run the same command again.")
     raise SegdepthError(
         f"The model {name} {'holds no ' + MODEL_FILE if path.exists() else 'does not exist'}. Name a folder from "
-        f"{command('train')}, a SegFormer checkpoint (folder or hub name), or one of: {', '.join(bundled_models())}."
+        f"{command('train')}, a checkpoint of transformers (folder or hub name), or one of: "
+        f"{', '.join(bundled_models())}."
     )
 
 
 def save_model(model: Model, folder: RunDir) -> None:
-    """Write a whole model. Members that an interrupted run has already written are kept."""
-    for index, network in enumerate(model.networks):
-        if not has_member(folder, index):
-            write_member(folder, index, network)
+    """Write a model, with the weights of our own networks only. Members that an interrupted run wrote are kept."""
+    if model.calibration and model.calibrated_weights not in ((), model.weights_digests()):
+        raise SegdepthError(f"The weights of {model.name} have changed since it was calibrated. Calibrate it again.")
+    for index, member in enumerate(model.members):
+        if isinstance(member, WrappedMember):
+            write_reference(folder, index, member)
+        elif not isinstance(member, Network):
+            raise SegdepthError(
+                f"{model.name} has a member of the kind {type(member).__name__}, which cannot be stored."
+            )
+        elif not has_member(folder, index):
+            write_member(folder, index, member)
     finish_model(folder, model, model.recipe)
 
 
@@ -217,12 +252,18 @@ def finish_model(folder: RunDir, model: Model, recipe: Mapping[str, Any]) -> Non
     write_json(folder.file(MODEL_FILE), stored.model_dump())
 
 
-def _read_model(path: Path) -> Model:
+def _read_stored(path: Path) -> StoredModel:
     file = path / MODEL_FILE
-    stored = parse_stored(StoredModel, read_versioned_json(file, FORMAT), file)
-    members = read_members(path, stored.members)
+    return parse_stored(StoredModel, read_versioned_json(file, FORMAT), file)
+
+
+def _read_model(path: Path, given: Sequence[Member] = ()) -> Model:
+    file, stored = path / MODEL_FILE, _read_stored(path)
+    if given and len(given) != stored.members:
+        raise SegdepthError(f"{path} was saved for {stored.members} models, not {len(given)}. Give the same ones.")
+    members = read_members(path, stored.members, given)
     for index, member in enumerate(members):
-        if (member.architecture.classes, member.architecture.depth) != (len(stored.classes), bool(stored.depth_range)):
+        if (member.classes, member.has_depth) != (len(stored.classes), bool(stored.depth_range)):
             raise SegdepthError(f"{file} names other classes or tasks than member-{index}.json. Restore the folder.")
     return Model(
         name=path.resolve().name,
@@ -232,18 +273,24 @@ def _read_model(path: Path) -> Model:
         samples=stored.samples,
         frames=stored.frames,
         calibration=stored.calibration,
-        detector=_read_detector(path / REFERENCE_FILE, stored.calibration, members[0].encoder.channels),
+        detector=_read_detector(path / REFERENCE_FILE, stored.calibration, members[0]),
         recipe=stored.recipe,
         augmentation=stored.augmentation,
+        calibrated_weights=tuple(member.weights_digest() for member in members),
     )
 
 
-def _read_detector(file: Path, calibration: Calibration | None, widths: tuple[int, ...]) -> MahalanobisDetector | None:
+def _read_detector(file: Path, calibration: Calibration | None, first: Member) -> MahalanobisDetector | None:
     if calibration is None or calibration.familiarity is None:
         return None
-    tensors, channels = hub.read_weights(file), widths[0 if calibration.familiarity.features == "first" else -1]
+    tensors = hub.read_weights(file)
+    channels = tensors["mean"].numel() if "mean" in tensors else 0
+    if isinstance(first, Network):
+        channels = first.encoder.channels[0 if calibration.familiarity.features == "first" else -1]
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     fits = shapes == {"mean": (channels,), "whitening": (channels, channels)}
     if not fits or tensors_digest(tensors) != calibration.familiarity.sha256:
         raise SegdepthError(f"{file} does not belong to the {MODEL_FILE} beside it. Restore the folder.")
+    if isinstance(first, WrappedMember):
+        first.feature_width = channels
     return MahalanobisDetector(**tensors)

@@ -27,8 +27,9 @@ from segdepth.storage.files import DISK_FULL, read_json
 
 log = logging.getLogger(__name__)
 
-SCORE_IT_YOURSELF = (
-    "To score its predictions, run it with its own library, and pass them to `segdepth.Scorer` or `segdepth score`."
+WRAP_IT_YOURSELF = (
+    "To calibrate and score a model that gives classes or depth, load it in Python with its own library, and pass it "
+    "to `segdepth.wrap`. Or save its predictions for `segdepth score`."
 )
 CONFIG = "config.json"
 PREPROCESSOR = "preprocessor_config.json"
@@ -81,15 +82,25 @@ def parse_config(content: dict[str, Any], source: object) -> PreTrainedConfig:
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise SegdepthError(
             f"{source} has the model_type {kind!r}, which transformers does not know. Upgrade transformers if that "
-            f"architecture is new. segdepth never runs code that comes with a checkpoint. {SCORE_IT_YOURSELF}"
+            f"architecture is new. segdepth never runs code that comes with a checkpoint. {WRAP_IT_YOURSELF}"
         )
-    kept = {key: value for key, value in content.items() if not re.search(_IGNORED_KEYS, key)}
-    for key, value in kept.items():
-        _check_limit(key, value, source)
+    kept = _safe_settings(content, source)
     try:
         return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(kept))
     except Exception as error:  # each architecture validates in its own way
         raise SegdepthError(f"{source} is not a valid configuration: {first_line(error)}. Restore it.") from error
+
+
+def class_names(config: PreTrainedConfig, name: str, *, sigmoid: bool) -> tuple[str, ...]:
+    """Return a segmentation model's classes. `sigmoid` says whether a single output would stand for two of them."""
+    names: dict[Any, str] = config.id2label or {}
+    if len(names) < 2:
+        remedy = "p = model(x).logits.sigmoid()" if sigmoid else "the probability p (B, 1, H, W) of its class"
+        raise SegdepthError(
+            f"{name} has one output with a sigmoid, and segdepth needs a score for each class. Pass `segdepth.wrap` "
+            f'classes=2 and a function that returns {{"probs": torch.cat([1 - p, p], 1)}} for {remedy}.'
+        )
+    return tuple(str(names.get(index, index)).encode(errors="replace").decode() for index in range(len(names)))
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -211,6 +222,20 @@ def _check_layers(unused: Iterable[str], model: nn.Module, source: object) -> No
         raise SegdepthError(f"{source} has more layers than its config.json says, such as {spare[0]}. Restore it.")
 
 
+def _safe_settings(content: dict[str, Any], source: object) -> dict[str, Any]:
+    """Return a configuration, and those of its parts, without what would make transformers fetch or run anything."""
+    kept = {key: value for key, value in content.items() if not re.search(_IGNORED_KEYS, key)}
+    for key, value in kept.items():
+        _check_limit(key, value, source)
+        if key.endswith("_config") and isinstance(value, dict):
+            kept[key] = _safe_settings(value, source)
+    backbone = kept.get("backbone_config")
+    from_timm = isinstance(backbone, dict) and backbone.get("model_type") == "timm_backbone"
+    if from_timm or (kept.get("backbone") and not backbone):
+        raise SegdepthError(f"{source} takes its backbone from timm or from another checkpoint. {WRAP_IT_YOURSELF}")
+    return kept | {"backbone": None} if kept.get("backbone") else kept
+
+
 def _check_limit(key: str, value: object, source: object) -> None:
     numbers = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, int)]
     for keys, limit in _LIMITS.items():
@@ -244,7 +269,7 @@ def _explain_failed_download(name: str, error: Exception) -> str:
             f"Check the name. If the model is private, {log_in}."
         )
     if isinstance(error, RemoteEntryNotFoundError):
-        return f"{name} lacks the {CONFIG} or the weights of a transformers checkpoint. {SCORE_IT_YOURSELF}"
+        return f"{name} lacks the {CONFIG} or the weights of a transformers checkpoint. {WRAP_IT_YOURSELF}"
     if isinstance(error, PermissionError) or (isinstance(error, OSError) and error.errno in DISK_FULL):
         return f"{name} cannot be saved in the hub's cache ({error.strerror}). Set HF_HOME to another folder."
     status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)

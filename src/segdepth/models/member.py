@@ -3,20 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from segdepth.core.calibration import FeatureLevel
 from segdepth.core.camera import Camera
+from segdepth.core.prediction import DepthKind
 from segdepth.core.sample import Sample
 from segdepth.models.encoder import Encoder
 from segdepth.models.preprocess import Preprocess
 
 T = TypeVar("T")
-# Metres; depth up to an unknown scale; or inverse depth (nearer is larger) up to an unknown scale and shift.
-DepthKind = Literal["metric", "relative", "inverse"]
 
 
 class FeatureSource(Protocol):
@@ -97,7 +96,13 @@ def _remember(results: dict[Hashable, Any], key: Hashable, compute: Callable[[],
 
 
 class Member(nn.Module, ABC):
-    """One member of an ensemble: anything that draws samples of classes, depth or both for a batch of images."""
+    """One member of an ensemble: anything that draws samples of classes, depth or both for a batch of images.
+
+    Attributes:
+        is_capturable: Whether a replay of its tensor operations, without its Python code, gives its samples.
+    """
+
+    is_capturable: bool = False
 
     @property
     @abstractmethod
@@ -140,6 +145,14 @@ class Member(nn.Module, ABC):
     def describe_sampling(self, draws: int) -> str:
         """Return how it is sampled, in words; empty for a single pass."""
         return ""
+
+    def describe_input(self, preprocess: Preprocess) -> str:
+        """Return the size at which it sees an image under its model's `preprocess`, in words."""
+        return preprocess.describe()
+
+    def weights_digest(self) -> str | None:
+        """Return a hash of weights that are not stored with its model; None if it has no such weights to tell."""
+        return None
 
     @abstractmethod
     def digest(self) -> str:

@@ -11,7 +11,8 @@ from segdepth.core.config import Settings
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.ood import MahalanobisDetector
-from segdepth.models.member import DepthKind, Member
+from segdepth.core.prediction import DepthKind
+from segdepth.models.member import Member
 from segdepth.models.network import Network
 from segdepth.models.preprocess import FlipsAndScales, Preprocess
 from segdepth.storage.fingerprint import fingerprint
@@ -56,6 +57,7 @@ class Model:
         recipe: As its folder records it.
         source: The name or path that it was opened by; empty if it was made in memory.
         augmentation: Its flips and scales at test time.
+        calibrated_weights: Its `weights_digests` when it was calibrated. A user may go on training a wrapped module.
     """
 
     name: str
@@ -69,6 +71,7 @@ class Model:
     recipe: Mapping[str, Any] = field(default_factory=dict)
     source: str = ""
     augmentation: FlipsAndScales = field(default_factory=FlipsAndScales)
+    calibrated_weights: tuple[str | None, ...] = ()
 
     @property
     def method(self) -> str:
@@ -90,16 +93,27 @@ class Model:
         return fingerprint(self.preprocess) | fingerprint(self.augmentation)
 
     @property
+    def input_description(self) -> str:
+        """The size at which its members see an image, in words."""
+        return ", ".join(dict.fromkeys(member.describe_input(self.preprocess) for member in self.members))
+
+    def weights_digests(self) -> tuple[str | None, ...]:
+        """Return each member's `weights_digest`."""
+        return tuple(member.weights_digest() for member in self.members)
+
+    @property
     def depth_kind(self) -> DepthKind:
         """What its depth maps hold. Only "metric" is metres."""
         return self.members[0].depth_kind
 
     @property
     def networks(self) -> tuple[Network, ...]:
-        """The members, for work that only our own networks support: storing their weights and training them."""
+        """The members, for work that only our own networks support: training them further."""
         networks = tuple(member for member in self.members if isinstance(member, Network))
         if len(networks) < len(self.members):
-            raise SegdepthError(f"{self.name} was not built by segdepth, so its weights cannot be stored or trained.")
+            raise SegdepthError(
+                f"{self.name} was not built by segdepth, so segdepth cannot train it. Use your own loop."
+            )
         return networks
 
     @property

@@ -14,7 +14,8 @@ from segdepth.core.config import Settings
 from segdepth.models.pillow_resize import as_double, resize_like_pillow
 
 MIN_SIDE = 32  # the coarsest stage of a pyramid has one cell for this many pixels
-Side = Annotated[int, Field(ge=MIN_SIDE, le=8192)]
+MAX_SIDE = 8192
+Side = Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE)]
 Scales = Annotated[tuple[Annotated[float, Field(ge=0.25, le=4)], ...], Field(max_length=16)]
 
 

@@ -1,15 +1,13 @@
-"""Loading a SegFormer checkpoint of transformers as a segdepth model."""
+"""Loading a SegFormer checkpoint of transformers as one of segdepth's own networks, which can be trained further."""
 
 import re
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
-from transformers import MODEL_FOR_BACKBONE_MAPPING, PreTrainedConfig, SegformerConfig, SegformerModel
+from transformers import PreTrainedConfig, SegformerConfig, SegformerModel
 
 from segdepth.core.config import parse
 from segdepth.core.domain import Domain
-from segdepth.core.errors import SegdepthError, setting
 from segdepth.models import hub
 from segdepth.models.encoder import Encoder
 from segdepth.models.hub import Preprocessor, read_preprocessor
@@ -37,19 +35,14 @@ _CITYSCAPES_CLASSES = 19
 _PROCESSOR_DEFAULT = (512, 512)
 
 
-def read_segformer(folder: Path, name: str) -> Model:
+def has_decoder(tensors: dict[str, Tensor]) -> bool:
+    """Return whether a SegFormer checkpoint's tensors are those of a model for segmentation."""
+    return any(key.startswith(_DECODER) for key in tensors)
+
+
+def read_segformer(folder: Path, config: SegformerConfig, tensors: dict[str, Tensor], name: str) -> Model:
     """Load a SegformerForSemanticSegmentation checkpoint. `name` is what the user called it."""
-    config = hub.read_config(folder)
-    tensors = hub.read_tensors(folder) if isinstance(config, SegformerConfig) else {}
-    if not isinstance(config, SegformerConfig) or not any(key.startswith(_DECODER) for key in tensors):
-        raise SegdepthError(_explain_unsupported(config, name))
-    names: dict[Any, str] = config.id2label or {}
-    classes = tuple(str(names.get(index, index)).encode(errors="replace").decode() for index in range(len(names)))
-    if len(classes) < 2:
-        raise SegdepthError(
-            f"{name} has one output with a sigmoid, and segdepth needs a score for each class. To score it, run it "
-            "with transformers, and pass probs=torch.cat([1 - p, p], 1) for its probabilities p to `segdepth.Scorer`."
-        )
+    classes = hub.class_names(config, name, sigmoid=True)
     config.reshape_last_stage = True
     preprocessor = read_preprocessor(folder)
     encoder = Encoder(hub.instantiate(SegformerModel, config, tensors, name), preprocessor.normalisation)
@@ -57,14 +50,6 @@ def read_segformer(folder: Path, name: str) -> Model:
     network = restore_network(encoder, architecture, _decoder_tensors(tensors), name)
     preprocess = _choose_preprocess(preprocessor, _published_size(config, folder, name), folder / hub.PREPROCESSOR)
     return Model(name, (network,), Domain("", classes), preprocess)
-
-
-def _explain_unsupported(config: PreTrainedConfig, name: str) -> str:
-    problem = f"{name} is a {config.model_type} checkpoint without SegFormer's decoder, so segdepth cannot run it."
-    has_backbone = type(config) in MODEL_FOR_BACKBONE_MAPPING and config.model_type != "timm_backbone"
-    if has_backbone or isinstance(config, SegformerConfig):
-        return f"{problem} To train a model on it, use {setting('encoder', name)}. {hub.SCORE_IT_YOURSELF}"
-    return f"{problem} {hub.SCORE_IT_YOURSELF}"
 
 
 def _decoder_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

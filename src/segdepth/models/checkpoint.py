@@ -15,7 +15,6 @@ from segdepth.core.devices import is_tracing, seeded
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError, argument, first_line, setting
 from segdepth.core.prediction import DepthKind
-from segdepth.core.transforms import upsample
 from segdepth.models import hub
 from segdepth.models.member import Inputs
 from segdepth.models.model import Model
@@ -91,7 +90,7 @@ class CheckpointMember(WrappedMember):
         else:
             scores = mask_scores(output, {"mask2former": _MASK2FORMER_MASKS, "maskformer": None}.get(self._kind, size))
         if zeros != Margins():
-            scores = zeros.crop(upsample(scores, size))
+            scores = zeros.crop(F.interpolate(scores, size, mode="bicubic" if self.has_depth else "bilinear"))
         features = read_features(output)
         return scores, None if features is None else pool_features(features, len(pixels), self.name)
 

@@ -168,6 +168,8 @@ def test_the_order_is_camera_then_field_of_view_then_the_images_own():
         ros((0, 0, 0, 0, 0, 0.5, 0, 0), "rational_polynomial"),
         OPENCV.replace("1e-3", "-0.35"),
         OPENCV + "fisheye_model: 1\n",
+        f"K: {K}\nRadialDistortion: [-0.3, 0.05]\n",
+        f"K: {K}\ndistortion:\n  k2: 0.0\n  k1: -0.3\n",
         "%YAML:1.0\nCamera.fx: 520.5\nCamera.fy: 521.5\nCamera.cx: 325.25\nCamera.cy: 249.75\nCamera.k1: -0.3\n",
     ],
 )

@@ -18,13 +18,14 @@ from segdepth.core.errors import SegdepthError, first_line
 log = logging.getLogger(__name__)
 
 Intrinsics = tuple[float, float, float | None, float | None]  # fx, fy, cx, cy
-_Keys = Mapping[str, Any]  # in lower case, with letters and digits only
-_MAX_BYTES = 2**22
+_Keys = Mapping[str, Any]  # in lower case, with letters and digits only, and without a leading "camera"
+_MAX_BYTES = 2**20
 _NOTICEABLE = 0.0025  # displacement, as a share of the image's diagonal
-_MATRIX = ("cameramatrix", "k", "intrinsicmatrix", "intrinsics", "intrinsic", "mtx", "camk")
+_MATRIX = ("matrix", "k", "intrinsicmatrix", "intrinsics", "intrinsic", "mtx", "camk")
 _PROJECTION = ("projectionmatrix", "p")
 _COEFFICIENTS = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")
-_MODEL = ("distortionmodel", "disttype", "cameramodel", "model", "cameratype")
+_DISTORTION = re.compile(r"d|kc|coeffs|(lens|cam)?dist(ortions?)?(co.+|param.*|mat.*|vec.*)?")
+_MODEL = ("distortionmodel", "disttype", "model", "type")
 _FORMS = (
     "Give a camera_info file of ROS, a calibration file of OpenCV or Open3D, a 3×3 matrix, "
     "or a YAML file with the keys fx, fy, cx, cy, width and height."
@@ -80,6 +81,9 @@ def _read_keys(path: Path) -> _Keys:
         content = _parse(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise SegdepthError(f"It is not UTF-8 text. {_FORMS}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SegdepthError(f"It is not valid YAML or JSON{line}: {error.problem}. Correct it.") from error
     except Exception as error:  # the parsers raise many unrelated types
         raise SegdepthError(f"It cannot be read: {first_line(error)}. {_FORMS}") from error
     return _normalised(content) if isinstance(content, Mapping) else {"k": content}
@@ -90,7 +94,7 @@ def _parse(text: str) -> Any:
     if text.lstrip().startswith("<"):
         nodes = ElementTree.fromstring(text)
         return {node.tag: (node.findtext("data") or node.text or "").strip() for node in nodes}
-    text = re.sub(r"(?m)^\s*(#|%YAML).*$", "", text).replace("\t", " ")  # OpenCV's header is not valid YAML
+    text = re.sub(r"(?m)^ *(#|%YAML).*$", "", text.expandtabs(2))  # OpenCV's header is not valid YAML
     if ":" not in text:
         return text
     text = re.sub(r"(?m)^(\s*[\w.]+:)(?=[^\s:])", r"\1 ", text)  # nor is its `key:value`
@@ -101,11 +105,7 @@ def _parse(text: str) -> Any:
 
 def _normalised(content: Mapping[Any, Any]) -> _Keys:
     """Return the keys in one spelling. A file with just one camera may keep it in a table of its own."""
-    keys = {
-        re.sub("[^a-z0-9]", "", str(key).lower()).removeprefix("camera") or "camera": value
-        for key, value in content.items()
-    }
-    keys |= {f"camera{key}": keys[key] for key in ("matrix", "model", "type") if key in keys}
+    keys = {re.sub("^camera|[^a-z0-9]", "", str(key).lower()): value for key, value in content.items()}
     tables = [_normalised(value) for value in content.values() if isinstance(value, Mapping)]
     cameras = [table for table in tables if "fx" in table or any(name in table for name in _MATRIX)]
     if len(cameras) > 1:
@@ -184,10 +184,14 @@ def _rectified_intrinsics(keys: _Keys) -> Intrinsics | None:
 def _distortion(keys: _Keys) -> tuple[np.ndarray, str]:
     """Return the coefficients in OpenCV's order, and the name of their model, or "" if the file names none."""
     model = "fisheye" if _number(keys, "fisheyemodel") else str(_first(keys, *_MODEL) or "")
-    for key, value in keys.items():
-        if re.fullmatch(r"d|kc|coeffs|dist|(dist|distortion)(co\w+|param\w+|matrix|vector)|distortion", key):
-            return _numbers(value, "The distortion"), model
-    return np.array([_number(keys, name) or 0 for name in _COEFFICIENTS]), model
+    given = next((value for key, value in keys.items() if _DISTORTION.fullmatch(key)), None)
+    if isinstance(given, Mapping) and "k1" in given:
+        keys = given
+    elif given is not None:
+        return _numbers(given, "The distortion"), model
+    radial = _numbers(keys.get("radialdistortion", ()), "The distortion")  # as MATLAB names k1, k2 and k3
+    named = dict(zip(("k1", "k2", "k3"), radial, strict=False)) | dict(keys)
+    return np.array([_number(named, name) or 0 for name in _COEFFICIENTS]), model
 
 
 def _check_distortion(
@@ -203,7 +207,8 @@ def _check_distortion(
         raise SegdepthError(
             f"Its lens distortion moves pixels by {pixels:.0f} px, and the limit is {STRONG * diagonal:.0f} px at this "
             "size. Undistort the images, with ROS's image_proc or with OpenCV. Once they are, add the key "
-            "`rectified: true` to the file: its projection matrix is then used, or else its camera matrix."
+            "`rectified: true` to the file: its projection matrix is then used, or else its camera matrix, which "
+            "must be that of the undistorted images."
         )
     if not model and len(coefficients) == 4 and coefficients.any():
         raise SegdepthError(

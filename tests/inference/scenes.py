@@ -36,7 +36,7 @@ def prediction_of(depth, deviation=DEVIATION, unfamiliar=False, **changes):
         "calibration": CALIBRATION,
         "image": torch.randint(256, (height, width, 3), generator=torch.Generator().manual_seed(0)).byte(),
         "domain": Domain("room", ("wall", "=box"), depth_range=(0.1, 10)),
-        "camera": Camera(width, width=width, height=height),
+        "camera": Camera(max(height, width), width=width, height=height),
     }
     return Prediction(**parts | changes)
 

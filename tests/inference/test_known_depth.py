@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from PIL import Image
 from inference.scenes import DEVIATION, SIZE, prediction_of, room, sampled, with_errors
+from PIL import Image
 
 import segdepth
 from segdepth import Camera, Predictor, SegdepthError
@@ -51,7 +51,7 @@ def test_one_measurement_is_tight_nearby_and_changes_little_far_away():
     assert deviation(after)[22, 17] == pytest.approx(0.01, rel=0.05)
     assert deviation(after)[23, 18] < DEVIATION / 3
     assert deviation(after)[-1, -1] == pytest.approx(DEVIATION, rel=0.15)
-    assert after.depth[-1, -1] == pytest.approx(before.depth[-1, -1], rel=0.05)
+    assert after.depth[-1, -1] == pytest.approx(float(before.depth[-1, -1]), rel=0.05)
     torch.testing.assert_close(after.depth_var_epistemic, after.depth_var / 4)
     assert torch.equal(before.depth, TRUTH * 1.15)
 
@@ -60,7 +60,7 @@ def test_one_measurement_is_tight_nearby_and_changes_little_far_away():
 def test_a_measurement_is_weighed_against_the_model_by_its_noise(noise):
     after = apply_known_depth(prediction_of(TRUTH * 1.1), only(30, 60), noise)
     left = noise**2 / (noise**2 + DEVIATION**2)  # the product of two Gaussians
-    assert after.depth[30, 60] == pytest.approx(TRUTH[30, 60] * 1.1**left, rel=1e-3)
+    assert after.depth[30, 60] == pytest.approx(float(TRUTH[30, 60]) * 1.1**left, rel=1e-3)
     assert deviation(after)[30, 60] == pytest.approx(DEVIATION * left**0.5, abs=2e-3)
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any
@@ -19,17 +18,14 @@ from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.prediction import Prediction
 from segdepth.data.truth import read_depth_values, to_metres, without_markers
 from segdepth.inference.gaussian_process import FEWEST_TO_OUTVOTE, ErrorProcess, Pixels
-
-KnownDepth = Tensor | np.ndarray
+from segdepth.inference.measurements import KnownDepth, Measurements
 
 DEFAULT_NOISE = 0.01
 
 _USUAL_DEVIATION = 0.15  # of log depth, for a model that states none
 _DEVIATION_RANGE = (1e-3, 3.0)
-_ALL_POINTS = 256  # up to so many measurements, the process takes each
-_CELLS = 600  # of more, it takes one from each of about so many cells of the image
 _GRID_PIXELS = 20_000  # the process is evaluated at about so many pixels, and interpolated
-_WILD_DEVIATIONS, _WILD_ERROR = 4.0, math.log(1.5)  # a wild point is further than both from its estimate
+_SURPRISING_DEVIATIONS, _SURPRISING_ERROR = 4.0, math.log(1.5)  # a surprising point misses its estimate by both
 _PRIOR_POINTS = 8  # the model's own variance weighs as much as so many leave-one-out errors
 _USUAL_MISS = 0.7  # their mean size, in deviations, where that variance is right
 _UNCALIBRATED_DOUBT = 2.0  # how many times larger errors are taken to be where the calibration does not hold
@@ -57,44 +53,41 @@ def apply_known_depth(prediction: Prediction, known: KnownDepth, noise: float = 
     """
     if prediction.depth is None:
         raise SegdepthError(f"{argument('known_depth')} needs a model that predicts depth. Leave it out.")
-    if not isinstance(noise, int | float) or not 0 <= noise <= 1:
-        raise SegdepthError(
-            f"{argument('known_depth_noise', noise)} is not possible. Give a share of the depth, such as 0.01 for 1 %."
-        )
     device = prediction.depth.device
     work = torch.device("cpu") if device.type == "mps" else device  # MPS has no float64
-    known = _checked(known, prediction.depth.shape).to(work)
-    rows, columns = known.nonzero().T
-    if not len(rows):
+    measurements = Measurements.of(known, noise, prediction.depth.shape, work)
+    if not len(measurements):
         return prediction
-    chosen = _spread_out(rows, columns, known.shape)
-    points = rows[chosen], columns[chosen]
-    depth, deviation = _prior(prediction, known, points)
-    log_depth, measured = depth.log(), known[rows, columns].log()
-    errors = measured - log_depth[rows, columns]
+    chosen = measurements.representatives()
+    points = measurements[chosen]
+    depth, deviation = _prior(prediction, points)
+    log_depth, prior_variance = depth.log(), deviation.square()
+    errors = measurements.depths.log() - log_depth[measurements.pixels]
 
-    pixels = Pixels.of(*points, log_depth[points], deviation[points], known.numel())
-    process = ErrorProcess(pixels, errors[chosen], noise, free_scale=prediction.depth_kind != "metric")
+    # A Gaussian process on the chosen points corrects the whole image.
+    pixels = Pixels.of(*points.pixels, log_depth[points.pixels], deviation[points.pixels], depth.numel())
+    process = ErrorProcess(pixels, errors[chosen], points.noise, free_scale=prediction.depth_kind != "metric")
     correction, remaining = _on_image(process, log_depth, deviation)
 
-    # Each measurement is then fused with the estimate from the others, so that none counts twice.
-    expected, expected_variance = correction[rows, columns], (remaining * deviation.square())[rows, columns]
+    # Every measurement is compared with an estimate that was made without it.
+    expected, expected_variance = correction[measurements.pixels], (remaining * prior_variance)[measurements.pixels]
     expected[chosen], expected_variance[chosen] = process.left_out_mean, process.left_out_variance
     misses = errors - expected
-    sizes = misses.abs() / (expected_variance + noise**2).sqrt()
-    sound = ~_wild(known, rows, columns, misses, sizes, noise)
-    evidence = sizes[chosen][sound[chosen]]
-    tested = (process.left_out_variance / pixels.deviation.square()).quantile(0.75)
-    variance = _rescaled(remaining, tested, evidence, prior_factor=1) * deviation.square()
-    cautious = _rescaled(remaining, tested, evidence, _UNCALIBRATED_DOUBT) * deviation.square()
+    sizes = misses.abs() / (expected_variance + points.noise**2).sqrt()
+    surprising, wild = _judge(measurements, misses, sizes)
 
-    expected_variance = torch.maximum(expected_variance, misses.square() - (3 * noise) ** 2)
-    gain = (expected_variance / (expected_variance + noise**2))[sound]
-    kept = rows[sound], columns[sound]
-    fused = expected[sound] + gain * misses[sound]
-    correction += _spread(fused - correction[kept], kept, known.shape)
-    correction[kept] = fused
-    variance[kept] = cautious[kept] = gain * max(noise, _DEVIATION_RANGE[0]) ** 2
+    # How far those estimates miss sets the scale of the variance.
+    evidence = sizes[chosen][~wild[chosen]]
+    tested = (process.left_out_variance / prior_variance[points.pixels]).quantile(0.75)
+    variance = _rescaled(remaining, tested, evidence, prior_factor=1) * prior_variance
+    cautious = _rescaled(remaining, tested, evidence, _UNCALIBRATED_DOUBT) * prior_variance
+
+    # Each sound measurement settles its own pixel, and passes what the process missed on to the pixels next to it.
+    offsets, fused_variance = _fuse(measurements, misses, expected_variance)
+    fused, usual, sound = errors + offsets, measurements[~surprising], measurements[~wild]
+    correction += _local_mean(fused[~surprising] - correction[usual.pixels], usual)
+    correction[sound.pixels] = fused[~wild]
+    variance[sound.pixels] = cautious[sound.pixels] = fused_variance[~wild]
 
     depth = depth * correction.exp()
     depth_var = (variance * (depth / _to_gaussian(prediction.calibration)).square()).to(device)
@@ -129,42 +122,8 @@ def apply_to_batch(prediction: Prediction, known: Sequence[KnownDepth], noise: f
     return replace(prediction, **stacks, depth_confirmed=confirmed, depth_kind="metric")
 
 
-def _checked(known: KnownDepth, size: torch.Size) -> Tensor:
-    """Return the measurements as float32 (H, W), with 0 where there is none."""
-    name = argument("known_depth")
-    if not isinstance(known, Tensor | np.ndarray) or "float" not in str(known.dtype):
-        raise SegdepthError(
-            f"{name} takes an array of floats, in metres, and got {getattr(known, 'dtype', type(known).__name__)}. "
-            "Convert it, as in millimetres / 1000."
-        )
-    if known.shape != size:
-        raise SegdepthError(
-            f"{name} has the shape {tuple(known.shape)}, and the image {tuple(size)}. "
-            "Project the measurements into the image, with 0 at every other pixel."
-        )
-    if isinstance(known, np.ndarray):
-        known = torch.from_numpy(np.array(np.ma.filled(known, 0), np.float32))
-    known = known.detach().float().nan_to_num(0, 0, 0)
-    if (least := float(known.min())) < 0:
-        raise SegdepthError(f"{name} holds the negative depth {least:g}. Use 0 or NaN where there is no measurement.")
-    return known
-
-
-def _spread_out(rows: Tensor, columns: Tensor, size: torch.Size) -> Tensor:
-    """Return the indices of a bounded number of the measurements: all, or an arbitrary one from each cell."""
-    indices = torch.arange(len(rows), device=rows.device)
-    if len(rows) <= _ALL_POINTS:
-        return indices
-    down = min(max(round(math.sqrt(_CELLS * size[0] / size[1])), 1), _CELLS)
-    across = _CELLS // down
-    cells = rows * down // size[0] * across + columns * across // size[1]
-    shuffled = indices * 2654435761 % 2**30 * len(rows) + indices  # a hash, so that every device picks the same
-    picked = cells.new_full((_CELLS,), -1).scatter_reduce(0, cells, shuffled, "amax")
-    return picked[picked >= 0] % len(rows)
-
-
-def _prior(prediction: Prediction, known: Tensor, points: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """Return the depth in metres and the Gaussian deviation of its logarithm, each (H, W) on `known`'s device."""
+def _prior(prediction: Prediction, points: Measurements) -> tuple[Tensor, Tensor]:
+    """Return the depth in metres and the Gaussian deviation of its logarithm, each (H, W) on the points' device."""
     assert prediction.depth is not None
     values, variance, calibration = prediction.depth, prediction.depth_var, prediction.calibration
     deviation = torch.zeros_like(values) if variance is None else relative_deviation(values, variance)
@@ -172,13 +131,14 @@ def _prior(prediction: Prediction, known: Tensor, points: tuple[Tensor, Tensor])
         deviation = deviation * _to_gaussian(calibration)
     elif (aleatoric := prediction.depth_var_aleatoric) is None or not aleatoric.any():
         deviation = (deviation.square() + _USUAL_DEVIATION**2).sqrt()  # disagreement alone is far too small
-    values, deviation = values.to(known.device), deviation.to(known.device).clamp(*_DEVIATION_RANGE)
+    values, deviation = values.to(points.known.device), deviation.to(points.known.device).clamp(*_DEVIATION_RANGE)
     if prediction.depth_kind == "inverse":
-        return _from_inverse(values, known, points), deviation.clamp(max=2 * _USUAL_DEVIATION)
-    ratio = float((known[points] / values[points].clamp(min=1e-12)).median())
+        # The unknown shift makes a deviation relative to inverse depth meaningless where that is near 0.
+        return _from_inverse(values, points), deviation.clamp(max=2 * _USUAL_DEVIATION)
+    ratio = float((points.depths / values[points.pixels].clamp(min=1e-12)).median())
     if prediction.depth_kind == "relative":
         values = values * ratio
-    elif ratio > 300 and known[points].median() > 200:
+    elif ratio > 300 and points.depths.median() > 200:
         raise SegdepthError(
             f"The known depths are {ratio:.0f} times the predicted ones, so they are probably not in metres. "
             "Convert them, as in millimetres / 1000."
@@ -186,9 +146,9 @@ def _prior(prediction: Prediction, known: Tensor, points: tuple[Tensor, Tensor])
     return values.clamp(min=LEAST_DEPTH), deviation
 
 
-def _from_inverse(values: Tensor, known: Tensor, points: tuple[Tensor, Tensor]) -> Tensor:
+def _from_inverse(values: Tensor, points: Measurements) -> Tensor:
     """Return metres from inverse depth, by a line that is fitted with repeated medians."""
-    predicted, measured = values[points].cpu().numpy(), known[points].cpu().numpy()
+    predicted, measured = values[points.pixels].cpu().numpy(), points.depths.cpu().numpy()
     slope, shift = siegelslopes(1 / measured, predicted) if np.ptp(predicted) else (0.0, 0.0)
     if not slope > 0:
         raise SegdepthError(
@@ -213,21 +173,29 @@ def _on_image(process: ErrorProcess, log_depth: Tensor, deviation: Tensor) -> tu
     return mean, remaining.clamp(min=1e-4)
 
 
-def _wild(known: Tensor, rows: Tensor, columns: Tensor, misses: Tensor, sizes: Tensor, noise: float) -> Tensor:
-    """Return which measurements are far from their estimate, and from most measurements in the 5×5 pixels around."""
-    if len(rows) < FEWEST_TO_OUTVOTE:
-        return torch.zeros_like(rows, dtype=torch.bool)
-    wild = (sizes > _WILD_DEVIATIONS * sizes.median().clamp(min=1)) & (misses.abs() > _WILD_ERROR)
-    padded = pad(known, (2, 2, 2, 2))
-    suspects = rows[wild] * padded.shape[1] + columns[wild]
-    own = known[rows[wild], columns[wild]]
-    neighbours, agreeing = torch.full_like(own, -1), torch.full_like(own, -1)  # each finds itself too
-    for down, across in product(range(5), repeat=2):
-        other = padded.take(suspects + down * padded.shape[1] + across)
-        neighbours += other > 0
-        agreeing += (other > 0) & ((other - own).abs() < (0.1 + 2 * noise) * own)
-    wild[wild.clone()] = agreeing < (neighbours / 3).clamp(min=2)
-    return wild
+def _fuse(points: Measurements, misses: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    """Weigh measurements against estimates of that `variance` which they miss by `misses`, all (N,) in log depth.
+
+    Return the fused value's offset from the measurement, and its variance. An estimate that misses by more than the
+    sensor's noise explains is taken to be that much less certain, so a measured object stays as it was measured.
+    """
+    variance = torch.maximum(variance, misses.square() - (3 * points.noise) ** 2)
+    gain = variance / (variance + points.noise**2)
+    return (gain - 1) * misses, gain * max(points.noise, _DEVIATION_RANGE[0]) ** 2
+
+
+def _judge(measurements: Measurements, misses: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """Return which measurements are surprising, and which of those are wild: not backed by their neighbours either.
+
+    Args:
+        misses, sizes: (N,): how far each lies from its estimate, in log depth and in deviations.
+    """
+    surprising = (sizes > _SURPRISING_DEVIATIONS * sizes.median().clamp(min=1)) & (misses.abs() > _SURPRISING_ERROR)
+    wild = torch.zeros_like(surprising)
+    if len(measurements) >= FEWEST_TO_OUTVOTE:
+        neighbours, agreeing = measurements[surprising].votes()
+        wild[surprising] = (agreeing < 2) | (3 * agreeing < neighbours)
+    return surprising, wild
 
 
 def _rescaled(remaining: Tensor, tested: Tensor, sizes: Tensor, prior_factor: float) -> Tensor:
@@ -241,10 +209,11 @@ def _rescaled(remaining: Tensor, tested: Tensor, sizes: Tensor, prior_factor: fl
     return near * factor.square() + (remaining - near) * prior_factor**2
 
 
-def _spread(values: Tensor, pixels: tuple[Tensor, Tensor], size: torch.Size) -> Tensor:
-    """Return a map (H, W) with the local mean of the values at some pixels, which fades to 0 away from them."""
+def _local_mean(values: Tensor, points: Measurements) -> Tensor:
+    """Return a map (H, W) with the local mean of the values (N,) at the points, which fades to 0 away from them."""
+    size = points.known.shape
     sums = values.new_zeros(1, 2, *size)
-    sums[0, 0][pixels], sums[0, 1][pixels] = values, 1.0
+    sums[0, 0][points.pixels], sums[0, 1][points.pixels] = values, 1.0
     step = math.ceil(math.sqrt(size.numel() / _GRID_PIXELS))
     sums = avg_pool2d(sums, step, ceil_mode=True, divisor_override=1)
     sums = avg_pool2d(pad(sums, (1, 1, 1, 1)), 3, stride=1, divisor_override=1) + sums

@@ -20,7 +20,8 @@ from segdepth.data.cameras import CameraChoice, CameraLike
 from segdepth.data.images import ImageSource, read_image, read_photo
 from segdepth.data.loader import read_ahead
 from segdepth.inference.engine import Engine, open_engine
-from segdepth.inference.known_depth import DEFAULT_NOISE, KnownDepth, apply_known_depth, apply_to_batch
+from segdepth.inference.known_depth import DEFAULT_NOISE, apply_known_depth, apply_to_batch
+from segdepth.inference.measurements import KnownDepth
 from segdepth.inference.stream import predict_stream
 from segdepth.models.ensemble import join
 from segdepth.models.folder import MODEL_FILE, save_model

@@ -34,6 +34,11 @@ def synchronise(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Return whether a device's memory ran out. Only CUDA's allocator raises a class of its own for that."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
 @contextmanager
 def full_float32() -> Iterator[None]:
     """Make cuDNN compute float32 convolutions in float32. By default it rounds their inputs to TF32's 10 bits."""
@@ -46,7 +51,9 @@ def full_float32() -> Iterator[None]:
 
 def is_tracing() -> bool:
     """Return whether operations are being recorded, for export or compilation, rather than simply run."""
-    return torch.jit.is_tracing() or torch.compiler.is_compiling()
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():
+        return True
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None  # under make_fx
 
 
 def suits_fast_paths(tensor: torch.Tensor) -> bool:
@@ -59,6 +66,16 @@ def suits_fast_paths(tensor: torch.Tensor) -> bool:
         return False
     plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype == torch.float32
     return plain and not torch.is_autocast_enabled("cpu")
+
+
+def suits_stacking(tensor: Tensor) -> bool:
+    """Return whether heads, members and dropout samples for `tensor` should run together, as batched products.
+
+    That suits CUDA and the compiler. A CPU and the runtimes of an exported file are faster with one at a time.
+    """
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return False
+    return tensor.device.type in ("cuda", "meta") or is_tracing()
 
 
 # A CPU is fastest when a chunk stays in its cache; an accelerator wants few, large operations.
@@ -84,6 +101,11 @@ def empty_float(shape: tuple[int, ...], device: torch.device) -> Tensor:
 def derive_seed(*parts: int | str) -> int:
     """Return a 63-bit seed. Any change in the parts gives an unrelated one."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
+
+
+def image_checksums(images: Tensor) -> list[int]:
+    """Return a number for each of uint8 (B, H, W, 3), to seed its random draws. It is the same in any batch."""
+    return images.sum((1, 2, 3), dtype=torch.int64).tolist()
 
 
 @contextmanager

@@ -57,13 +57,22 @@ class EnsembleAccumulator:
         self.depth = DepthAccumulator()
 
     def add(self, sample: Sample) -> None:
+        """Add a sample, or a stack of them. A stack is split so that its full-size maps have a bounded size."""
+        most = 1
+        if sample.count > 1:
+            values = sum(maps.shape[:-2].numel() for maps in sample.maps.values()) // sample.count
+            most = max(1, MAX_DENSE_VALUES // (values * self.size[0] * self.size[1]))
+        for part in sample.split(most):
+            self._add(part)
+
+    def _add(self, sample: Sample) -> None:
         if (scores := sample.class_scores) is not None:
             if self.classes is None and scores.is_cpu and not is_tracing():
                 self.classes = ChunkedClassAccumulator(sample, self.size, self.rows or slice(0, self.size[0]))
             self.classes = self.classes or ClassAccumulator(self.size, self.rows)
             self.classes.add(sample)
         if sample.depth is not None:
-            self.depth.add(*sample.depth_at(self.size, self.rows))
+            self.depth.add(*sample.depth_at(self.size, self.rows), sample.count)
 
     def finish(self, calibration: Calibration) -> Prediction:
         """Return the fused prediction. The accumulator is modified in place."""
@@ -84,9 +93,10 @@ class ClassAccumulator:
 
     def add(self, sample: Sample) -> None:
         probs = sample.probs_at(self.size, self.rows)
+        probs, nats = _sum_stack(probs, sample.count), _sum_stack(entropy(probs), sample.count)
         self.probs: Tensor = self.probs + probs if self.count else probs
-        self.entropy: Tensor = self.entropy + entropy(probs) if self.count else entropy(probs)
-        self.count += 1
+        self.entropy: Tensor = self.entropy + nats if self.count else nats
+        self.count += sample.count
 
     def finish(self, temperature: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the mean probabilities (B, C, H, W), then the labels, the entropy and its epistemic part (B, H, W).
@@ -112,15 +122,24 @@ class DepthAccumulator:
     def __init__(self) -> None:
         self.count = 0
 
-    def add(self, depth: Tensor, variance: Tensor | None) -> None:
-        """Add one sample's depth in metres and variance in square metres, each float32 (B, H, W)."""
-        self.count += 1
-        if self.count == 1:
-            self.mean, self.squares, self.variance = depth, torch.zeros_like(depth), variance
+    def add(self, depth: Tensor, variance: Tensor | None, count: int = 1) -> None:
+        """Add the depth in metres and variance in square metres of `count` samples, each float32 (count · B, H, W)."""
+        earlier, squares = self.count, None
+        self.count += count
+        if count > 1:
+            stack = depth.unflatten(0, (count, -1))
+            depth = stack[0] + (stack - stack[0]).mean(0)  # exact if the samples are equal
+            squares = (stack - depth).square().sum(0)
+            variance = None if variance is None else _sum_stack(variance, count)
+        if not earlier:
+            self.mean, self.variance = depth, variance
+            self.squares = torch.zeros_like(depth) if squares is None else squares
             return
         step = depth - self.mean
-        self.mean = self.mean.add(step, alpha=1 / self.count)
-        self.squares = self.squares.addcmul(step, step, value=(self.count - 1) / self.count)
+        self.mean = self.mean.add(step, alpha=count / self.count)
+        self.squares = self.squares.addcmul(step, step, value=earlier * count / self.count)
+        if squares is not None:
+            self.squares = self.squares + squares
         if variance is not None:
             self.variance = variance if self.variance is None else self.variance + variance
 
@@ -137,6 +156,10 @@ class DepthAccumulator:
         return {"depth": depth, "depth_var": total, "depth_var_epistemic": epistemic}
 
 
+def _sum_stack(maps: Tensor, count: int) -> Tensor:
+    return maps if count == 1 else maps.unflatten(0, (count, -1)).sum(0)
+
+
 def _fuse_rows(
     samples: Iterable[Sample], size: tuple[int, int], rows: slice | None, calibration: Calibration
 ) -> Prediction:
@@ -150,7 +173,7 @@ def _fuse_large(samples: list[Sample], size: tuple[int, int], calibration: Calib
     """Fuse in chunks of about `values` classes × pixels, and keep only the maps that have no class axis."""
     scores = samples[0].class_scores
     assert scores is not None
-    batch, classes = scores.shape[:2]
+    batch, classes = len(scores) // samples[0].count, scores.shape[1]
     step = max(1, values // (classes * size[1]))
     chunks = [slice(start, min(start + step, size[0])) for start in range(0, size[0], step)]
     maps: dict[str, Any] = {}

@@ -1,6 +1,6 @@
 """The output of one member, head or dropout pass, and the arithmetic of class probabilities."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -50,6 +50,7 @@ class Sample:
         depth_var: float (B, h, w); square metres once activated.
         activation: "none" if the depth maps are final; "relu" for the paper's ReLU and Softplus; "exp" if they
             are the logarithms of the depth and of the variance relative to the squared depth.
+        count: How many samples are stacked on the batch axis: the first one's B images, then the second one's.
     """
 
     logits: Tensor | None = None
@@ -57,6 +58,7 @@ class Sample:
     depth: Tensor | None = None
     depth_var: Tensor | None = None
     activation: DepthActivation = "none"
+    count: int = 1
 
     @property
     def class_scores(self) -> Tensor | None:
@@ -67,12 +69,25 @@ class Sample:
         """The tensors that are not None, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
+    def split(self, most: int = 1) -> Iterator["Sample"]:
+        """Yield its samples in order, in stacks of at most that many."""
+        if self.count <= most:
+            yield self
+            return
+        for start in range(0, self.count, most):
+            maps: dict[str, Any] = {
+                name: maps.unflatten(0, (self.count, -1))[start : start + most].flatten(0, 1)
+                for name, maps in self.maps.items()
+            }
+            yield replace(self, **maps, count=min(most, self.count - start))
+
     def probs_at(self, size: tuple[int, int], rows: slice | None = None) -> Tensor:
         """Return the probabilities at `size`, float32 (B, C, H, W), or only some rows of them."""
         if self.logits is None:
             assert self.probs is not None
             return upsample(self.probs.float(), size, rows)
-        return upsample(self.logits.float().clamp(min=LOWEST_LOGIT), size, rows).softmax(1)
+        # Contiguous while it is small, or the softmax would copy it at full size.
+        return upsample(self.logits.float().clamp(min=LOWEST_LOGIT).contiguous(), size, rows).softmax(1)
 
     def depth_at(self, size: tuple[int, int], rows: slice | None = None) -> tuple[Tensor, Tensor | None]:
         """Return the depth in metres and its variance in square metres at `size`, each float32 (B, H, W)."""

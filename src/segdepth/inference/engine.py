@@ -1,24 +1,26 @@
 """The engine behind `Predictor`, which calibration, evaluation, export and studies also work with."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from threading import RLock
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from segdepth.core.batch import Batch
 from segdepth.core.calibration import Calibration
-from segdepth.core.devices import choose_device, full_float32
+from segdepth.core.devices import choose_device, derive_seed, full_float32, image_checksums, is_out_of_memory, seeded
 from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
-from segdepth.core.sample import Sample
+from segdepth.core.sample import Sample, concatenate
 from segdepth.data.loader import batches, read_ahead
+from segdepth.inference.cuda_graph import Replayer
 from segdepth.inference.graph import Graph, preprocess_for
 from segdepth.inference.samplers import Sampler
 from segdepth.models.ensemble import joint_calibration, joint_domain, share_frozen_encoders, warn_of_identical_members
@@ -31,6 +33,8 @@ from segdepth.storage.resources import DEFAULT_MODEL
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _LOCK = RLock()  # one for all engines, as torch's random state is
 
 
@@ -41,10 +45,12 @@ class Engine:
         samples: How many passes a member with MC dropout makes. Default: what its model records.
         seed: For MC dropout.
         resample: Wraps each member's sampler in another.
+        fast: On a GPU, predict in float16; on CUDA, also compile for each shape that repeats.
 
     Attributes:
         domain: The classes and the depth range that all models share.
         graph: The tensor computation.
+        replayer: Runs it on CUDA.
     """
 
     def __init__(
@@ -53,11 +59,13 @@ class Engine:
         samples: int | None = None,
         seed: int = 0,
         resample: Callable[[Sampler], Sampler] | None = None,
+        fast: bool = False,
     ) -> None:
         self.models = list(models) if samples is None else with_samples(models, samples)
-        self.seed = seed
+        self.seed, self.fast = seed, fast
         self.domain = joint_domain(self.models)
         self.graph = Graph(self.models, joint_calibration(self.models), seed, resample)
+        self.replayer = Replayer(self.graph, compiles=fast)
         warn_of_identical_members(self.models)
 
     @property
@@ -85,35 +93,78 @@ class Engine:
         """Return an engine for the same members under another calibration."""
         changed = copy(self)
         changed.graph = Graph(self.models, calibration, self.seed, self.graph.resample)
+        changed.replayer = Replayer(changed.graph, compiles=self.fast)
         return changed
 
     def predict(self, batch: Batch, cache: FeatureSource | None = None) -> Prediction:
-        """Return the batched prediction, on the engine's device."""
-        size = batch.images.shape[1], batch.images.shape[2]
+        """Return the batched prediction, on the engine's device. CUDA does without the cache, which would slow it."""
+        size, device = (batch.images.shape[1], batch.images.shape[2]), self.device
         for model in self.models:
             if preprocess_for(model, size) != model.preprocess:
                 log.info("%s takes images whole up to 16 megapixels, so this one is taken in windows.", model.name)
         with self._running():
-            prediction = self.graph(batch.images.to(self.device), batch.camera, cache)
-        return replace(prediction, image=batch.images, domain=self.domain, camera=batch.camera)
+            if device.type == "cuda":
+                prediction = _join(self._seeded(batch, lambda images: self.replayer(images, batch.camera, device)))
+            else:
+                prediction = self.graph(batch.images.to(device), batch.camera, cache)
+        return replace(
+            prediction, image=batch.images, domain=self.domain, camera=batch.camera, depth_kind=self.depth_kind
+        )
+
+    def predict_batches(
+        self, examples: Iterable[Example], cache: FeatureSource | None = None
+    ) -> Iterator[tuple[Batch, Prediction]]:
+        """Yield the examples in batches, each with its prediction. Batches are halved when memory runs out.
+
+        A sequence, such as a split, is read ahead in threads.
+        """
+        if isinstance(examples, Sequence):
+            examples = read_ahead(examples.__getitem__, range(len(examples)))
+        most_pixels = math.inf
+        for whole in batches(examples, self.device):
+            waiting = [whole]
+            while waiting:
+                batch = waiting.pop()
+                count, pixels = len(batch.images), batch.images[..., 0].numel()
+                if count > 1 and pixels > most_pixels:
+                    waiting += Batch.of(batch.examples[count // 2 :]), Batch.of(batch.examples[: count // 2])
+                    continue
+                try:
+                    prediction = self.predict(batch, cache)
+                except RuntimeError as error:
+                    if count == 1 or not is_out_of_memory(error):
+                        raise
+                    with _LOCK:
+                        self.replayer.clear()
+                    most_pixels = pixels // 2
+                    waiting.append(batch)
+                    continue
+                yield batch, prediction
 
     def predict_each(
         self, examples: Iterable[Example], cache: FeatureSource | None = None
     ) -> Iterator[tuple[Example, Prediction]]:
-        """Yield each example with its unbatched prediction. A sequence, such as a split, is read ahead in threads."""
-        if isinstance(examples, Sequence):
-            examples = read_ahead(examples.__getitem__, range(len(examples)))
-        for batch in batches(examples, self.device):
-            prediction = self.predict(batch, cache)
+        """Yield each example with its unbatched prediction, through `predict_batches`."""
+        for batch, prediction in self.predict_batches(examples, cache):
             for index, example in enumerate(batch.examples):
                 yield example, prediction[index]
 
     def samples(self, batch: Batch, cache: FeatureSource | None = None) -> Iterator[Sample]:
         """Yield every sample of every member, unfused."""
-        stream = self.graph.samples(Inputs(batch.images.to(self.device), cache=cache, camera=batch.camera))
+
+        def stream(images: Tensor) -> Iterator[Sample]:
+            for stack in self.graph.samples(Inputs(images.to(self.device), cache=cache, camera=batch.camera)):
+                yield from stack.split()
+
+        if self._seeds_the_device:
+            with self._running():
+                each = self._seeded(batch, lambda images: list(stream(images)))
+            yield from map(concatenate, zip(*each, strict=True))
+            return
+        samples = stream(batch.images)
         while True:
             with self._running():  # not around the yield, or the caller's code would run without gradients too
-                sample = next(stream, None)
+                sample = next(samples, None)
             if sample is None:
                 return
             yield sample
@@ -141,10 +192,29 @@ class Engine:
             "digest": json_digest([members, calibration, domain.classes, domain.colours, domain.depth_range], 20),
         }
 
+    @property
+    def _seeds_the_device(self) -> bool:
+        return self.device.type == "cuda" and any(model.is_stochastic for model in self.models)
+
+    def _seeded(self, batch: Batch, run: Callable[[Tensor], T]) -> list[T]:
+        """Return `[run(images)]`, or with MC dropout on CUDA the result for each image under a seed of its own.
+
+        An image's samples are a batch there, and a captured graph cannot seed itself.
+        """
+        if not self._seeds_the_device:
+            return [run(batch.images)]
+        results = []
+        for image, checksum in zip(batch.images, image_checksums(batch.images), strict=True):
+            with seeded(derive_seed(self.seed, checksum), self.device):
+                results.append(run(image[None]))
+        return results
+
     @contextmanager
     def _running(self) -> Iterator[None]:
         """Turn gradients and TF32 off. Threads take turns if the members' modes or torch's global state must change."""
-        with torch.no_grad():
+        device = self.device.type
+        half = torch.autocast(device, torch.float16) if self.fast and device != "cpu" else nullcontext()
+        with torch.no_grad(), half:
             with _LOCK:  # also held for the check: during another thread's turn, every member is in evaluation mode
                 if self._changes_shared_state():
                     with full_float32():
@@ -167,6 +237,7 @@ def open_engine(
     size: WorkingSize | None = None,
     flips: bool | None = None,
     scales: Sequence[float] | None = None,
+    fast: bool = False,
 ) -> Engine:
     """Open saved models on a device. The arguments are those of `segdepth.load`."""
     target = choose_device(device)
@@ -174,4 +245,19 @@ def open_engine(
     models = [with_augmentation(with_size(model, size), flips, scales) for model in models]
     if len(models) > 1:
         share_frozen_encoders(models)
-    return Engine(models, samples, seed).to(target)
+    return Engine(models, samples, seed, fast=fast).to(target)
+
+
+def _join(parts: Sequence[Prediction]) -> Prediction:
+    """Join the graph's predictions along the batch axis."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    names = [name for name, value in vars(first).items() if isinstance(value, Tensor)]
+    maps: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+    if first._chunks:  # the probabilities are too large to be held
+        maps["_chunks"] = lambda: map(torch.cat, zip(*(part.prob_chunks() for part in parts), strict=True))
+        maps["_probs"] = None
+    elif first.has_classes:
+        maps["_probs"] = torch.cat([chunk for part in parts for chunk in part.prob_chunks()]).detach
+    return replace(first, **maps)

@@ -1,22 +1,25 @@
 """The computation from a uint8 batch to fused, calibrated maps. Prediction runs it, and ONNX export traces it."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from segdepth.core.calibration import Calibration, FeatureLevel
 from segdepth.core.camera import Camera
-from segdepth.core.devices import derive_seed, is_tracing
+from segdepth.core.devices import derive_seed, is_tracing, suits_stacking
 from segdepth.core.fusion import fuse
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
 from segdepth.inference.samplers import Augmented, Sampler, Windows, tiles
-from segdepth.models.member import FeatureSource, Inputs
+from segdepth.models.member import FeatureSource, Inputs, Member
 from segdepth.models.model import Model
+from segdepth.models.network import Network
 from segdepth.models.preprocess import Preprocess
 
 # Attention grows with the square of the pixels, so a larger image is taken in windows.
@@ -57,7 +60,7 @@ class Graph(nn.Module):
             camera = None
         inputs = Inputs(images, cache=cache, camera=camera, fixed_size=fixed_size)
         calibration = self.calibration and self.calibration.for_camera(camera)
-        fused = fuse(self.samples(inputs), inputs.size, calibration)
+        fused = fuse(self.samples(inputs, in_order=False), inputs.size, calibration)
         unfamiliarity = None
         if self.detector and calibration and calibration.familiarity:
             features = self.pooled_features(inputs, calibration.familiarity.features)
@@ -66,15 +69,13 @@ class Graph(nn.Module):
             unfamiliarity = self.detector.unfamiliarity(features)
         return replace(fused, unfamiliarity=unfamiliarity, calibration=calibration)
 
-    def samples(self, inputs: Inputs) -> Iterator[Sample]:
-        """Yield every sample of every member."""
-        members = [(model, member) for model in self.models for member in model.members]
-        for index, (model, member) in enumerate(members):
+    def samples(self, inputs: Inputs, in_order: bool = True) -> Iterator[Sample]:
+        """Yield every sample of every member. Unless `in_order`, members of one architecture may run together."""
+        for model, sampler in self._samplers(together=not in_order and suits_stacking(inputs.images)):
             preprocess = preprocess_for(model, inputs.size, inputs.camera)
-            sampler: Sampler = partial(member.samples, draws=model.samples, seed=derive_seed(self.seed, index))
             if preprocess.mode == "windows":
                 assert preprocess.size is not None
-                sampler = Windows(sampler, preprocess.size, preprocess.overlap)
+                sampler = Windows(partial(_one_by_one, sampler), preprocess.size, preprocess.overlap)
             sampler = Augmented(sampler, model.augmentation)
             if self.resample:
                 sampler = self.resample(sampler)
@@ -90,6 +91,32 @@ class Graph(nn.Module):
         windows = (inputs.window(*tile) for tile in tiles(inputs, preprocess.size, preprocess.overlap))
         pooled = [features for window in windows if (features := member.pooled_features(window, level)) is not None]
         return torch.stack(pooled).mean(0) if pooled else None
+
+    def _samplers(self, together: bool) -> Iterator[tuple[Model, Sampler]]:
+        """Yield a sampler for each member, or with `together` for each run of members that can be stacked."""
+        waiting = deque((model, member) for model in self.models for member in model.members)
+        count = len(waiting)
+        while waiting:
+            seed = derive_seed(self.seed, count - len(waiting))
+            model, member = waiting.popleft()
+            group = [member]
+            while together and waiting and _can_stack(model, member, *waiting[0]):
+                group.append(waiting.popleft()[1])
+            if len(group) > 1:
+                yield model, partial(Network.samples_together, cast(list[Network], group))
+            else:
+                yield model, partial(member.samples, draws=model.samples, seed=seed)
+
+
+def _can_stack(model: Model, member: Member, other_model: Model, other: Member) -> bool:
+    same_input = (model.preprocess, model.augmentation) == (other_model.preprocess, other_model.augmentation)
+    return same_input and isinstance(member, Network) and member.stacks_with(other)
+
+
+def _one_by_one(sampler: Sampler, inputs: Inputs) -> Iterator[Sample]:
+    """Split the stacks, whose sizes may differ from one window to the next."""
+    for stack in sampler(inputs):
+        yield from stack.split()
 
 
 def preprocess_for(model: Model, size: tuple[int, int], camera: Camera | None = None) -> Preprocess:

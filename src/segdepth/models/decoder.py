@@ -47,3 +47,10 @@ class Decoder(nn.Module):
         layers = cast(Sequence[nn.Linear], self.projections)
         weights = [block @ layer.weight for block, layer in zip(blocks, layers, strict=True)]
         return weights, self.fuse(torch.cat([layer.bias for layer in reversed(layers)]))
+
+    def fold_with_norm(self) -> tuple[list[Tensor], Tensor]:
+        """Return `fold()` with the BatchNorm of evaluation mode folded in too."""
+        norm, (weights, bias) = self.norm, self.fold()
+        assert norm.running_mean is not None and norm.running_var is not None
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        return [weight * scale[:, None] for weight in weights], (bias - norm.running_mean) * scale + norm.bias

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any, cast
 
 import torch
 from pydantic import Field, PositiveFloat, model_validator
@@ -10,16 +12,17 @@ from torch import Tensor, nn
 
 from segdepth.core.calibration import FeatureLevel
 from segdepth.core.config import Settings, parse
-from segdepth.core.devices import derive_seed, seeded, suits_fast_paths
+from segdepth.core.devices import derive_seed, image_checksums, seeded, suits_fast_paths, suits_stacking
 from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import MAX_CLASSES
 from segdepth.core.sample import DepthActivation, Sample, concatenate
 from segdepth.models.decoder import Decoder
 from segdepth.models.encoder import Encoder, create_encoder
-from segdepth.models.fast.decoder import FastDecoder, is_pyramid
+from segdepth.models.fast.decoder import FastDecoder, is_foldable, is_pyramid
+from segdepth.models.fast.stacked import are_alike, map_modules, run_decoders, stacks
 from segdepth.models.hub import building_for
 from segdepth.models.member import Inputs, Member
-from segdepth.models.neck import LightHead, Neck, NeckSettings
+from segdepth.models.neck import LightHead, Neck, NeckSettings, channels_first, channels_last
 from segdepth.models.upsampler import Smoothing, Upsampler
 from segdepth.storage.fingerprint import fingerprint, tensors_digest
 
@@ -27,6 +30,7 @@ MAX_HEADS = 256
 _DEPTH_HEAD_WIDTH = 64
 _FIRST_RELATIVE_VARIANCE = 0.05
 _DROPOUT_LAYERS = (nn.Dropout, nn.Dropout2d)
+_STACKED_ENCODERS = ("segformer", "dinov2")  # known to run under torch.vmap
 
 
 def set_dropout(network: nn.Module, rate: float) -> None:
@@ -146,35 +150,71 @@ class Network(Member):
         return next(self.decode(pixels, self.encoder(pixels) if features is None else features, [head], focal))
 
     def decode(
-        self, pixels: Tensor, features: Sequence[Tensor], heads: Iterable[int], focal: Tensor | None = None
+        self,
+        pixels: Tensor,
+        features: Sequence[Tensor],
+        heads: Iterable[int],
+        focal: Tensor | None = None,
+        inputs: Inputs | None = None,
     ) -> Iterator[Sample]:
-        """Yield a sample for each of `heads`. What they share is computed once."""
+        """Yield a sample for each of `heads`. What they share is computed once; with `inputs`, for all members."""
         lens, log_zoom = self._lens(pixels, focal)
-        run = self._head_runner(pixels, features, lens)
+        run = self._head_runner(pixels, features, lens, inputs)
         for head in heads:
-            logits = run(self.class_heads[head]) if self.class_heads else None
-            depth, variance = run(self.depth_heads[head]).unbind(1) if self.depth_heads else (None, None)
-            if depth is not None and log_zoom is not None:
-                depth = depth + log_zoom[:, None, None]  # through a longer lens, what looks the same is farther away
-            yield Sample(logits=logits, depth=depth, depth_var=variance, activation=self.activation)
+            outputs = [run(task[head]) if task else None for task in (self.class_heads, self.depth_heads)]
+            maps: dict[str, Any] = _name_maps(outputs[0], outputs[1], log_zoom)
+            yield Sample(**maps, activation=self.activation)
 
     def samples(self, inputs: Inputs, draws: int, seed: int) -> Iterator[Sample]:
-        """Yield one sample for each head or, with MC dropout, for each draw."""
-        if (dtype := self.encoder.mean.dtype).itemsize < 4:
-            raise SegdepthError(f"The network is in {dtype}. Keep it in float32, and predict inside torch.autocast.")
-        pixels = inputs.pixels(self.encoder.multiple)
-        focal = torch.zeros_like(pixels[:, 0, 0, 0])
-        if inputs.camera and self.focal_range:
-            focal = focal + inputs.camera.relative_focal * (pixels.shape[2] * pixels.shape[3]) ** 0.5
+        """Yield one sample for each head or, with MC dropout, for each draw. On CUDA they come in stacks."""
+        pixels, focal = self._pixels_and_focal(inputs)
         with predicting(self, dropout=self.is_stochastic):
-            if not self.is_stochastic:
-                yield from self.decode(pixels, self._features(inputs), range(self.architecture.heads), focal)
+            if self.is_stochastic:
+                yield from self._dropout_samples(inputs, draws, seed)
                 return
-            features = self._features(inputs) if self.encoder.frozen else None
-            checksums = inputs.images.sum((1, 2, 3), dtype=torch.int64).tolist()  # the same in any batch
-            for draw in range(draws):
-                seeds = [derive_seed(seed, checksum, draw) for checksum in checksums]
-                yield self._dropout_pass(pixels, features, focal, draw % self.architecture.heads, seeds)
+            features, heads = self._features(inputs), self.architecture.heads
+            if not suits_stacking(pixels):
+                yield from self.decode(pixels, features, range(heads), focal, inputs)
+                return
+            for group in stacks(heads, pixels):
+                yield self._stack(self._decode_together(pixels, features, group, focal))
+
+    def stacks_with(self, other: Member) -> bool:
+        """Return whether `samples_together` can run both: they differ only in their weights, and draw nothing."""
+        if type(self) is not Network or type(other) is not Network:
+            return False
+        if self.is_stochastic or other.architecture != self.architecture:
+            return False
+        if self.encoder is other.encoder and self.encoder.frozen:
+            parts = zip(self.children(), other.children(), strict=True)
+            return all(are_alike(pair) for pair in parts if pair[0] is not self.encoder)
+        config = self.encoder.backbone.config
+        if self.encoder.frozen or config.model_type not in _STACKED_ENCODERS:
+            return False
+        return config == other.encoder.backbone.config and are_alike([self, other])
+
+    @staticmethod
+    def samples_together(networks: Sequence["Network"], inputs: Inputs) -> Iterator[Sample]:
+        """Yield the samples of networks that `stacks_with` the first, as batched products."""
+        first = networks[0]
+        pixels, focal = first._pixels_and_focal(inputs)
+        heads = first.architecture.heads
+        shared = first._features(inputs) if first.encoder.frozen else None
+
+        def run(network: Network) -> tuple[dict[str, Tensor], dict[FeatureLevel, Tensor]]:
+            features = shared or network.encoder(pixels)
+            return network._decode_together(pixels, features, slice(heads), focal), {} if shared else _pool(features)
+
+        for group in stacks(len(networks), pixels, passes=heads):
+            leader, *others = networks[group]
+            if not others:
+                yield from leader.samples(inputs, draws=1, seed=0)
+                continue
+            with predicting(leader):  # its layers run with everyone's weights
+                maps, pooled = map_modules(run, networks[group])
+            if pooled:
+                inputs.summary(leader.encoder, partial(_firsts, pooled))
+            yield first._stack({name: each.flatten(0, 1) for name, each in maps.items()})
 
     def pooled_features(self, inputs: Inputs, level: FeatureLevel) -> Tensor:
         """Return the spatial mean of the encoder's first or last map, without dropout."""
@@ -224,25 +264,72 @@ class Network(Member):
     def digest(self) -> str:
         return tensors_digest(self.own_state(), [self.encoder.digest(), fingerprint(self.architecture)])
 
+    def _pixels_and_focal(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Return the arguments of `forward` that have those names."""
+        if (dtype := self.encoder.mean.dtype).itemsize < 4:
+            raise SegdepthError(f"The network is in {dtype}. Keep it in float32, and predict inside torch.autocast.")
+        pixels = inputs.pixels(self.encoder.multiple)
+        focal = torch.zeros_like(pixels[:, 0, 0, 0])
+        if inputs.camera and self.focal_range:
+            focal = focal + inputs.camera.relative_focal * (pixels.shape[2] * pixels.shape[3]) ** 0.5
+        return pixels, focal
+
     def _features(self, inputs: Inputs) -> Sequence[Tensor]:
         """Return the encoder's maps. A frozen encoder runs once for all members that share it, or not at all."""
         encoder, cache, pixels = self.encoder, inputs.cache, inputs.pixels(self.encoder.multiple)
         if encoder.frozen:
-            return inputs.shared(encoder, lambda: cache.features(encoder, pixels) if cache else encoder(pixels))
+            return inputs.shared(
+                encoder, lambda: cache.features(encoder, pixels) if cache else _encode(encoder, pixels)
+            )
         features = encoder(pixels)
         inputs.summary(encoder, lambda: _pool(features))  # saves `pooled_features` a second pass
         return features
 
-    def _dropout_pass(
-        self, pixels: Tensor, features: Sequence[Tensor] | None, focal: Tensor, head: int, seeds: Sequence[int]
-    ) -> Sample:
-        """Run each image under its own seed."""
-        samples = []
-        for index, seed in enumerate(seeds):
-            one = slice(index, index + 1)
-            with seeded(seed, pixels.device):
-                samples.append(self(pixels[one], head, features and [level[one] for level in features], focal[one]))
-        return concatenate(samples)
+    def _dropout_samples(self, inputs: Inputs, draws: int, seed: int) -> Iterator[Sample]:
+        (pixels, focal), heads = self._pixels_and_focal(inputs), self.architecture.heads
+        features = self._features(inputs) if self.encoder.frozen else None
+        if suits_stacking(pixels):  # the engine has seeded the device
+            for group in stacks(draws, pixels) if heads == 1 else [slice(draw, draw + 1) for draw in range(draws)]:
+                count, head = group.stop - group.start, group.start % heads
+                copies = pixels.repeat(count, 1, 1, 1)
+                maps = [level.repeat(count, 1, 1, 1) for level in features] if features else self.encoder(copies)
+                outputs = self._decode_together(copies, maps, slice(head, head + 1), focal.repeat(count))
+                yield self._stack({name: each[0].unflatten(0, (count, -1)) for name, each in outputs.items()})
+            return
+        checksums = image_checksums(inputs.images)
+        for draw in range(draws):
+            samples = []
+            for index, checksum in enumerate(checksums):
+                one = slice(index, index + 1)
+                with seeded(derive_seed(seed, checksum, draw), pixels.device):
+                    own = features and [level[one] for level in features]
+                    samples.append(self(pixels[one], draw % heads, own, focal[one]))
+            yield concatenate(samples)
+
+    def _decode_together(
+        self, pixels: Tensor, features: Sequence[Tensor], heads: slice, focal: Tensor
+    ) -> dict[str, Tensor]:
+        """Run `heads` as batched products, and return the maps of a `Sample` by name, each (heads, B, ...)."""
+        lens, log_zoom = self._lens(pixels, focal)
+        source = self.neck(features, lens) if self.neck else features
+        upsample = self._upsampling(source, pixels) if isinstance(source, Tensor) else lambda maps: maps
+
+        def run(task: nn.ModuleList) -> Tensor:
+            chosen = list(task)[heads]
+            if not are_alike(chosen):
+                return torch.stack([upsample(head(source)) for head in chosen])
+            if is_foldable(chosen[0]) and is_pyramid(features):
+                return run_decoders(cast(list[Decoder], chosen), features)
+            maps = map_modules(lambda head: head(source), chosen)
+            return upsample(maps.transpose(0, 1).flatten(1, 2)).unflatten(1, (len(chosen), -1)).transpose(0, 1)
+
+        outputs = [run(task) if task else None for task in (self.class_heads, self.depth_heads)]
+        return _name_maps(outputs[0], outputs[1], log_zoom)
+
+    def _stack(self, maps: Mapping[str, Tensor]) -> Sample:
+        """Return the sample for maps (samples, B, ...)."""
+        flat: dict[str, Any] = {name: each.flatten(0, 1) for name, each in maps.items()}
+        return Sample(**flat, activation=self.activation, count=len(next(iter(maps.values()))))
 
     def _lens(self, pixels: Tensor, focal: Tensor | None) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """Return the neck's `lens` input, and the logarithm (B,) of the zoom over the shortest trained focal length."""
@@ -257,25 +344,26 @@ class Network(Member):
         return torch.stack([*tangents, log_zoom.clamp(0, math.log(longest / shortest)), known.float()], 1), log_zoom
 
     def _head_runner(
-        self, pixels: Tensor, features: Sequence[Tensor], lens: Tensor | None
+        self, pixels: Tensor, features: Sequence[Tensor], lens: Tensor | None, inputs: Inputs | None
     ) -> Callable[[nn.Module], Tensor]:
         """Return a function that runs a head, and gives its maps (B, outputs, h, w)."""
         if self.neck:
             cells = self.neck(features, lens)
-            upsample = self._upsampling(cells, pixels)
+            upsample = self._upsampling(cells, pixels, inputs)
             return lambda head: upsample(head(cells))
         if suits_fast_paths(features[0]) and is_pyramid(features):
             return FastDecoder(features)
         return lambda head: head(features)
 
-    def _upsampling(self, cells: Tensor, pixels: Tensor) -> Callable[[Tensor], Tensor]:
+    def _upsampling(self, cells: Tensor, pixels: Tensor, inputs: Inputs | None = None) -> Callable[[Tensor], Tensor]:
         upsampler = self.upsampler
         if upsampler is None:
             return lambda maps: maps
         weights, factor = upsampler(cells, pixels), upsampler.factor
         if self.training:  # smoothing has nothing to learn, and would slow every step
             return lambda maps: upsampler.mix(maps, weights)
-        smooth = Smoothing(pixels, (factor * cells.shape[1], factor * cells.shape[2]), radius=factor // 2)
+        make = partial(Smoothing, pixels, (factor * cells.shape[1], factor * cells.shape[2]), radius=factor // 2)
+        smooth = inputs.shared((self.encoder, factor), make) if inputs and self.encoder.frozen else make()
         return lambda maps: smooth(upsampler.mix(maps, weights))
 
     def _heads(self, outputs: int, light_width: int) -> nn.ModuleList:
@@ -285,6 +373,25 @@ class Network(Member):
             return Decoder(self.encoder.channels, self.encoder.decoder_width, outputs)
 
         return nn.ModuleList(head() for _ in range(self.architecture.heads if outputs else 0))
+
+
+def _name_maps(logits: Tensor | None, depth: Tensor | None, log_zoom: Tensor | None) -> dict[str, Tensor]:
+    """Return the outputs (..., B, outputs, h, w) of class and depth heads as the maps of a `Sample`."""
+    maps = {} if logits is None else {"logits": logits}
+    if depth is not None:
+        maps["depth"], maps["depth_var"] = depth.unbind(-3)
+        if log_zoom is not None:  # through a longer lens, what looks the same is farther away
+            maps["depth"] = maps["depth"] + log_zoom[:, None, None]
+    return maps
+
+
+def _encode(encoder: Encoder, pixels: Tensor) -> list[Tensor]:
+    """Return the encoder's maps with their channels last in memory, which spares each member a copy."""
+    return [channels_first(channels_last(maps).contiguous()) for maps in encoder(pixels)]
+
+
+def _firsts(stacked: Mapping[FeatureLevel, Tensor]) -> dict[FeatureLevel, Tensor]:
+    return {level: each[0] for level, each in stacked.items()}
 
 
 def _pool(features: Sequence[Tensor]) -> dict[FeatureLevel, Tensor]:

@@ -1,11 +1,13 @@
 """Edge-aware upsampling and smoothing of the heads' maps."""
 
+from functools import cached_property
 from itertools import product
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from segdepth.core.devices import suits_fast_paths
 from segdepth.models.neck import channels_first, channels_last
 
 _GUIDE_WIDTH = 16
@@ -76,22 +78,31 @@ class Smoothing:
 
     def __init__(self, pixels: Tensor, size: tuple[int, int], radius: int) -> None:
         self.size, self.radius = size, radius
-        self.offsets = list(product(range(-radius, radius + 1), repeat=2))
         guide = F.interpolate(pixels, size, mode="bilinear", align_corners=False, antialias=True)
-        distances = [
-            (other - guide).square().mean(1, keepdim=True) / _COLOUR_DEVIATION**2 + (down**2 + across**2) / radius**2
-            for other, (down, across) in zip(self._shifted(guide), self.offsets, strict=True)
-        ]
-        self.weights = (-0.5 * torch.stack(distances)).softmax(0)
+        colours = (torch.stack(self._shifted(guide.contiguous())) - guide).square().mean(2, keepdim=True)
+        steps = (torch.arange(-radius, radius + 1, device=pixels.device) / radius).square()
+        places = (steps[:, None] + steps).view(-1, 1, 1, 1, 1)
+        self.weights = (-0.5 * (colours / _COLOUR_DEVIATION**2 + places)).softmax(0)  # (neighbours, B, 1, h, w)
 
     def __call__(self, maps: Tensor) -> Tensor:
         """Filter float (B, C, h, w)."""
-        total = torch.zeros_like(maps, memory_format=torch.contiguous_format)
-        for other, weight in zip(self._shifted(maps.contiguous()), self.weights, strict=True):
-            total.addcmul_(other, weight.to(maps.dtype))
+        if suits_fast_paths(maps):  # one pass over the maps, in place of one for each neighbour
+            (sources, weights), cells = self._bags, channels_last(maps).contiguous()
+            mixed = F.embedding_bag(sources, cells.flatten(0, 2), per_sample_weights=weights, mode="sum")
+            return channels_first(mixed.view(cells.shape))
+        first, *others = self._shifted(maps.contiguous())
+        total = first * self.weights[0]
+        for other, weight in zip(others, self.weights[1:], strict=True):
+            total = total.addcmul(other, weight)
         return total
+
+    @cached_property
+    def _bags(self) -> tuple[Tensor, Tensor]:
+        """The index and the weight of each pixel's neighbours, both (B · h · w, neighbours)."""
+        indices = torch.arange(self.weights[0].numel(), dtype=torch.int32, device="cpu").view(self.weights.shape[1:])
+        return torch.stack(self._shifted(indices), -1).flatten(0, 3), self.weights.flatten(1).T.contiguous()
 
     def _shifted(self, maps: Tensor) -> list[Tensor]:
         padded, (height, width) = F.pad(maps, (self.radius,) * 4, mode="replicate"), self.size
-        corners = ((self.radius + down, self.radius + across) for down, across in self.offsets)
+        corners = product(range(2 * self.radius + 1), repeat=2)
         return [padded[..., top : top + height, left : left + width] for top, left in corners]

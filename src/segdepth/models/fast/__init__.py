@@ -1,1 +1,1 @@
-"""The same arithmetic as the models' definitions, arranged for a CPU. Each path is tested against its definition."""
+"""The arithmetic of the models' definitions, arranged for a CPU or a GPU. Each is tested against its definition."""

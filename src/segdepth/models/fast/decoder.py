@@ -89,6 +89,13 @@ def is_pyramid(features: Sequence[Tensor]) -> bool:
     return features[0].shape[2:].numel() > features[-1].shape[2:].numel()
 
 
+def is_foldable(head: nn.Module) -> bool:
+    """Return whether a head is a `Decoder` with the layers that it was built with."""
+    if not isinstance(head, Decoder) or not is_unmodified(head):
+        return False
+    return type(head.norm) is nn.BatchNorm2d and type(head.dropout) is nn.Dropout
+
+
 class FastDecoder:
     """Runs decoder heads on one set of features.
 
@@ -107,8 +114,7 @@ class FastDecoder:
     def __call__(self, head: nn.Module) -> Tensor:
         """Return `head(features)`."""
         assert isinstance(head, Decoder)
-        trains_or_predicts = head.norm.training == torch.is_grad_enabled()
-        if not (trains_or_predicts and type(head.norm) is nn.BatchNorm2d and is_unmodified(head)):
+        if head.norm.training != torch.is_grad_enabled() or not is_foldable(head):
             return head(self.features)
         return channels_first((self._train if head.norm.training else self._predict)(head).view(self._shape))
 
@@ -161,13 +167,10 @@ _FOLDS: WeakKeyDictionary[Decoder, _Fold] = WeakKeyDictionary()
 
 
 def _folded(head: Decoder, keep: bool) -> tuple[list[Tensor], Tensor]:
-    """Return `head.fold()` with the BatchNorm folded in. With `keep`, it is cached until a weight changes."""
-    norm, fingerprint, fold = head.norm, _fingerprint(head), _FOLDS.get(head)
+    """Return `head.fold_with_norm()`. With `keep`, it is cached until a weight changes."""
+    fingerprint, fold = _fingerprint(head), _FOLDS.get(head)
     if fold is None or not torch.equal(fold.fingerprint, fingerprint):
-        assert norm.running_mean is not None and norm.running_var is not None
-        (weights, bias), scale = head.fold(), norm.weight * (norm.running_var + norm.eps).rsqrt()
-        bias = (bias - norm.running_mean) * scale + norm.bias
-        fold = _Fold(fingerprint, [weight.mul_(scale[:, None]) for weight in weights], bias)
+        fold = _Fold(fingerprint, *head.fold_with_norm())
     if keep:
         _FOLDS[head] = fold
     return fold.weights, fold.bias

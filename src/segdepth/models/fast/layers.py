@@ -1,4 +1,4 @@
-"""What the CPU paths share: fast dropout masks, and a check that a module is unmodified."""
+"""What the fast paths share: dropout masks for a CPU, and checks that a module is unmodified."""
 
 import math
 
@@ -15,6 +15,12 @@ _LAYERS = (Decoder, nn.ModuleList, nn.Identity, nn.Linear, nn.Conv2d, nn.LayerNo
 def is_unmodified(model: nn.Module) -> bool:
     """Return whether a module has no hooks, and no layers of other kinds, such as adapters."""
     return all(_is_plain_layer(module) and not _has_hooks(module) for module in model.modules())
+
+
+def has_only_known_code(model: nn.Module) -> bool:
+    """Return whether a module has no hooks, and only layers of torch, transformers and segdepth."""
+    packages = ("torch.nn.modules.", "transformers.", "segdepth.")
+    return all(type(module).__module__.startswith(packages) and not _has_hooks(module) for module in model.modules())
 
 
 def _is_plain_layer(module: nn.Module) -> bool:

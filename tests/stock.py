@@ -1,6 +1,7 @@
 """Very small checkpoints of transformers for segmentation and depth, with processors like the published ones."""
 
 import tiny
+import torch
 import transformers as hf
 
 from segdepth.core.devices import seeded
@@ -105,6 +106,8 @@ def save(make, folder, classes=3, seed=0):
     with seeded(seed):
         model, processor = make(classes)
         tiny.enliven(model)
+        if make is mobilevit:  # it is so deep that nothing of the image would reach its end
+            torch.optim.swa_utils.update_bn([tiny.images(4).permute(0, 3, 1, 2) / 255], model)
     for name, tensor in model.state_dict().items():
         if name.endswith(("head.head.4.bias", "head.conv3.bias")):
             tensor.add_(3)  # or the last ReLU may give 0 everywhere

@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+import stock
 import tiny
 import torch
 
@@ -41,6 +42,27 @@ def network(mit, seed=0, **settings):
     return built
 
 
+class Joint(torch.nn.Module):
+    """A user's own module."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Conv2d(3, CLASSES + 1, 4, stride=4), torch.nn.Dropout(0.1))
+
+    def forward(self, pixels):
+        maps = self.layers(pixels)
+        return {"logits": maps[:, 1:], "depth": (maps[:, 0] + 2.5).exp(), "features": maps}
+
+
+def numpy_function(pixels):
+    return np.cos(pixels.numpy().mean(1, keepdims=True) * np.arange(CLASSES, dtype="float32")[:, None, None])
+
+
+def checkpoint(make, folder, **settings):
+    stock.save(make, folder, CLASSES)
+    return segdepth.load(folder, device="cpu", **settings)
+
+
 def segformer(folder):
     tiny.checkpoint(folder, task="ForSemanticSegmentation", num_labels=CLASSES)
     return segdepth.load(folder, device="cpu")
@@ -53,6 +75,12 @@ KINDS = {
     "MC dropout": lambda mit, **_: segdepth.Predictor(network(mit, mc_dropout=0.2), samples=2),
     "model folder": lambda trained, **_: segdepth.load(trained, device="cpu"),
     "SegFormer checkpoint": lambda folder, **_: segformer(folder),
+    "flips and scales": lambda mit, **_: segdepth.Predictor(network(mit), flips=True, scales=[1, 1.5]),
+    "semantic checkpoint": lambda folder, **_: checkpoint(stock.upernet, folder),
+    "universal checkpoint": lambda folder, **_: checkpoint(stock.eomt, folder),
+    "wrapped modules": lambda **_: segdepth.wrap([Joint(), Joint()], CLASSES, depth=True, flips=True, mean=0.5),
+    "wrapped MC dropout": lambda **_: segdepth.wrap(Joint(), CLASSES, depth=True, mc_dropout=2),
+    "wrapped NumPy": lambda **_: segdepth.wrap(numpy_function, CLASSES),
     "other member": lambda **_: segdepth.Predictor(Convolution()),
 }
 
@@ -109,8 +137,8 @@ def test_evaluation_agrees_with_its_predictions_and_the_sets_reach_their_level(c
 
 def test_its_onnx_file_gives_its_outputs(kind, calibrated, examples, tmp_path):
     image, file = examples[0]["image"], tmp_path / "model.onnx"
-    if kind == "MC dropout":
-        with pytest.raises(segdepth.SegdepthError, match="distill"):
+    if "MC dropout" in kind or "NumPy" in kind:
+        with pytest.raises(segdepth.SegdepthError, match="distill" if "dropout" in kind else "ONNX"):
             segdepth.export_onnx(calibrated, file)
         return
     segdepth.export_onnx(calibrated, file, size=tuple(image.shape[:2]))

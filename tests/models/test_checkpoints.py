@@ -9,7 +9,6 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-import transformers
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -17,7 +16,6 @@ from transformers import SegformerImageProcessorPil
 
 import segdepth
 from segdepth import SegdepthError
-from segdepth.metrics.results import flat_scores
 from segdepth.models import hub
 from segdepth.models.folder import open_model
 
@@ -100,32 +98,29 @@ def test_no_stored_layer_is_silently_left_out(tmp_path, values):
 @pytest.mark.parametrize("family", ["Segformer", "ResNet"])
 def test_a_classifier_is_pointed_to_training_and_works_as_an_encoder(tmp_path, family):
     tiny.checkpoint(tmp_path, family)
-    with pytest.raises(SegdepthError, match=r"without SegFormer's decoder.*settings=\{\"encoder\""):
+    with pytest.raises(SegdepthError, match=r"ForImageClassification.*settings=\{\"encoder\""):
         segdepth.load(tmp_path)
     assert segdepth.build(str(tmp_path), classes=3).encoder.channels == (8, 8, 16, 16)
 
 
-@pytest.mark.parametrize("kind", ["upernet", "mask2former", "dpt", "made-up"])
-def test_a_model_that_cannot_be_an_encoder_is_pointed_to_the_scorer(tmp_path, kind):
+@pytest.mark.parametrize("kind", ["oneformer", "depth_pro", "made-up"])
+def test_a_model_that_is_not_loaded_and_is_no_encoder_is_pointed_to_wrap(tmp_path, kind):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
-    with pytest.raises(SegdepthError, match=rf"{kind}.*segdepth\.Scorer") as refusal:
+    with pytest.raises(SegdepthError, match=rf"{kind}.*segdepth\.wrap") as refusal:
         segdepth.load(tmp_path)
     assert "encoder" not in str(refusal.value).replace(str(tmp_path), "")
 
 
-@torch.no_grad()
-def test_the_advice_for_an_upernet_and_for_a_sigmoid_gives_scores(tmp_path):
-    backbone = transformers.ResNetConfig(**tiny.CONFIGS["ResNet"], out_indices=[1, 2, 3, 4])
-    config = transformers.UperNetConfig(backbone_config=backbone, hidden_size=8, use_auxiliary_head=False)
-    pixels = tiny.images(1, 64, 64).permute(0, 3, 1, 2) / 255
-    logits = transformers.UperNetForSemanticSegmentation(config).eval()(pixels).logits
-    p = tiny.checkpoint(tmp_path, task="ForSemanticSegmentation", num_labels=1)(pixels).logits.sigmoid()
-    with pytest.raises(SegdepthError, match=r"sigmoid.*probs=torch\.cat\(\[1 - p, p\], 1\)"):
+def test_the_advice_for_a_sigmoid_gives_a_predictor(tmp_path):
+    model = tiny.checkpoint(tmp_path, task="ForSemanticSegmentation", num_labels=1)
+    with pytest.raises(SegdepthError, match=r"sigmoid.*segdepth\.wrap.*torch\.cat\(\[1 - p, p\], 1\)"):
         segdepth.load(tmp_path)
-    for key, maps in {"logits": logits, "probs": torch.cat([1 - p, p], 1)}.items():
-        scorer = segdepth.Scorer(2)
-        scorer.update(**{key: maps}, labels=maps.argmax(1))
-        assert flat_scores(scorer.compute())["segmentation/miou"] == 1
+
+    def advised(x):
+        p = model(x).logits.sigmoid()
+        return {"probs": torch.cat([1 - p, p], 1)}
+
+    assert segdepth.wrap(advised, classes=2)(tiny.images()[0]).probs.shape == (2, 64, 96)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import segdepth
 from segdepth import SegdepthError
 from segdepth.core.batch import Batch
 
-SHAPES = [(75, 131), (120, 50)]
+SHAPES = [(75, 131), (120, 70)]
 
 
 @torch.no_grad()

@@ -26,6 +26,7 @@ NEAREST, FARTHEST = (colormaps["viridis"](end, bytes=True)[:3] for end in (1.0, 
 @pytest.fixture
 def written(monkeypatch):
     """Every string that is drawn."""
+    colour_bar.cache_clear()
     words, draw = [], ImageDraw.ImageDraw.text
 
     def spy(self, position, line, *rest):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 from matplotlib import colormaps
@@ -55,14 +55,22 @@ def scale_for(maps: Sequence[np.ndarray], colours: str, unit: str) -> Scale:
 def paint_values(values: np.ndarray, scale: Scale) -> Image.Image:
     """Colour a float (H, W) map in the scale's unit. NaN is hatched."""
     position = scale.position(values)
-    return _hatch(colormaps[scale.colours](np.nan_to_num(position), bytes=True)[..., :3], np.isnan(position))
+    unknown, table = np.isnan(position), _colour_table(scale.colours)
+    position[unknown] = 0
+    return _hatch(table.take((len(table) * position).astype(np.intp), axis=0, mode="clip"), unknown)
+
+
+@cache
+def _colour_table(name: str) -> np.ndarray:
+    """Return a colour map's uint8 (N, 3) colours. Matplotlib would build them again for every picture."""
+    return colormaps[name](np.arange(colormaps[name].N), bytes=True)[:, :3].copy()
 
 
 def paint_labels(labels: np.ndarray, domain: Domain) -> Image.Image:
     """Colour an int (H, W) label map. What is not one of the domain's classes is hatched."""
     known = (labels >= 0) & (labels < len(domain.classes))
     palette = np.array([*domain.colours, (0, 0, 0)], dtype=np.uint8)
-    return _hatch(palette[np.where(known, labels, -1)], ~known)
+    return _hatch(palette.take(np.where(known, labels, -1), axis=0), ~known)
 
 
 def _hatch(colours: np.ndarray, unknown: np.ndarray) -> Image.Image:
@@ -120,8 +128,9 @@ def _entry(name: str, label: int, domain: Domain, width: int) -> Image.Image:
     return row([swatch, text(name, width - _SWATCH - 7)], gap=6)
 
 
+@lru_cache(maxsize=8)
 def colour_bar(scale: Scale, width: int) -> Image.Image:
-    """Draw a colour bar, with pointed ends if the scale clips, and its unit at the right."""
+    """Draw a colour bar, with pointed ends if the scale clips, and its unit. The picture is shared."""
     unit = text(scale.unit, width // 3, size=13, colour=FAINT)
     tip = 8 if scale.clipped else 0
     length = width - unit.width - 6 - 2 * tip

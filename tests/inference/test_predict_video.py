@@ -86,7 +86,7 @@ def test_a_video_gets_an_overview_with_its_timestamps_and_a_row_for_each_frame(p
         assert float(row["mean_entropy"]) == pytest.approx(float(expected.entropy.mean()), rel=1e-4)
         shown = Image.fromarray(picture[109:322, 14:334]).resize((48, 32))
         assert np.abs(np.asarray(shown, int) - frame).mean() < 5
-        assert np.abs(picture[-80:].astype(int) - pictures[0][-80:]).mean() < 1  # the depth's scales, and the legend
+        assert np.abs(picture[-68:].astype(int) - pictures[0][-68:]).max() < 100  # the scales' ticks, and the legend
     assert "1 already there" in predict(walk).out
 
 

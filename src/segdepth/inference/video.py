@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 _USUAL_RATE = Fraction(25)  # for a file that states none
-_ROUNDING_FRAMES = 1.5  # by so much, a whole file may end before the duration that it states
+# A whole file may end this much before its stated duration, if its last frame or piece of sound has no length.
+_SLACK_FRAMES, _SLACK_SECONDS = 1.5, 0.05
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,6 @@ class Video:
         self.path, self._count, self.is_whole = path, 0, True
         with self._open() as container:
             stream = container.streams.video[0]
-            check_pixels(stream.height, stream.width, path)
             self.rate = stream.average_rate or stream.guessed_rate or _USUAL_RATE
             self.length = stream.frames or round((container.duration or 0) / 1e6 * self.rate) or None
             self._pixel_shape = stream.sample_aspect_ratio or Fraction(1)
@@ -143,14 +143,16 @@ class Video:
                     yield packet
         except av.FFmpegError:
             self.is_whole = False
-        if end and end < (container.duration or 0) / 1e6 - _ROUNDING_FRAMES / self.rate:
+        if end and end < (container.duration or 0) / 1e6 - max(_SLACK_FRAMES / self.rate, _SLACK_SECONDS):
             self.is_whole = False
         yield None
 
     def _convert(self, numbered: tuple[int, "VideoFrame"]) -> Frame:
         index, frame = numbered
         seconds = float(index / self.rate) if frame.pts is None else frame.time - self._start
-        pixels = frame.to_ndarray(format="rgb24", width=round(frame.width * self._pixel_shape))
+        width = max(1, round(frame.width * self._pixel_shape))  # with square pixels
+        check_pixels(frame.height, width, self.path)
+        pixels = frame.to_ndarray(format="rgb24", width=width)
         return Frame(index, round(seconds, 6), torch.from_numpy(_upright(pixels, frame).copy()))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import tiny
 import transformers
 from docs.commands import parameters
+from inference import videos
 from PIL import Image
 
 from segdepth.api import training
@@ -28,6 +29,7 @@ depth_unit = 0.001
 # What a reader brings along, and what the reference pages take to be left from earlier commands.
 BROUGHT = {
     "photo.jpg": "photo",
+    "walk.mp4": "video",
     "holiday": "photos",
     "frames": "photos",
     "my-photos": "photos",
@@ -151,6 +153,10 @@ class StandIns:
     @property
     def photo(self):
         return self.photos / "0.jpg"
+
+    @cached_property
+    def video(self):
+        return videos.write(self.folder / "walk.mp4", videos.frames(3, 48, 64))
 
     @cached_property
     def checkpoint(self):

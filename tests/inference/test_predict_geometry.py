@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import stock
 import tiny
 from PIL import ExifTags, Image, ImageDraw
 
@@ -219,6 +220,19 @@ def test_relative_depth_without_a_variance_is_written_and_never_as_metres(kind, 
     assert picture.text["unit"] == kind == str(np.load(out / "a.npz")["depth_kind"])
     np.testing.assert_allclose(np.asarray(picture) * float(picture.text["step"]), prediction.depth, rtol=1e-3)
     assert f"{kind.title()} depth (not metres)" in drawn and "m" not in drawn
+
+
+def test_known_depths_give_a_checkpoint_of_inverse_depth_its_metres(predict, photo, out, tmp_path):
+    stock.save(stock.depth_anything, checkpoint := tmp_path / "checkpoint")
+    assert "Points need metres" in predict(photo, "--all-points", "--fov", 60, model=checkpoint).err
+    assert "depth is inverse" in predict(photo, "--no-overview", model=checkpoint).err
+    assert (entry(out)["depth_unit"], entry(out)["files"]["depth"]["unit"]) == ("inverse", "inverse")
+    assert "1 already there" in predict(photo, "--no-overview", model=checkpoint).out
+    np.save(tmp_path / "known.npy", np.full((48, 64), 2.0))
+    flags = ["--no-overview", "--all-points", "--fov", 60, "--known-depth", tmp_path / "known.npy", "--overwrite"]
+    assert predict(photo, *flags, model=checkpoint).code == 0
+    assert (entry(out)["depth_unit"], entry(out)["files"]["depth_std"]["unit"]) == ("m", "m")
+    assert np.median(depth(out)) == pytest.approx(2, rel=0.02)
 
 
 def test_flips_and_scales_are_those_of_python(predict, model, photo, out):

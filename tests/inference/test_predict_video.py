@@ -12,7 +12,7 @@ from inference import videos
 from PIL import Image
 
 import segdepth
-from segdepth.inference.job import Job
+from segdepth.inference.job import Job, KnownDepthFiles
 from segdepth.inference.predict import PredictCounts, predict_files
 
 FRAMES = videos.frames(5)
@@ -172,6 +172,16 @@ def test_an_interrupted_run_resumes_at_its_frame(network, walk, out, tmp_path, m
     overviews = (videos.read(folder / "walk.overview.mp4") for folder in (out, whole))
     for (time, picture), (expected_time, expected) in zip(*overviews, strict=True):
         assert time == expected_time and np.abs(picture.astype(int) - expected).mean() < 1
+
+
+def test_the_overview_keeps_its_size_when_only_some_frames_have_metres(walk, out, tmp_path):
+    np.save(tmp_path / "known.npy", np.full((32, 48), 2.0))
+    engine = segdepth.wrap(lambda pixels: pixels[:, 0] + 0.1, depth="relative").engine
+    job = Job(known_depth=KnownDepthFiles({"walk/000001": tmp_path / "known.npy"}))
+    assert predict_files(engine, {"walk": walk}, out, job, save_every=0) == PredictCounts(1, 0, 0)
+    assert [row["depth_unit"] for row in rows(out)] == ["relative", "m", "relative", "relative", "relative"]
+    shapes = [picture.shape for _, picture in videos.read(out / "walk.overview.mp4")]
+    assert shapes == 5 * shapes[:1]
 
 
 def test_the_overview_is_no_input(cli, model, walk, tmp_path):

@@ -41,9 +41,9 @@ def _paths(start: str, ending: str = "") -> list[str]:
     return sorted(glob.glob(f"{glob.escape(start)}*{ending}"))  # noqa: PTH207 (Path.glob takes no absolute pattern)
 
 
-DATA_HELP = "A dataset: Cityscapes, NYUv2, or a folder with a dataset.toml."
+DATA_HELP = "A dataset: Cityscapes, NYUv2, a labelling tool's export, or a folder with a dataset.toml."
 MODEL_HELP = (
-    "A model folder, a bundled model's name, or a SegFormer checkpoint (folder or hub name). "
+    "A model folder, a bundled model's name, or a checkpoint of transformers (folder or hub name). "
     "Several make a deep ensemble."
 )
 OPTIONAL_MODEL_HELP = f"{MODEL_HELP} Default: the bundled model for indoor scenes."

@@ -20,6 +20,7 @@ __all__ = [
     "export_onnx",
     "load",
     "train",
+    "wrap",
 ]
 
 if TYPE_CHECKING:  # a type checker must not see __getattr__, or it would accept any name
@@ -28,6 +29,7 @@ if TYPE_CHECKING:  # a type checker must not see __getattr__, or it would accept
     from segdepth.api.result import EvaluationResult
     from segdepth.api.scorer import Scorer
     from segdepth.api.training import calibrate, distill, train
+    from segdepth.api.wrap import wrap
     from segdepth.core.camera import Camera
     from segdepth.core.prediction import Prediction
     from segdepth.inference.predictor import Predictor, load
@@ -41,6 +43,7 @@ else:
         "calibrate": "segdepth.api.training",
         "distill": "segdepth.api.training",
         "train": "segdepth.api.training",
+        "wrap": "segdepth.api.wrap",
         "evaluate": "segdepth.api.evaluation",
         "Predictor": "segdepth.inference.predictor",
         "Scorer": "segdepth.api.scorer",

@@ -85,6 +85,7 @@ def calibrate(
     depth_risk: float | None = None,
     false_alarms: float = 0.05,
     cache: bool = True,
+    check: bool = True,
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Predictor:
@@ -101,6 +102,7 @@ def calibrate(
         class_risk, depth_risk: `risk` for one task alone.
         false_alarms: The share of ordinary images that may be called unfamiliar.
         cache: Whether a frozen encoder's features are kept in the feature cache.
+        check: False calibrates a depth that is evidently not in metres, instead of refusing it.
         out, overwrite: As for `train`.
     """
     engine, destination = _engine(predictor), _out(out)
@@ -120,7 +122,7 @@ def calibrate(
     log.info("Calibrating on %d frames.", len(held.frames))
     if model.recipe.get("calibrate"):
         model = replace(model, recipe={**model.recipe, "calibration": targets.model_dump()})
-    fit = partial(calibrate_model, model, held, training, targets, seed=engine.seed, cache=cache)
+    fit = partial(calibrate_model, model, held, training, targets, seed=engine.seed, cache=cache, check=check)
     if destination is None:
         return _predictor(fit(), engine.device, engine.seed)
 
@@ -137,7 +139,7 @@ def calibrate(
         with open_run_dir(destination, "calibrate", settings, overwrite=overwrite) as folder:
             if not folder.has(MODEL_FILE):
                 save_model(fit(), folder)
-    return _predictor(open_model(destination), engine.device, engine.seed)
+    return _predictor(open_model(destination, model.members), engine.device, engine.seed)
 
 
 def distill(

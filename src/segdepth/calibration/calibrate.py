@@ -77,12 +77,14 @@ def calibrate_model(
     *,
     seed: int = 0,
     cache: bool = True,
+    check: bool = False,
 ) -> Model:
     """Return the model with a new calibration. A task without ground truth in `held` keeps the one that it has.
 
     Args:
         training: Those of its training frames that are at hand, as the reference of out-of-distribution detection.
         cache: Whether a frozen encoder's features go through the feature cache.
+        check: Whether to refuse predicted depth that is evidently not in metres.
     """
     kept = kept_calibration(model, held)
     for task in _predicted_tasks(model):
@@ -93,14 +95,15 @@ def calibrate_model(
                 log.warning("No calibration frame has truth for %s, so that task stays uncalibrated.", task)
     features = FeatureCache(len(held.frames) + min(len(training or ()), REFERENCE_VIEWS)) if cache else None
     engine = Engine([replace(model, calibration=None, detector=None)], seed=seed)
-    if not (parts := fit_calibration(engine, held.frames, held.relative_focals, targets, features)):
+    if not (parts := fit_calibration(engine, held.frames, held.relative_focals, targets, features, check)):
         return model
     calibration, detector = (kept or Calibration()).model_copy(update=parts), model.detector
     if ood := fit_ood(engine, held.frames, training, targets.false_alarms, features):
         calibration, detector = calibration.model_copy(update={"familiarity": ood[0]}), ood[1]
     record = merge_records(held.digests, model.frames.calibration) if kept else held.digests
     seen = model.frames.model_copy(update={"calibration": record})
-    return replace(model, calibration=calibration, detector=detector, frames=seen)
+    weights = model.weights_digests()
+    return replace(model, calibration=calibration, detector=detector, frames=seen, calibrated_weights=weights)
 
 
 def kept_calibration(model: Model, held: HeldOut) -> Calibration | None:
@@ -129,6 +132,15 @@ def find_frames(model: Model, dataset: Dataset, split: str | None) -> tuple[Held
 
     Without `split`, they are the model's own calibration part in a folder, and all unseen frames in a sequence.
     """
+    if model.domain.has_depth and model.depth_kind != "metric":
+        problem = f"{model.name} predicts {model.depth_kind} depth, not metres, so its depth cannot be calibrated."
+        if not model.domain.classes:
+            raise SegdepthError(
+                f"{problem} Give it metres with {argument('known_depth')}, or score it with {argument('align')}. If "
+                'it does give metres, wrap it with depth="metric", or put "depth_estimation_type": "metric" into '
+                "its config.json."
+            )
+        log.warning("%s Only its classes are.", problem)
     own = None
     if split is None and not dataset.single and not (own := _recorded_frames(dataset, model.frames.calibration)):
         raise SegdepthError(
@@ -197,7 +209,10 @@ def _tasks_with_truth(example: Example, domain: Domain) -> set[str]:
 
 
 def _predicted_tasks(model: Model) -> list[str]:
-    predicts = {"segmentation": bool(model.domain.classes), "depth": model.domain.has_depth}
+    predicts = {
+        "segmentation": bool(model.domain.classes),
+        "depth": model.domain.has_depth and model.depth_kind == "metric",
+    }
     return [task for task in predicts if predicts[task]]
 
 

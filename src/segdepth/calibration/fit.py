@@ -11,12 +11,15 @@ from segdepth.calibration.conformal import MAX_SAMPLED_PIXELS, frames_needed_for
 from segdepth.calibration.depth import DepthPixels, fit_depth
 from segdepth.calibration.lenses import lenses_for, through_lens
 from segdepth.core.calibration import CalibrationTargets, LensCalibration
-from segdepth.core.domain import ANY_DEPTH
+from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.example import Example
+from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
 from segdepth.data.dataset import Split
 from segdepth.data.loader import read_ahead
 from segdepth.inference.engine import Engine
+from segdepth.metrics.collection import MetricCollection
+from segdepth.metrics.settings import Scoring
 from segdepth.models.member import FeatureSource
 
 log = logging.getLogger(__name__)
@@ -28,6 +31,7 @@ def fit_calibration(
     relative_focals: Sequence[float],
     targets: CalibrationTargets,
     cache: FeatureSource | None,
+    check: bool,
 ) -> dict[str, Any]:
     """Return the parts of a `Calibration`, by name, for each task that has ground truth.
 
@@ -37,11 +41,14 @@ def fit_calibration(
     Args:
         engine: Uncalibrated.
         relative_focals: Of the frames that have a true depth and a camera.
+        check: Whether to refuse predicted depth that is evidently not in metres.
     """
     lenses = lenses_for(engine.models[0], relative_focals)
-    classes, depth = _sample_frames(engine, frames, cache, with_depth=not lenses)
+    classes, depth = _sample_frames(engine, frames, cache, with_depth=not lenses and engine.depth_kind == "metric")
     parts = fit_classes(classes, targets) if classes else {}
     if depth:
+        if check:
+            _check_metres(depth, frames.domain)
         parts |= dict(fit_depth([depth], targets, "depths"))
         if engine.models[0].uses_camera:
             log.info(
@@ -68,6 +75,14 @@ def _sample_frames(
         if with_depth and prediction.depth is not None and example.depth is not None:
             depth.append(DepthPixels.of(example, prediction, frames.domain.depth_range or ANY_DEPTH, count))
     return [each for each in classes if len(each.labels)], [each for each in depth if len(each.truth)]
+
+
+def _check_metres(frames: Sequence[DepthPixels], domain: Domain) -> None:
+    """Refuse the predictions that scoring would refuse, such as inverse depth."""
+    metrics = MetricCollection(domain, Scoring(scores=("rmse",)))
+    for index, frame in enumerate(frames):
+        metrics.add(str(index), Prediction(depth=frame.depth[None]), None, frame.truth[None])
+    metrics.compute()
 
 
 def _fit_lenses(

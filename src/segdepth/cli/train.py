@@ -48,6 +48,7 @@ def calibrate(
     depth_risk: Annotated[float | None, Option(metavar="SHARE", help="--risk for the depths alone.")] = None,
     false_alarms: Annotated[float, Option(metavar="SHARE", help=_ALARMS_HELP)] = 0.05,
     per_class: Annotated[bool, Option("--per-class", help="Make the class sets cover each true class.")] = False,
+    no_check: Annotated[bool, Option("--no-check", help="Calibrate depth that is evidently not in metres.")] = False,
     no_cache: options.NoCache = False,
     device: options.Device = "auto",
     samples: options.Samples = None,
@@ -73,6 +74,7 @@ def calibrate(
         depth_risk=depth_risk,
         false_alarms=false_alarms,
         cache=not no_cache,
+        check=not no_check,
         out=out,
         overwrite=overwrite,
     )

@@ -66,6 +66,13 @@ def divide_like(
     return _to_parts(split, _choose_with_copies(choose, digests))
 
 
+def photograph_digests(split: Split, digests: Sequence[str]) -> list[str]:
+    """Return each frame's digest, but one for all versions of a photograph, such as Roboflow's augmented copies."""
+    first: dict[str, str] = {}
+    pairs = zip(split.frames(), digests, strict=True)
+    return [first.setdefault(frame.original, digest) if frame.original else digest for frame, digest in pairs]
+
+
 def require_training_frames(train: int, validation: int, calibration: int) -> None:
     """Refuse parts of these sizes if they leave too few frames to train on."""
     total = train + validation + calibration

@@ -17,7 +17,7 @@ from segdepth.data.layouts import Data
 from segdepth.models.folder import open_model
 from segdepth.models.model import Model
 from segdepth.storage.fingerprint import json_digest
-from segdepth.training.holdout import divide, divide_by_position
+from segdepth.training.holdout import divide, divide_by_position, photograph_digests
 from segdepth.training.losses import class_weights
 from segdepth.training.model_factory import ModelFactory
 from segdepth.training.recipe import Recipe, Task, tasks_of, with_tasks
@@ -60,7 +60,8 @@ def train(
     if out and not overwrite and holds_model(out, "train", settings):
         return open_model(out)
 
-    parts = divide(frames, recipe.holdout, recipe.calibration, [frame_stats[id].digest for id in frames.ids])
+    digests = photograph_digests(frames, [frame_stats[id].digest for id in frames.ids])
+    parts = divide(frames, recipe.holdout, recipe.calibration, digests)
     if (ids := [part.ids for part in parts]) != [part.ids for part in by_position]:
         settings["the parts' digest"] = json_digest(ids)
     stats = DatasetStats.of(parts, frame_stats)

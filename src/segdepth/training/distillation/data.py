@@ -22,7 +22,7 @@ from segdepth.data.images import read_image
 from segdepth.inference.sources import name_images
 from segdepth.training.data import FrameView, TrainBatch, TrainDataset, View, focal_lengths, stack_fields
 from segdepth.training.distillation.recipe import StudentRecipe
-from segdepth.training.holdout import Parts, divide_like, require_training_frames
+from segdepth.training.holdout import Parts, divide_like, photograph_digests, require_training_frames
 from segdepth.training.recipe import Recipe
 from segdepth.training.stats import read_frames
 
@@ -46,7 +46,7 @@ def student_parts(
     frames, _ = read_frames([split], domain, "Looking for the teacher's frames")
     digests = [frames[id].digest for id in split.ids]
     labelled = [frames[id].has_truth for id in split.ids]
-    parts = divide_like(split, recipe, uses, digests, labelled)
+    parts = divide_like(split, recipe, uses, photograph_digests(split, digests), labelled)
     files = _new_images(split, images, {*digests, *(digest for digest, use in uses.items() if use != "training")})
     require_training_frames(len(parts.train) + len(files), len(parts.validation), len(parts.calibration))
     if recipe.calibrate and not any(frames[id].has_truth for id in parts.calibration.ids):

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -12,7 +11,7 @@ from lightning_fabric import Fabric
 
 from segdepth.core.devices import choose_device
 from segdepth.core.domain import Domain
-from segdepth.core.errors import SegdepthError, setting
+from segdepth.core.errors import SegdepthError, argument, setting
 from segdepth.core.progress import track
 from segdepth.data.check import open_split
 from segdepth.data.dataset import match_classes
@@ -24,7 +23,7 @@ from segdepth.storage.run_dir import require_apart
 from segdepth.training.distillation.data import StudentDataset, find_unlabelled, student_parts, unlabelled_slots
 from segdepth.training.distillation.losses import StudentObjective
 from segdepth.training.distillation.recipe import RecordedRecipe, StudentRecipe, stored_recipe, student_recipe
-from segdepth.training.distillation.teacher import TargetCache, Teacher
+from segdepth.training.distillation.teacher import TargetCache, Teacher, is_ours
 from segdepth.training.distributed import choose_precision
 from segdepth.training.losses import class_weights
 from segdepth.training.model_factory import ModelFactory
@@ -60,10 +59,18 @@ def distill(
     if out:
         require_apart(out, [*(model.source for model in models), *unlabelled])
     images = find_unlabelled(unlabelled)
-    student = student_recipe(stored_recipe(models[0]), recipe, changes)
+    if is_ours(models[0]):
+        student = student_recipe(stored_recipe(models[0]), recipe, changes)
+    elif recipe is None:
+        raise SegdepthError(
+            f"{models[0].name} was not built by segdepth, so the student needs a recipe of its own. "
+            f"Pass one, such as {argument('recipe', 'own-data')}."
+        )
+    else:
+        student = student_recipe({"input": {"size": (512, 512)}}, recipe, ["distill.start=recipe", *changes])
     fabric = prepare(student, choose_device(device), out)
     _require_sources(student, models)
-    teacher = Teacher(deepcopy(models), student.seed)
+    teacher = Teacher(models, student.seed)
 
     frames = open_split(data, split, domain=teacher.domain)
     if "segmentation" in (student.tasks or tasks_of(teacher.domain)):

@@ -106,13 +106,15 @@ class StudentObjective(Objective):
         return kl_divergence(upsample(sample.logits.float(), (mask.shape[1], mask.shape[2])), targets.probs, mask)
 
     def _depth_terms(self, sample: Sample, targets: Targets, mask: Tensor, without_depth: Tensor) -> list[Tensor]:
-        if sample.depth is None or targets.depth is None or targets.depth_var is None:
+        if sample.depth is None or targets.depth is None:
             return [self.weights.new_zeros(())] * 2
         size = mask.shape[1], mask.shape[2]
         mean, _ = sample.depth_at(size)
         # An exponential head's variance has mean² as a factor, and must not be fitted by moving the mean.
         _, variance = replace(sample, depth=sample.depth.detach()).depth_at(size)
         assert variance is not None
+        if targets.depth_var is None:  # the student then learns its variance from the ground truth alone
+            return [self.weights.new_zeros(()), log_mean_loss(mean, targets.depth, mask & without_depth)]
         if self.loss.depth == "gaussian":
             mean_loss = gaussian_mean_loss(mean, targets.depth, targets.depth_var, mask & without_depth)
         else:

@@ -1,6 +1,7 @@
 """The models that a student learns from, and the cache of their outputs."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from segdepth.core.batch import Batch
 from segdepth.core.camera import Camera
+from segdepth.core.errors import SegdepthError
 from segdepth.core.fusion import fuse
 from segdepth.inference.cache import FeatureCache, TensorCache
 from segdepth.inference.engine import Engine
@@ -41,11 +43,11 @@ class Targets:
 class Teacher:
     """The ensemble of some models, uncalibrated. It takes each view whole, as the student does.
 
-    It moves the models' networks and swaps their encoders, so they must not be shared with a user's predictor.
+    Members that segdepth did not build keep their own preprocessing, and stay where they are.
     """
 
     def __init__(self, models: Sequence[Model], seed: int) -> None:
-        self.models = [replace(model, calibration=None, preprocess=Preprocess()) for model in models]
+        self.models = [_as_teacher(model) for model in models]
         share_frozen_encoders(self.models)
         self.engine = Engine(self.models, seed=seed)
         self.domain, self.description = self.engine.domain, self.engine.describe()
@@ -59,7 +61,9 @@ class Teacher:
     def attach(self, student: Network, device: torch.device) -> None:
         """Move to the student's device, and use the student's encoder wherever it has the same frozen one."""
         share_frozen_encoders([Model.of(student), *self.models])
-        self.engine.to(device)
+        for model in filter(is_ours, self.models):
+            for network in model.networks:
+                network.to(device)
 
     @torch.no_grad()
     def __call__(
@@ -83,7 +87,22 @@ class Teacher:
 
     def _targets(self, batch: Batch, size: tuple[int, int], known: dict[Encoder, Sequence[Tensor]]) -> Targets:
         fused = fuse(self.engine.samples(batch, _KnownFeatures(known)), size)
-        return Targets(fused.probs, fused.depth, fused.depth_var)
+        maps = fused.probs, fused.depth, fused.depth_var
+        return Targets(*(None if each is None else each.to(batch.images.device) for each in maps))
+
+
+def is_ours(model: Model) -> bool:
+    """Return whether all members are networks that segdepth built."""
+    return all(isinstance(member, Network) for member in model.members)
+
+
+def _as_teacher(model: Model) -> Model:
+    """Return the model without its calibration. Our networks are copied, since they are going to be moved."""
+    if model.domain.has_depth and model.depth_kind != "metric":
+        raise SegdepthError(f"{model.name} predicts {model.depth_kind} depth, so it cannot teach a student metres.")
+    if is_ours(model):
+        model = replace(model, members=deepcopy(model.members), preprocess=Preprocess())
+    return replace(model, calibration=None)
 
 
 def _reopen(sources: Sequence[tuple[str, int, FlipsAndScales]], seed: int) -> Teacher:

@@ -16,8 +16,7 @@ _SHARED = 0.1  # the share of the model's variance that all pixels have in commo
 _JITTER = 1e-3  # of the variance; it keeps the covariance invertible for close points without noise
 _SCALE_SIGNIFICANCE = 2.5  # deviations by which the mean error must differ from 0 to count as a wrong scale
 _DOUBTFUL_DEVIATIONS, _DOUBTFUL_ERROR = 3.0, 0.5  # a point loses weight if the others miss it by more than both
-_DOUBT = 4.0  # times the excess of that squared miss, it is added to the point's noise
-_REWEIGHTINGS = 3
+_FITS = 3
 _MEDIAN_CHI_SQUARED = 0.455
 FEWEST_TO_OUTVOTE = 3  # with fewer points, a wild one cannot be told from a wrong scale
 
@@ -73,11 +72,11 @@ class ErrorProcess:
         self._can_outvote = len(errors) >= FEWEST_TO_OUTVOTE
         covariance = points.covariance(points).double()
         covariance += torch.diag(noise**2 + _JITTER * covariance.diagonal())
-        misses, variance = self._fit(covariance, doubt=torch.zeros_like(self._errors))
-        for _ in range(_REWEIGHTINGS if self._can_outvote else 0):
-            spread = ((misses.square() / variance).median() / _MEDIAN_CHI_SQUARED).clamp(min=1)
-            allowed = (_DOUBTFUL_DEVIATIONS**2 * spread * variance).clamp(min=_DOUBTFUL_ERROR**2)
-            misses, variance = self._fit(covariance, doubt=_DOUBT * (misses.square() - allowed).clamp(min=0))
+        # The first doubts come from the median, or two wild points near each other would vouch for each other.
+        misses, variance = self._errors - self._errors.median(), covariance.diagonal()
+        for _ in range(_FITS if self._can_outvote else 1):
+            doubt = _doubt(misses, variance) if self._can_outvote else torch.zeros_like(misses)
+            misses, variance = self._fit(covariance, doubt)
         self.left_out_mean = errors - misses.float()
         self.left_out_variance = (variance - noise**2).float()
 
@@ -109,3 +108,10 @@ class ErrorProcess:
             means.append(self._scale + covariance @ self._weights)
             variances.append((part.deviation.square() - explained).clamp(min=0) + of_scale)
         return torch.cat(means).float(), torch.cat(variances).float()
+
+
+def _doubt(misses: Tensor, variance: Tensor) -> Tensor:
+    """Return the variance to add to each point's noise, from how far it misses an estimate of that `variance`."""
+    spread = ((misses.square() / variance).median() / _MEDIAN_CHI_SQUARED).clamp(min=1)
+    allowed = (_DOUBTFUL_DEVIATIONS**2 * spread * variance).clamp(min=_DOUBTFUL_ERROR**2)
+    return (misses.square() - allowed).clamp(min=0)

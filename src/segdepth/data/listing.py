@@ -31,6 +31,11 @@ def subfolders(folder: Path) -> list[Path]:
     return [folder / entry.name for entry in _entries(folder) if os.path.isdir(entry)]  # noqa: PTH112
 
 
+def files_in(folder: Path) -> list[Path]:
+    """Return the regular files directly in `folder`, in natural order."""
+    return [folder / entry.name for entry in _entries(folder) if os.path.isfile(entry)]  # noqa: PTH113
+
+
 def walk(folder: Path) -> Iterator[str]:
     """Yield every file below `folder`, relative to it and with /. Links are followed; a missing folder is empty."""
     return _walk(folder, "", frozenset())

@@ -10,9 +10,10 @@ from segdepth.core.config import Settings
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.data.dataset import Dataset, Layout, Split
-from segdepth.data.description import FORMAT, Description, PathText
+from segdepth.data.description import FORMAT, Description, JoinKeys, PathText
 from segdepth.data.layouts import cityscapes, nyuv2, nyuv2_mat, tum
 from segdepth.data.layouts.described import open_described
+from segdepth.data.layouts.exports import assemble
 from segdepth.data.layouts.sequence import Items, open_sequence
 from segdepth.data.listing import require_file, subfolders
 from segdepth.data.starter import starter_toml
@@ -26,6 +27,7 @@ LAYOUTS: tuple[Layout[Any], ...] = (
     tum.LAYOUT,
     nyuv2.VAINF_LAYOUT,
     nyuv2.MTAN_LAYOUT,
+    *assemble.LAYOUTS,
 )
 _TOML = "dataset.toml"
 Data = str | os.PathLike[str] | Dataset | Split | Items  # what every `data` argument takes
@@ -89,7 +91,9 @@ def _open_first(
 ) -> Dataset | None:
     for layout in layouts:
         if recognised := list(filter(layout.recognises, dict.fromkeys(places))):
-            return layout.open(recognised, parse_stored(layout.options, options, source))
+            keys = parse_stored(layout.options, options, source)
+            # The paths among these keys start from the dataset.toml's folder, which is the last place.
+            return layout.open([recognised[0], places[-1]] if isinstance(keys, JoinKeys) else recognised, keys)
     return None
 
 

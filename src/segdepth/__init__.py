@@ -19,6 +19,7 @@ __all__ = [
     "evaluate",
     "export_onnx",
     "load",
+    "select",
     "train",
     "wrap",
 ]
@@ -28,6 +29,7 @@ if TYPE_CHECKING:  # a type checker must not see __getattr__, or it would accept
     from segdepth.api.export import export_onnx
     from segdepth.api.result import EvaluationResult
     from segdepth.api.scorer import Scorer
+    from segdepth.api.selection import select
     from segdepth.api.training import calibrate, distill, train
     from segdepth.api.wrap import wrap
     from segdepth.core.camera import Camera
@@ -40,6 +42,7 @@ else:
         "Camera": "segdepth.core.camera",
         "EvaluationResult": "segdepth.api.result",
         "Prediction": "segdepth.core.prediction",
+        "select": "segdepth.api.selection",
         "calibrate": "segdepth.api.training",
         "distill": "segdepth.api.training",
         "train": "segdepth.api.training",

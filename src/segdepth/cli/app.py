@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from segdepth import __version__
-from segdepth.cli import cache, console, data, evaluate, export, predict, show, study, train
+from segdepth.cli import cache, console, data, evaluate, export, predict, select, show, study, train
 from segdepth.core.errors import SegdepthError, command_line_wording
 from segdepth.core.progress import watching
 from segdepth.storage.files import explain
@@ -42,6 +42,7 @@ app.command()(predict.predict)
 app.command()(train.train)
 app.command()(train.calibrate)
 app.command()(train.distill)
+app.command()(select.select)
 app.command()(evaluate.evaluate)
 app.command()(evaluate.score)
 app.command()(evaluate.compare)

@@ -75,6 +75,12 @@ Samples = Annotated[
     int | None, Option(metavar="N", min=1, help="Passes of an MC dropout model. Default: what the model records.")
 ]
 Seed = Annotated[int, Option(metavar="N", min=0, help="Seeds every random draw.")]
+Bits = Annotated[
+    int | None,
+    Option(
+        metavar="N", min=8, max=16, help="How many bits the camera fills, if it stores fewer than 16 in 16-bit images."
+    ),
+]
 NoCache = Annotated[bool, Option("--no-cache", help="Keep no features of a frozen encoder on disk.")]
 Size = Annotated[
     str | None,

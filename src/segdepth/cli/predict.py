@@ -19,7 +19,6 @@ _ALL_POINTS_HELP = "The same with every pixel, trusted or not, as <id>.all_point
 _REGIONS_HELP = "Also write <id>.regions.csv: each connected region of a class, with its size and distance."
 _ARRAYS_HELP = "Also write <id>.npz with the probabilities, as `segdepth score` reads it."
 _EVERY_HELP = "Write an image's files for every Nth frame of a video. Default: 1 if any are asked for, else none."
-_BITS_HELP = "How many bits the camera fills, if it stores fewer than 16 in 16-bit images."
 
 
 def predict(
@@ -40,7 +39,7 @@ def predict(
     arrays: Annotated[bool, Option("--arrays", help=_ARRAYS_HELP)] = False,
     every: Annotated[int | None, Option(metavar="N", min=1, help=_EVERY_HELP)] = None,
     no_overview: Annotated[bool, Option("--no-overview", help="Leave out the overview pictures and videos.")] = False,
-    bits: Annotated[int | None, Option(metavar="N", min=8, max=16, help=_BITS_HELP)] = None,
+    bits: options.Bits = None,
     size: options.Size = None,
     flips: options.Flips = False,
     scales: options.Scales = None,

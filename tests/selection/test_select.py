@@ -11,6 +11,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import segdepth
+from segdepth.core.calibration import Calibration, TrustThreshold
 from segdepth.core.errors import SegdepthError
 from segdepth.data.check import open_split
 from segdepth.data.images import read_image
@@ -19,8 +20,11 @@ from segdepth.data.layouts import open_dataset
 
 @pytest.fixture(scope="module")
 def predictor(trained, streets):
-    """At this risk, it trusts some labels and not others."""
-    return segdepth.calibrate(segdepth.load(trained), streets, split="test", risk=0.45)
+    """It trusts about half of its labels."""
+    plain = segdepth.load(trained)
+    median = float(plain(open_split(streets, "test")[0].image).entropy.median())
+    calibration = Calibration(class_trust=TrustThreshold(risk=0.1, frames=9, threshold=median, kept=0.5))
+    return segdepth.Predictor.from_engine(plain.engine.with_calibration(calibration))
 
 
 def save(folder, images):
@@ -130,7 +134,7 @@ def test_broken_files_are_named_and_the_rest_is_ranked(trained, cli, tmp_path):
 def test_work_resumes_and_no_frame_is_measured_twice(mit, tmp_path, monkeypatch):
     network, passes = tiny.network(mit, depth=False).eval(), []
     network.encoder.register_forward_hook(lambda *_: passes.append(1))
-    predictor, images = segdepth.Predictor(network), save(tmp_path / "frames", tiny.images(260, 32, 32))
+    predictor, images = segdepth.Predictor(network), save(tmp_path / "frames", tiny.images(40, 32, 32))
     whole = segdepth.select(images, predictor, count=3, out=tmp_path / "whole")
     for_all = len(passes)
 
@@ -157,7 +161,9 @@ def test_work_resumes_and_no_frame_is_measured_twice(mit, tmp_path, monkeypatch)
 
 
 def test_a_model_of_depth_alone_ranks_by_its_relative_deviation(mit, tmp_path):
-    predictor = segdepth.Predictor(tiny.network(mit, classes=0))
+    network = tiny.network(mit, classes=0)
+    network.start_depth_at(50)
+    predictor = segdepth.Predictor(network)
     (frame,) = segdepth.select(save(tmp_path / "a", tiny.images(2)), predictor, count=1, out=tmp_path / "b")["ranking"]
     prediction = predictor(frame["source"])
     assert frame["uncertainty"] == pytest.approx(float((prediction.depth_var.sqrt() / prediction.depth).mean()), 1e-2)

@@ -1,11 +1,11 @@
 """One pass over the frames that keeps each one's features and uncertainty, in files from which it resumes."""
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -31,7 +31,7 @@ from segdepth.storage.run_dir import RunDir
 FORMAT = 1  # of the files under scan/, whose names depend on it
 ENCODER = "facebook/dinov2-small"
 PREPROCESS = Preprocess(mode="resize", size=(224, 294))
-_SECONDS_PER_FILE, _FRAMES_PER_FILE = 20, 256  # at most so much work is lost in a kill
+_FRAMES_PER_FILE = 32  # at most so many are measured again after a kill
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,6 @@ class _Piece(NamedTuple):
     features: Tensor
     uncertainty: Tensor
     end: Tensor  # int64 (): where the next piece starts
-    is_last: Tensor  # bool ()
 
 
 @dataclass(frozen=True)
@@ -135,7 +134,11 @@ def scan(sources: Sequence[Source], measure: Measure, folder: RunDir) -> Scan:
 
 def _pieces(source: Source, measure: Measure, folder: RunDir, advance: Advance) -> Iterator[_Piece]:
     """Yield the stored pieces of a source, and then measure and store the rest."""
-    prefix, start, is_last = f"scan/{json_digest([FORMAT, measure.digest, source.digest], 20)}", 0, False
+    prefix, start, is_last = (
+        f"scan/{json_digest([FORMAT, _FRAMES_PER_FILE, measure.digest, source.digest], 20)}",
+        0,
+        False,
+    )
     frames = None
     while not is_last:
         name = f"{prefix}-{start}.safetensors"
@@ -149,7 +152,7 @@ def _pieces(source: Source, measure: Measure, folder: RunDir, advance: Advance) 
             with atomic(folder.file(name)) as temporary:
                 temporary.write_bytes(save(piece._asdict()))
         yield piece
-        start, is_last = int(piece.end), bool(piece.is_last)
+        start, is_last = int(piece.end), int(piece.end) - start < _FRAMES_PER_FILE
 
 
 def _read_piece(folder: RunDir, name: str) -> _Piece | None:
@@ -161,22 +164,18 @@ def _read_piece(folder: RunDir, name: str) -> _Piece | None:
 
 
 def _measure_piece(frames: Iterator[Candidate | None], start: int, measure: Measure, advance: Advance) -> _Piece:
-    """Measure the next frames, until it is time to store them."""
-    deadline, end, is_last = time.monotonic() + _SECONDS_PER_FILE, start, True
-    positions, digests = [], []
+    """Measure the next frames. Only a batch of them is in memory at a time."""
+    end, positions, digests = start, [], []
 
     def readable() -> Iterator[Example]:
-        nonlocal end, is_last
-        for frame in frames:
+        nonlocal end
+        for frame in islice(frames, _FRAMES_PER_FILE):
             if frame:
                 positions.append(end)
                 digests.append(list(bytes.fromhex(frame.example.digest())))
                 yield frame.example
             end += 1
             advance()
-            if time.monotonic() > deadline or end - start >= _FRAMES_PER_FILE:
-                is_last = False
-                return
 
     measured = [measure(batch) for batch in batches(readable(), measure.device)]
     measured = measured or [(torch.empty(0, dtype=torch.float16), torch.empty(0))]
@@ -187,5 +186,4 @@ def _measure_piece(frames: Iterator[Candidate | None], start: int, measure: Meas
         features,
         uncertainty,
         torch.tensor(end),
-        torch.tensor(is_last),
     )

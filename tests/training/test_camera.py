@@ -112,7 +112,11 @@ def test_depth_frames_adapt_the_scale_and_leave_the_labels_calibrated(predictor,
     own = [replace(each, labels=None, camera=None, depth=4 * each.depth) for each in examples[16:]]
     adapted = segdepth.calibrate(predictor, own, level=0.7, risk=0.95, false_alarms=0.25)
     before, after = (each(own[0].image) for each in (predictor, adapted))
-    assert (after.depth / before.depth).median() == pytest.approx(4, rel=0.35)
+    biases = [
+        [(each.depth / model(each.image).depth)[each.depth > 0].log().median() for each in own]
+        for model in (predictor, adapted)
+    ]
+    assert sum(biases[0]) / 6 > 0.5 and abs(sum(biases[1]) / 6) < 0.02
     assert torch.equal(after.probs, before.probs) and torch.equal(after.class_sets, before.class_sets)
     assert after.calibration.class_trust == before.calibration.class_trust
 

@@ -101,9 +101,14 @@ def _counts(holdout: Holdout, targets: CalibrationTargets, frames: int) -> dict[
     """Return the size of each held-out part. Calibration comes first, so that it does not move with validation."""
     validation = _count(holdout.validation, frames)
     if holdout.calibration != "auto":
-        return {"calibration": _count(holdout.calibration, frames), "validation": validation}
-    affordable = [needed for needed in frames_needed_for(targets) if _leaves_enough(frames, validation + needed)]
-    return {"calibration": max([_count(AUTO_SHARE, frames), *affordable]), "validation": validation}
+        calibration = _count(holdout.calibration, frames)
+    else:
+        affordable = [needed for needed in frames_needed_for(targets) if _leaves_enough(frames, validation + needed)]
+        calibration = max([_count(AUTO_SHARE, frames), *affordable])
+    only_shares = all(amount == "auto" or amount < 1 for _, amount in holdout)
+    if only_shares and max(validation, calibration) == 1 and not _leaves_enough(frames, validation + calibration):
+        return {"calibration": 0, "validation": 0}  # a share of two or three frames is none
+    return {"calibration": calibration, "validation": validation}
 
 
 def _count(amount: float, frames: int) -> int:

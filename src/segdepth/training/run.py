@@ -231,7 +231,7 @@ class Run:
             model = replace(model, calibration=calibration, detector=parent.detector)
             record = merge_records(frames.calibration, parent.frames.calibration)
             frames = frames.model_copy(update={"calibration": record})
-        if self.recipe.calibrate:
+        if self.recipe.calibrate and self.parts.calibration:
             for network in networks:
                 network.to(device)
             held = HeldOut.of(model, self.parts.calibration)

@@ -228,11 +228,12 @@ def test_known_depths_give_a_checkpoint_of_inverse_depth_its_metres(predict, pho
     assert "depth is inverse" in predict(photo, "--no-overview", model=checkpoint).err
     assert (entry(out)["depth_unit"], entry(out)["files"]["depth"]["unit"]) == ("inverse", "inverse")
     assert "1 already there" in predict(photo, "--no-overview", model=checkpoint).out
-    np.save(tmp_path / "known.npy", np.full((48, 64), 2.0))
+    true = 1 / (0.2 + depth(out) / depth(out).max())
+    np.save(tmp_path / "known.npy", true)
     flags = ["--no-overview", "--all-points", "--fov", 60, "--known-depth", tmp_path / "known.npy", "--overwrite"]
     assert predict(photo, *flags, model=checkpoint).code == 0
     assert (entry(out)["depth_unit"], entry(out)["files"]["depth_std"]["unit"]) == ("m", "m")
-    assert np.median(depth(out)) == pytest.approx(2, rel=0.02)
+    np.testing.assert_allclose(depth(out), true, rtol=0.02)
 
 
 def test_flips_and_scales_are_those_of_python(predict, model, photo, out):

@@ -44,6 +44,7 @@ def predict(
     flips: options.Flips = False,
     scales: options.Scales = None,
     device: options.Device = "auto",
+    fast: options.Fast = False,
     samples: options.Samples = None,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
@@ -74,6 +75,7 @@ def predict(
     engine = open_engine(
         model or (),
         device=device,
+        fast=fast,
         samples=samples,
         seed=seed,
         size=options.parse_size(size),

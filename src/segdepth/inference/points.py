@@ -19,8 +19,8 @@ FORMAT = 1
 
 _PLY_START = "ply\nformat binary_little_endian 1.0\ncomment segdepth format"
 _PLY_TYPES = {"float32": "float", "int32": "int", "uint8": "uchar"}
-_STEEP = math.tan(math.radians(82))  # a surface that is turned further from the camera may be a blurred edge
-_BASELINE, _SHORTEST_BASELINE = 0.05, 12  # as a share of the image's side, and in pixels: wider than such a blur
+_STEEP = math.tan(math.radians(78))  # a surface that is turned further from the camera may be a blurred edge
+_BASELINE, _SHORTEST_BASELINE = 0.08, 12  # as a share of the image's side, and in pixels: wider than such a blur
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -226,6 +226,7 @@ def load(
     size: WorkingSize | None = None,
     flips: bool | None = None,
     scales: Sequence[float] | None = None,
+    fast: bool = False,
 ) -> Predictor:
     """Return a predictor for saved models. Several make a deep ensemble.
 
@@ -236,10 +237,13 @@ def load(
         samples, seed: As for `Predictor`.
         size: Another working size as (height, width), or "whole" for each image's own. Default: the model's.
         flips, scales: As for `Predictor`. Changing them, the size or the samples drops a calibration.
+        fast: On a GPU, predict in float16. On CUDA, also compile each image size that repeats, in a minute or more.
     """
     for name in models:
         if not isinstance(name, str | os.PathLike):
             raise SegdepthError(f"load takes a name or a path for each model, and got a {type(name).__name__}.")
     names = [os.fspath(name) for name in models]
-    engine = open_engine(names, device=device, samples=samples, seed=seed, size=size, flips=flips, scales=scales)
+    engine = open_engine(
+        names, device=device, samples=samples, seed=seed, size=size, flips=flips, scales=scales, fast=fast
+    )
     return Predictor.from_engine(engine)

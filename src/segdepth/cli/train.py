@@ -52,6 +52,8 @@ def calibrate(
     no_cache: options.NoCache = False,
     device: options.Device = "auto",
     samples: options.Samples = None,
+    flips: options.Flips = False,
+    scales: options.Scales = None,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -64,7 +66,9 @@ def calibrate(
     from segdepth.inference.predictor import load
 
     predictor = training.calibrate(
-        load(*models, device=device, samples=samples, seed=seed),
+        load(
+            *models, device=device, samples=samples, seed=seed, flips=flips or None, scales=options.parse_scales(scales)
+        ),
         data,
         split,
         level=level,
@@ -95,6 +99,8 @@ def distill(
     changes: options.RecipeChanges = None,
     device: options.Device = "auto",
     samples: options.Samples = None,
+    flips: options.Flips = False,
+    scales: options.Scales = None,
     seed: Annotated[int | None, Option(metavar="N", min=0, help=_SEED_HELP)] = None,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -108,8 +114,10 @@ def distill(
     settings = _settings(changes)
     if seed is not None:
         settings["seed"] = seed
+    # Only the copy that teaches has to be on the device.
+    teacher = load(*models, device="cpu", samples=samples, flips=flips or None, scales=options.parse_scales(scales))
     predictor = training.distill(
-        load(*models, device="cpu", samples=samples),  # only the copy that teaches has to be on the device
+        teacher,
         data,
         out,
         recipe=recipe,

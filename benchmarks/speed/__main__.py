@@ -14,7 +14,7 @@ from segdepth.core.devices import choose_device
 from segdepth.evaluation.timing import describe_environment
 from segdepth.storage.files import write_json
 
-from . import commands, engines, inference, training
+from . import commands, compiled, engines, inference, training
 from .measuring import Row, best_product_rate
 from .setting import Setting
 
@@ -22,8 +22,9 @@ FORMAT = 1
 PARTS = {
     part.__name__: part
     for part in (
-        *(inference.passes, inference.members, inference.dropout, training.step),
-        *(commands.scores, inference.memory, commands.predict, commands.start, engines.engines),
+        *(inference.passes, inference.members, inference.dropout, inference.bundled, training.step),
+        *(commands.scores, commands.evaluate, inference.memory, commands.predict, commands.start),
+        *(engines.engines, compiled.compiled),
     )
 }
 
@@ -48,7 +49,7 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"{setting.encoder} on {setting.device}, {torch.get_num_threads()} threads, {rate:.0f} GFLOP/s at best\n")
     print("| work | median | range | target | ours | baseline | of the best rate |\n" + "|---" * 7 + "|")
     out.parent.mkdir(parents=True, exist_ok=True)
-    for name in options.only or [name for name in PARTS if name != "engines"]:
+    for name in options.only or [name for name in PARTS if name not in ("engines", "compiled")]:
         for row in PARTS[name](setting):
             print(_line(row, rate), flush=True)
             rows.append(asdict(row) | {"median": row.median})
@@ -63,8 +64,8 @@ def _line(row: Row, rate: float) -> str:
         f"{row.median:.2f}",
         f"{min(row.figures):.2f} to {max(row.figures):.2f}" if len(row.figures) > 1 else "",
         f"{row.target:.2f}{' MISSED' * (row.median > row.target)}" if row.target else "",
-        *(f"{value:.2f} {row.unit}" if value else "" for value in (ours, baseline)),
-        f"{row.details['gigaflops'] / ours / rate:.0%}" if "gigaflops" in row.details else "",
+        *(f"{value:.3g} {row.unit}" if value else "" for value in (ours, baseline)),
+        f"{row.details['gigaflops'] / ours / rate:.0%}" if row.details.get("gigaflops") else "",
     ]
     return f"| {' | '.join(cells)} |"
 

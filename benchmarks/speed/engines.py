@@ -30,7 +30,7 @@ def engines(setting: Setting) -> Iterator[Row]:
 
     @torch.no_grad()
     def after_compiling() -> Prediction:
-        logits, depth = compiled(to_pixels(images))
+        logits, depth = compiled(to_pixels(images.to(setting.device)))
         return fuse([Sample(logits, None, *depth.unbind(1), network.activation)], setting.size)
 
     works = {

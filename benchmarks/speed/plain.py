@@ -31,7 +31,7 @@ class Plain(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """uint8 (B, H, W, 3) to logits (B, C, H, W), and depth and variance (B, H, W)."""
-        pixels = (images.permute(0, 3, 1, 2).contiguous() / 255 - self.mean) / self.std
+        pixels = (images.to(self.mean.device).permute(0, 3, 1, 2).contiguous() / 255 - self.mean) / self.std
         features = self.encoder(pixels, output_hidden_states=True).hidden_states
         logits, depth = (
             F.interpolate(head(features), images.shape[1:3], mode="bilinear")
@@ -50,7 +50,7 @@ class Plain(nn.Module):
         return F.cross_entropy(logits, labels) + F.gaussian_nll_loss(depth, truth, variance)
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def predict(models: Iterable[Plain], images: Tensor) -> dict[str, Tensor]:
     """One pass of each model, fused. It leaves out the epistemic parts, which ours also gives."""
     total, depths, variances = None, [], []

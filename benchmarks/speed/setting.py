@@ -28,6 +28,9 @@ class Setting:
     large: tuple[int, int] = (1024, 2048)
     count: int = 10
 
+    def target(self, cpu: float | None, gpu: float | None) -> float | None:
+        return cpu if self.device.type == "cpu" else gpu
+
     def network(self, seed: int = 0, **settings) -> Network:
         """Random weights, scaled so that the answers vary as a trained model's do. Fresh ones would all agree."""
         with seeded(seed), torch.no_grad():
@@ -41,6 +44,6 @@ class Setting:
         return network.to(self.device).eval()
 
     def images(self, batch: int = 1, large: bool = False) -> Tensor:
-        """Generated streets, uint8 (batch, H, W, 3)."""
+        """Generated streets, uint8 (batch, H, W, 3) on the host."""
         size = self.large if large else self.size
-        return torch.stack([street_example(seed, size).image for seed in range(batch)]).to(self.device)
+        return torch.stack([street_example(seed, size).image for seed in range(batch)])

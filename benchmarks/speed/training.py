@@ -17,10 +17,11 @@ from .setting import CLASSES, Setting
 def step(setting: Setting) -> Iterator[Row]:
     works = [_ours(setting), _plain(setting)]
     in_turns(works, 1, setting.device)
-    yield Row("a training step ÷ a plain step: time", 0.45, "s", *in_turns(works, setting.rounds, setting.device))
+    times = in_turns(works, setting.rounds, setting.device)
+    yield Row("a training step ÷ a plain step: time", setting.target(0.45, None), "s", *times)
     del works
     peaks = ([apart(_peak, make, setting)] for make in (_ours, _plain))
-    yield Row("a training step ÷ a plain step: peak memory", 0.6, "GB", *peaks)
+    yield Row("a training step ÷ a plain step: peak memory", setting.target(0.6, None), "GB", *peaks)
 
 
 def _peak(make: Callable[[Setting], Work], setting: Setting) -> float:
@@ -55,6 +56,6 @@ def _stepping(loss: Callable[[], torch.Tensor], optimizer: torch.optim.Optimizer
 
 def _batch(setting: Setting) -> tuple[torch.Tensor, ...]:
     """Images, and labels and depths that follow their brightness."""
-    images = setting.images(2)
+    images = setting.images(2).to(setting.device)
     brightness = images.float().mean(3) / 256
     return images, (CLASSES * brightness).long(), 1 + 4 * brightness

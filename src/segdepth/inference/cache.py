@@ -131,9 +131,8 @@ class FeatureCache:
 
     def features(self, encoder: Encoder, pixels: Tensor) -> list[Tensor]:
         """Return the encoder's float32 maps (B, C, h', w') for float (B, 3, h, w), rounded to `dtype`."""
-        cache = self._cache_for(encoder, pixels.device.type)
-        maps = [self._load_or_compute(cache, encoder, image) for image in pixels]
-        return [torch.stack(level).to(pixels.device).float().permute(0, 3, 1, 2) for level in zip(*maps, strict=True)]
+        maps = (self._load_or_compute if uses_feature_cache(pixels.device) else self._encode)(encoder, pixels)
+        return [level.to(pixels.device).float().permute(0, 3, 1, 2) for level in maps]
 
     def _cache_for(self, encoder: Encoder, device: str) -> TensorCache:
         arithmetic = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
@@ -144,17 +143,31 @@ class FeatureCache:
             self._caches[encoder, precision] = TensorCache(key, f"{name}, {precision}", self.images, self.required)
         return self._caches[encoder, precision]
 
-    def _load_or_compute(self, cache: TensorCache, encoder: Encoder, pixels: Tensor) -> list[Tensor]:
-        """Return one image's maps on the CPU as (h', w', C), the memory layout of the layers that follow."""
-        digest = tensors_digest({"pixels": pixels})
-        levels = [str(level) for level in range(len(encoder.channels))]
-        if stored := cache.load(digest):
-            return [stored[level] for level in levels]
+    def _encode(self, encoder: Encoder, pixels: Tensor) -> list[Tensor]:
+        """Return the maps in `dtype` as (B, h', w', C), the memory layout of the layers that follow."""
         largest = torch.finfo(self.dtype).max
-        maps = [level[0].permute(1, 2, 0).float().clamp(-largest, largest) for level in encoder(pixels[None])]
-        maps = [level.to(self.dtype).cpu().contiguous() for level in maps]
-        cache.store(digest, dict(zip(levels, maps, strict=True)))
-        return maps
+        maps = (level.permute(0, 2, 3, 1).float().clamp(-largest, largest) for level in encoder(pixels))
+        return [level.to(self.dtype).contiguous() for level in maps]
+
+    def _load_or_compute(self, encoder: Encoder, pixels: Tensor) -> list[Tensor]:
+        """Return what `_encode` does, on the CPU. A GPU encodes the missing images as one batch."""
+        cache, levels = self._cache_for(encoder, pixels.device.type), list(map(str, range(len(encoder.channels))))
+        digests = [tensors_digest({"pixels": image}) for image in pixels.cpu()]
+        entries = [cache.load(digest) for digest in digests]
+        missing = [index for index, entry in enumerate(entries) if not entry]
+        step = 1 if pixels.is_cpu else len(pixels)
+        for start in range(0, len(missing), step):
+            group = missing[start : start + step]
+            maps = [level.cpu() for level in self._encode(encoder, pixels[group])]
+            for index, *own in zip(group, *maps, strict=True):
+                entries[index] = {level: each.clone() for level, each in zip(levels, own, strict=True)}
+                cache.store(digests[index], entries[index])
+        return [torch.stack([entry[level] for entry in entries]) for level in levels]
+
+
+def uses_feature_cache(device: torch.device) -> bool:
+    """Return False for CUDA, where hashing an image and reading its maps would take longer than computing them."""
+    return device.type != "cuda"
 
 
 def stop_filling(has_grown: bool) -> None:

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from segdepth.core.calibration import Calibration
 from segdepth.core.camera import Camera
 from segdepth.core.fusion import MAX_DENSE_VALUES
 from segdepth.core.prediction import Prediction
 from segdepth.inference.graph import Graph
 from segdepth.models.fast.layers import has_only_known_code
-from segdepth.models.network import Network
 
 log = logging.getLogger(__name__)
 
@@ -92,10 +92,11 @@ class Replayer:
 
     def _can_capture(self, images: Tensor) -> bool:
         """Return False for large inputs, and for the user's own code, which a replay would not run."""
-        classes = self.graph.models[0].members[0].classes
+        members = [member for model in self.graph.models for member in model.members]
+        classes = members[0].classes
         if images[..., 0].numel() > _MAX_PIXELS or classes * images[0, ..., 0].numel() > MAX_DENSE_VALUES:
             return False
-        return all(isinstance(each, Network) for each in self.graph.members) and has_only_known_code(self.graph)
+        return all(member.is_capturable for member in members) and has_only_known_code(self.graph)
 
     def _capture(self, key: Hashable, images: Tensor, camera: Camera | None) -> Prediction:
         """Capture the graph, and keep the capture only if its first answer is that of the plain call."""
@@ -111,7 +112,8 @@ class Replayer:
             if self.compiles and not any(model.is_stochastic for model in graph.models):
                 log.info("Compiling for %d images of %d×%d pixels at a time.", len(other), *other.shape[2:0:-1])
                 function = compile_whole(function, other)
-            capture = Capture(function, other, graph, expected, next(iter(self.captures.values()), None))
+            tensors = graph.detector, [each.detach() for each in chain(graph.parameters(), graph.buffers())]
+            capture = Capture(function, other, tensors, expected.calibration, next(iter(self.captures.values()), None))
         with torch.random.fork_rng([device]):
             prediction = capture.predict(images)
         if not _agree(_maps_of(prediction), _maps_of(expected)):
@@ -143,20 +145,23 @@ class Capture:
     """The recorded kernels of `function(images)`.
 
     Args:
-        graph: It holds the tensors that the function reads.
-        example: A prediction like those that it will give.
+        tensors: Whatever holds the other tensors that it reads. A replay must never read memory that has been freed.
+        calibration: For its predictions.
         sibling: A capture whose working memory it shares. That is safe, since outputs are copied after each replay.
     """
 
     def __init__(
-        self, function: Function, images: Tensor, graph: Graph, example: Prediction, sibling: "Capture | None"
+        self,
+        function: Function,
+        images: Tensor,
+        tensors: object,
+        calibration: Calibration | None = None,
+        sibling: "Capture | None" = None,
     ) -> None:
-        self._images, self._calibration = images, example.calibration
+        self._images, self._calibration, self._kept = images, calibration, (function, tensors)
         self._recording = torch.cuda.CUDAGraph()
         self._stream: torch.cuda.Stream = sibling._stream if sibling else torch.cuda.Stream()
         self._done: torch.cuda.Event = sibling._done if sibling else torch.cuda.Event()
-        # A replay must never read memory that has been freed.
-        self._inputs = function, graph.detector, [each.detach() for each in chain(graph.parameters(), graph.buffers())]
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream), torch.random.fork_rng([images.device]):
             function(images)  # the libraries set up their workspaces for this stream

@@ -17,16 +17,16 @@ from segdepth.core.batch import Batch
 from segdepth.core.calibration import Calibration
 from segdepth.core.devices import choose_device, derive_seed, full_float32, image_checksums, is_out_of_memory, seeded
 from segdepth.core.example import Example
-from segdepth.core.prediction import Prediction
+from segdepth.core.prediction import DepthKind, Prediction
 from segdepth.core.sample import Sample, concatenate
 from segdepth.data.loader import batches, read_ahead
 from segdepth.inference.cuda_graph import Replayer
 from segdepth.inference.graph import Graph, preprocess_for
-from segdepth.inference.samplers import Sampler
 from segdepth.models.ensemble import joint_calibration, joint_domain, share_frozen_encoders, warn_of_identical_members
 from segdepth.models.folder import open_model
-from segdepth.models.member import DepthKind, FeatureSource, Inputs
+from segdepth.models.member import FeatureSource, Inputs
 from segdepth.models.model import Model
+from segdepth.models.network import Network
 from segdepth.models.overrides import WorkingSize, with_augmentation, with_samples, with_size
 from segdepth.storage.fingerprint import fingerprint, json_digest
 from segdepth.storage.resources import DEFAULT_MODEL
@@ -44,7 +44,6 @@ class Engine:
     Args:
         samples: How many passes a member with MC dropout makes. Default: what its model records.
         seed: For MC dropout.
-        resample: Wraps each member's sampler in another.
         fast: On a GPU, predict in float16; on CUDA, also compile for each shape that repeats.
 
     Attributes:
@@ -58,13 +57,12 @@ class Engine:
         models: Sequence[Model],
         samples: int | None = None,
         seed: int = 0,
-        resample: Callable[[Sampler], Sampler] | None = None,
         fast: bool = False,
     ) -> None:
         self.models = list(models) if samples is None else with_samples(models, samples)
         self.seed, self.fast = seed, fast
         self.domain = joint_domain(self.models)
-        self.graph = Graph(self.models, joint_calibration(self.models), seed, resample)
+        self.graph = Graph(self.models, joint_calibration(self.models), seed)
         self.replayer = Replayer(self.graph, compiles=fast)
         warn_of_identical_members(self.models)
 
@@ -92,7 +90,7 @@ class Engine:
     def with_calibration(self, calibration: Calibration | None) -> "Engine":
         """Return an engine for the same members under another calibration."""
         changed = copy(self)
-        changed.graph = Graph(self.models, calibration, self.seed, self.graph.resample)
+        changed.graph = Graph(self.models, calibration, self.seed)
         changed.replayer = Replayer(changed.graph, compiles=self.fast)
         return changed
 
@@ -188,7 +186,7 @@ class Engine:
         return {
             "name": " + ".join(model.name for model in models),
             "method": methods if len(models) == 1 else f"deep ensemble of {len(models)} models ({methods})",
-            "input": ", ".join(dict.fromkeys(model.preprocess.describe() for model in models)),
+            "input": ", ".join(dict.fromkeys(model.input_description for model in models)),
             "digest": json_digest([members, calibration, domain.classes, domain.colours, domain.depth_range], 20),
         }
 
@@ -225,6 +223,8 @@ class Engine:
     def _changes_shared_state(self) -> bool:
         if self.device.type == "cuda" or any(model.is_stochastic for model in self.models):
             return True
+        if not all(isinstance(member, Network) for member in self.graph.members):
+            return True  # other code may change anything
         return any(module.training for member in self.graph.members for module in member.modules())
 
 

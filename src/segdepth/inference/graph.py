@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -33,18 +33,11 @@ class Graph(nn.Module):
 
     Args:
         seed: For members that draw random samples.
-        resample: Wraps each member's sampler in another, such as one that adds flipped passes.
     """
 
-    def __init__(
-        self,
-        models: Sequence[Model],
-        calibration: Calibration | None,
-        seed: int = 0,
-        resample: Callable[[Sampler], Sampler] | None = None,
-    ) -> None:
+    def __init__(self, models: Sequence[Model], calibration: Calibration | None, seed: int = 0) -> None:
         super().__init__()
-        self.models, self.calibration, self.seed, self.resample = models, calibration, seed, resample
+        self.models, self.calibration, self.seed = models, calibration, seed
         self.members = nn.ModuleList(member for model in models for member in model.members)
         self.detector = models[0].detector if calibration and calibration.familiarity else None
 
@@ -77,8 +70,6 @@ class Graph(nn.Module):
                 assert preprocess.size is not None
                 sampler = Windows(partial(_one_by_one, sampler), preprocess.size, preprocess.overlap)
             sampler = Augmented(sampler, model.augmentation)
-            if self.resample:
-                sampler = self.resample(sampler)
             yield from sampler(replace(inputs, preprocess=preprocess))
 
     def pooled_features(self, inputs: Inputs, level: FeatureLevel) -> Tensor | None:

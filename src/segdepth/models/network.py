@@ -95,6 +95,8 @@ class Architecture(Settings):
 class Network(Member):
     """SegFormer with class heads alone, DepthFormer with depth heads alone, and SegDepthFormer with both."""
 
+    is_capturable = True
+
     def __init__(self, encoder: Encoder, architecture: Architecture) -> None:
         super().__init__()
         self.encoder, self.architecture = encoder, architecture

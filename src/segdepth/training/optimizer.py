@@ -47,7 +47,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def make_optimizer(network: Network, settings: Optimizer) -> MuonAdamW:
+def make_optimizer(network: Network, settings: Optimizer, heads_take_turns: bool = True) -> MuonAdamW:
     """Return the optimiser. Each parameter group's `factor` multiplies the schedule's learning rate."""
     groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
@@ -55,7 +55,8 @@ def make_optimizer(network: Network, settings: Optimizer) -> MuonAdamW:
         hidden = parameter.ndim > 1 and min(parameter.shape[:2]) >= _LEAST_MUON_SIDE and ".output." not in name
         muon = settings.muon and hidden and part != "upsampler"
         factor = 1.0 if part == "encoder" else settings.head_factor
-        turns = network.architecture.heads if settings.catch_up and part.endswith("_heads") else 1
+        catches_up = settings.catch_up and heads_take_turns and part.endswith("_heads")
+        turns = network.architecture.heads if catches_up else 1
         if parameter.requires_grad:
             groups.setdefault((factor * turns, muon), []).append(parameter)
     listed = [{"params": members, "factor": factor, "muon": muon} for (factor, muon), members in groups.items()]

@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from lightning_fabric import Fabric
@@ -30,6 +31,7 @@ from segdepth.training.optimizer import learning_rate, make_optimizer
 
 log = logging.getLogger(__name__)
 
+_GPU_LOG_STEPS = 20  # whose rows are written together
 _SCORE_TASKS = {"miou": "segmentation", "rmse": "depth", "delta1": "depth"}
 _SCORE_FORMATS = {"miou": "mIoU {:.3f}", "rmse": "RMSE {:.3f} m", "delta1": "δ1 {:.3f}"}
 
@@ -48,6 +50,20 @@ def validate(network: Network, frames: Split, dataset: TrainDataset) -> dict[str
         metrics.add(example.id, prediction, labels, depth)
     scores = pool(metrics).compute(check=False).scores
     return {name: (scores[task] or {}).get(name) for name, task in _SCORE_TASKS.items()}
+
+
+class Step(NamedTuple):
+    """An optimiser step that has been queued on the device.
+
+    Attributes:
+        number: Counted from 1.
+        losses: float32 (terms + 1,): the mean of each term, and the count of predicted depths above 0.
+    """
+
+    number: int
+    head: int
+    rate: float
+    losses: Tensor
 
 
 @dataclass
@@ -74,7 +90,7 @@ class Trainer:
         self.epoch_steps = self.dataset.epoch_steps
         self.steps = self.recipe.epochs * self.epoch_steps
         self.heads = self.objective.network.architecture.heads
-        if self.steps < self.heads:
+        if self.steps < self.heads and not self.recipe.loss.every_head:
             raise SegdepthError(
                 f"heads = {self.heads} take turns, but there are only {self.steps} steps, so some would never "
                 "be trained. Raise epochs, or lower batch_size."
@@ -84,12 +100,14 @@ class Trainer:
         network = self.objective.to(fabric.device).network.train()
         for part in network.children():
             part.train(is_trainable(part))  # the BatchNorm statistics of a frozen part must not move either
-        self.state = State(network, make_optimizer(network, self.recipe.optimizer), fabric.strategy.precision)
+        optimizer = make_optimizer(network, self.recipe.optimizer, heads_take_turns=not self.recipe.loss.every_head)
+        self.state = State(network, optimizer, fabric.strategy.precision)
         self.checkpoint = checkpoint_name(self.member)
         if self.folder and self.folder.has(self.checkpoint):
             self.state.restore(self.folder.file(self.checkpoint))
             log.info("Resuming member %d after step %d", self.member, self.state.step)
         self.module, self.optimizer = fabric.setup(self.objective, self.state.optimizer)
+        self._term_weights = torch.tensor([*self.objective.terms.values()], dtype=torch.float32, device=fabric.device)
         self._warned_of_dead_head = False
 
     def batches(self) -> Iterator[TrainBatch]:
@@ -102,13 +120,17 @@ class Trainer:
         """Train to the last step, and leave the network with the weights that the recipe keeps."""
         state = self.state
         description = f"Member {self.member + 1} of {self.recipe.members}" if self.recipe.members > 1 else "Training"
+        unlogged: list[Step] = []
         with self._open_log() as record, task(description, self.steps, state.step) as advance:
             for batch in self.batches():
-                row = self.step(batch)
-                if record:
-                    record(state.step, row)
-                advance(note=f"loss {row['loss']:.3f}")
-                self._save_if_due()
+                unlogged.append(self.step(batch))
+                if self._logs_now():
+                    for step, row in self._rows(unlogged):
+                        if record:
+                            record(step, row)
+                        advance(note=f"loss {row['loss']:.3f}")
+                    unlogged.clear()
+                    self._save_if_due()
                 if self.on_step:
                     self.on_step()
         self._require_finite_weights()
@@ -119,47 +141,65 @@ class Trainer:
             frames = f"{len(self.validation)} validation frames"
             log.info("%s keeps epoch %d: %s on %s.", description, state.kept["epoch"], ", ".join(scores), frames)
 
-    def step(self, batch: TrainBatch) -> dict[str, float | None]:
-        """Take one optimiser step, validate if that is due, and return the step's row of the log."""
-        state, recipe = self.state, self.recipe
-        epoch, head = state.step // self.epoch_steps, state.step % self.heads
-        rate = learning_rate(recipe.optimizer, state.step, self.steps)
+    def step(self, batch: TrainBatch) -> Step:
+        """Take one optimiser step, without waiting for the device."""
+        state = self.state
+        head, rate = state.step % self.heads, learning_rate(self.recipe.optimizer, state.step, self.steps)
         with seeded(derive_seed(self.seed, state.step, self.fabric.global_rank), self.fabric.device):
             losses = self.backward(batch, head)
-        weights = self.objective.terms
-        loss = sum(weights[name] * value for name, value in losses.items())
-        if not math.isfinite(loss):
-            raise DivergedError(f"The loss of member {self.member} is {loss} at step {state.step + 1}.")
         self._update(rate)
-        row: dict[str, float | None] = {"epoch": epoch + 1, "head": head, "learning_rate": rate, "loss": loss, **losses}
-        is_due = state.step % (self.epoch_steps * recipe.validate_every) == 0 or state.step == self.steps
-        if self.validation and is_due:
-            row |= self._validate()
-        return row
+        return Step(state.step, head, rate, losses)
 
-    def backward(self, batch: TrainBatch, head: int) -> dict[str, float]:
-        """Compute the gradient of the global batch's mean loss, and return the terms whose weight is not 0."""
-        fabric, terms, chunks = self.fabric, self.objective.terms, batch.chunks(self.recipe.accumulate)
+    def backward(self, batch: TrainBatch, head: int) -> Tensor:
+        """Compute the gradient of the global batch's mean loss, and return the `losses` of a `Step`."""
+        fabric, chunks = self.fabric, batch.chunks(self.recipe.accumulate)
         divisors = self._all_reduce(self.objective.divisors(batch)).clamp(min=1e-6)
         # DDP averages the processes' gradients, and they have to be added.
-        factors = fabric.world_size * divisors.new_tensor(list(terms.values())) / divisors
-        totals = divisors.new_zeros(len(terms) + 1)
+        factors = fabric.world_size * self._term_weights / divisors
+        totals = divisors.new_zeros(len(divisors) + 1)
         for chunk in chunks:
             with fabric.no_backward_sync(self.module, enabled=fabric.world_size > 1 and chunk is not chunks[-1]):
                 sums = self._forward(chunk, head)
                 fabric.backward((sums[:-1] * factors).sum())
             totals += sums.detach()
-        *losses, positive_depths = (self._all_reduce(totals) / torch.cat([divisors, divisors.new_ones(1)])).tolist()
-        if self.state.network.depth_heads and not positive_depths and not self._warned_of_dead_head:
+        return self._all_reduce(totals) / torch.cat([divisors, divisors.new_ones(1)])
+
+    def _logs_now(self) -> bool:
+        """Return whether to fetch the losses, which makes the host wait for a GPU. All processes agree on it."""
+        state = self.state
+        if self.fabric.device.type == "cpu" or state.step % _GPU_LOG_STEPS == 0 or self._validates_at(state.step):
+            return True
+        return self.fabric.world_size == 1 and (stop_requested() or state.is_due())
+
+    def _validates_at(self, step: int) -> bool:
+        return step % (self.epoch_steps * self.recipe.validate_every) == 0 or step == self.steps
+
+    def _rows(self, steps: Sequence[Step]) -> Iterator[tuple[int, dict[str, float | None]]]:
+        """Yield each step's number and its row of the log. The last one validates, if that is due."""
+        weights, fetched = self.objective.terms, torch.stack([step.losses for step in steps]).tolist()
+        for step, (*values, positive_depths) in zip(steps, fetched, strict=True):
+            if self.state.network.depth_heads and not positive_depths:
+                self._warn_of_dead_head(step)
+            losses = {name: value for name, value in zip(weights, values, strict=True) if weights[name]}
+            loss = sum(weights[name] * value for name, value in losses.items())
+            if not math.isfinite(loss):
+                raise DivergedError(f"The loss of member {self.member} is {loss} at step {step.number}.")
+            epoch = (step.number - 1) // self.epoch_steps + 1
+            row = {"epoch": epoch, "head": step.head, "learning_rate": step.rate, "loss": loss, **losses}
+            if self.validation and self._validates_at(step.number):
+                row |= self._validate()
+            yield step.number, row
+
+    def _warn_of_dead_head(self, step: Step) -> None:
+        if not self._warned_of_dead_head:
             self._warned_of_dead_head = True
             log.warning(
                 "Depth head %d of member %d predicts 0 for every pixel at step %d: its ReLU is dead, and may never "
                 "learn again. Lower optimizer.learning_rate, or set optimizer.clip.",
-                head,
+                step.head,
                 self.member,
-                self.state.step + 1,
+                step.number,
             )
-        return {name: loss for name, loss in zip(terms, losses, strict=True) if terms[name]}
 
     def _forward(self, chunk: TrainBatch, head: int) -> Tensor:
         try:

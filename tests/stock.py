@@ -42,6 +42,29 @@ def mobilevit(classes):
     return model, hf.MobileViTImageProcessorPil(size={"shortest_edge": 64}, do_center_crop=False)
 
 
+def data2vec(classes):
+    config = hf.Data2VecVisionConfig(**VIT, out_indices=[0, 1, 2, 3], image_size=64, num_labels=classes)
+    return hf.Data2VecVisionForSemanticSegmentation(config), hf.BeitImageProcessorPil(size=square(64))
+
+
+def mobilenet(classes):
+    config = hf.MobileNetV2Config(depth_multiplier=0.1, output_stride=16, num_labels=classes)
+    processor = hf.MobileNetV2ImageProcessorPil(size={"shortest_edge": 65}, do_center_crop=False)
+    return hf.MobileNetV2ForSemanticSegmentation(config), processor
+
+
+def maskformer(classes):
+    decoder = hf.DetrConfig(d_model=32, decoder_layers=1, decoder_ffn_dim=16, num_queries=6, backbone_config=resnet())
+    widths = {"fpn_feature_size": 32, "mask_feature_size": 32}
+    config = hf.MaskFormerConfig(backbone_config=resnet(), decoder_config=decoder, **widths, num_labels=classes)
+    processor = hf.MaskFormerImageProcessorPil(size={"shortest_edge": 128, "longest_edge": 256})
+    return hf.MaskFormerForInstanceSegmentation(config), processor
+
+
+def resnet():
+    return hf.ResNetConfig(**tiny.CONFIGS["ResNet"], **STAGES)
+
+
 def mask2former(classes):
     widths = dict.fromkeys(("feature_size", "mask_feature_size", "hidden_dim", "dim_feedforward"), 32)
     layers = {"encoder_layers": 1, "decoder_layers": 2, "encoder_feedforward_dim": 16, "num_attention_heads": 2}
@@ -106,7 +129,7 @@ def save(make, folder, classes=3, seed=0):
     with seeded(seed):
         model, processor = make(classes)
         tiny.enliven(model)
-        if make is mobilevit:  # it is so deep that nothing of the image would reach its end
+        if make in (mobilevit, mobilenet):  # they are so deep that nothing of the image would reach their end
             torch.optim.swa_utils.update_bn([tiny.images(4).permute(0, 3, 1, 2) / 255], model)
     for name, tensor in model.state_dict().items():
         if name.endswith(("head.head.4.bias", "head.conv3.bias")):

@@ -1,6 +1,7 @@
 """Checkpoints for segmentation and depth, against the processors and post-processing of transformers itself."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -28,7 +29,9 @@ def edit(file, **values):
     file.write_text(json.dumps(json.loads(file.read_text()) | values))
 
 
-@pytest.mark.parametrize("make", [stock.upernet, stock.beit, stock.dpt_semantic, stock.mobilevit])
+@pytest.mark.parametrize(
+    "make", [stock.upernet, stock.beit, stock.data2vec, stock.dpt_semantic, stock.mobilevit, stock.mobilenet]
+)
 def test_semantic_segmentation(make, tmp_path):
     model, processor = stock.save(make, tmp_path)
     predictor = segdepth.load(tmp_path, device="cpu")
@@ -39,7 +42,7 @@ def test_semantic_segmentation(make, tmp_path):
         torch.testing.assert_close(predictor(image).probs, expected, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("make", [stock.mask2former, stock.eomt, stock.eomt_padded])
+@pytest.mark.parametrize("make", [stock.mask2former, stock.maskformer, stock.eomt, stock.eomt_padded])
 def test_universal_segmentation(make, tmp_path):
     model, processor = stock.save(make, tmp_path)
     predictor = segdepth.load(tmp_path, device="cpu")
@@ -53,8 +56,7 @@ def test_universal_segmentation(make, tmp_path):
             [scores] = processor.unpad_image(scores[None], [shape], processor.size)
         expected = scores / scores.sum(0)
         assert expected.std((1, 2)).max() > 1e-3
-        # The scores are normalised before they are resized, and not after.
-        assert (predictor(image).probs - expected).abs().mean() < expected.std((1, 2)).mean() / 10
+        torch.testing.assert_close(predictor(image).probs, expected, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +117,24 @@ def test_each_takes_scales_and_tiny_images_and_offers_features_without_its_proce
         assert features[0].shape == features[1].shape
         (tmp_path / "preprocessor_config.json").unlink(missing_ok=True)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_processor_file_in_the_form_of_an_older_release(tmp_path):
+    stock.save(stock.dpt_depth, tmp_path)
+    expected = segdepth.load(tmp_path)(tiny.images()[0]).depth
+    older = {"feature_extractor_type": "DPTFeatureExtractor", "size": 64, "size_divisor": None}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(older))
+    assert torch.equal(segdepth.load(tmp_path)(tiny.images()[0]).depth, expected)
+
+
+def test_a_swin_backbone_may_lack_the_last_norm_which_older_releases_did_not_have(tmp_path):
+    stock.save(stock.mask2former, tmp_path)
+    image, tensors = tiny.images()[0], load_file(file := tmp_path / "model.safetensors")
+    expected = segdepth.load(tmp_path)(image).probs
+    kept = {name: each for name, each in tensors.items() if not re.search(r"(encoder|swin)\.layernorm\.", name)}
+    assert len(kept) == len(tensors) - 2
+    save_file(kept, file)
+    assert torch.equal(segdepth.load(tmp_path)(image).probs, expected)
 
 
 def test_a_size_that_the_architecture_cannot_take_is_named(tmp_path):

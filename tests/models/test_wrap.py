@@ -122,8 +122,17 @@ def test_a_module_keeps_its_precision(dtype):
     assert module[0].weight.dtype == dtype
 
 
+class Pipeline:
+    def __init__(self, module):
+        self.module = module
+
+    def __call__(self, pixels):
+        return self.module(pixels)
+
+
 @pytest.mark.parametrize(
-    ("through", "mc_dropout"), [("module", 0), ("module", 0.5), ("lambda", 0), ("method", 2), ("partial", 0)]
+    ("through", "mc_dropout"),
+    [("module", 0), ("module", 0.5), ("lambda", 0), ("method", 2), ("partial", 0), ("object", 0)],
 )
 def test_the_module_is_left_as_it_was_found(through, mc_dropout, examples):
     module = network(10)
@@ -131,6 +140,7 @@ def test_the_module_is_left_as_it_was_found(through, mc_dropout, examples):
     module[0].bias.requires_grad_(False)
     module(PIXELS).sum().backward()
     given = {"module": module, "lambda": lambda x: module(x), "method": module.forward, "partial": partial(module)}
+    given["object"] = Pipeline(module)
 
     def state():
         layers = [(layer.training, getattr(layer, "p", 0), len(layer._forward_pre_hooks)) for layer in module.modules()]
@@ -348,6 +358,28 @@ def test_a_function_gets_its_calibration_back_but_not_without_its_features(examp
     assert torch.equal(segdepth.wrap(model, calibration=tmp_path)(IMAGE).depth_low, calibrated(IMAGE).depth_low)
     with pytest.raises(SegdepthError, match="3 features"):
         segdepth.wrap(red_depth, calibration=tmp_path)(IMAGE)
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_it_teaches_a_student_that_has_a_recipe_of_its_own(examples, settings, flips):
+    module, data = nn.Sequential(network(1), nn.Softplus()), examples[:8]
+    teacher, weights = segdepth.wrap(module, depth=True, flips=flips, size=(32, 32)), copy.deepcopy(module.state_dict())
+    with pytest.raises(SegdepthError, match="recipe="):
+        segdepth.distill(teacher, data)
+    with pytest.raises(SegdepthError, match="cannot teach a student metres"):
+        segdepth.distill(segdepth.wrap(module, depth="inverse"), data, recipe="tiny", settings=settings)
+    student = segdepth.distill(teacher, data, recipe="tiny", settings=settings)
+    assert student(IMAGE).depth_var.isfinite().all()
+    assert student.domain.tasks == "depth"
+    torch.testing.assert_close(module.state_dict(), weights)
+
+
+def test_beside_relative_depth_only_the_classes_are_calibrated(examples):
+    module = network(10)
+    predictor = segdepth.wrap(lambda x: {"logits": module(x), "depth": red_depth(x)}, 10, "relative")
+    found = segdepth.calibrate(predictor, examples[:12])(IMAGE)
+    assert found.set_size is not None
+    assert (found.depth_low, found.depth_trusted, found.depth_kind) == (None, None, "relative")
 
 
 class Scaled(nn.Module):

@@ -14,12 +14,13 @@ _DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.Alph
 
 
 def modules_of(model: Callable[..., Any]) -> list[nn.Module]:
-    """Return a module itself, or those that a function names, as `lambda x: network(x)["out"]` does."""
-    candidates: list[Any] = [model]
+    """Return a module itself, or those that an object holds or a function names, as `lambda x: network(x)` does."""
+    owner = model.__self__ if inspect.ismethod(model) else model
+    if isinstance(owner, nn.Module):
+        return [owner]
+    candidates = list(getattr(owner, "__dict__", {}).values())
     if isinstance(model, partial):
         candidates = [*modules_of(model.func), *model.args, *model.keywords.values()]
-    elif inspect.ismethod(model):
-        candidates = [model.__self__]
     elif inspect.isfunction(model):
         with suppress(ValueError):  # a variable of the enclosing function that has no value yet
             variables = inspect.getclosurevars(model)

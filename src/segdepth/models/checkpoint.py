@@ -11,10 +11,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig, SegformerConfig
 
 from segdepth.core.config import parse
-from segdepth.core.devices import is_tracing, seeded
+from segdepth.core.devices import is_out_of_memory, is_tracing, seeded
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError, argument, first_line, setting
+from segdepth.core.fusion import MAX_DENSE_VALUES
 from segdepth.core.prediction import DepthKind
+from segdepth.core.transforms import upsample
 from segdepth.models import hub
 from segdepth.models.member import Inputs
 from segdepth.models.model import Model
@@ -75,6 +77,8 @@ class CheckpointMember(WrappedMember):
             return maps | {"depth": depth.clamp(min=0) if self.depth_kind == "metric" else depth}  # bicubic overshoots
         if type(self.module).__name__.endswith("ForSemanticSegmentation"):
             return maps | {"logits": scores}
+        if self.classes * height * width <= MAX_DENSE_VALUES:  # beyond, it is not worth the memory to resize first
+            scores = upsample(scores, (height, width))
         return maps | {"probs": normalise(scores)}
 
     def _scores(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -112,13 +116,13 @@ class CheckpointMember(WrappedMember):
         options = {"interpolate_pos_encoding": True} if self._kind == "data2vec-vision" else {}
         try:
             return self.model(pixels, output_hidden_states=True, return_dict=True, **options)
-        except (RuntimeError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError) or is_tracing():
+        except Exception as error:  # each architecture fails in its own way
+            if is_tracing() or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
                 raise
             raise SegdepthError(
                 f"{self.name} fails at a working size of {pixels.shape[2]}x{pixels.shape[3]}: {first_line(error)}. "
                 f"Some architectures take only squares, or multiples of their patches: change {argument('size')} or "
-                f"{argument('scales')}, or leave them out."
+                f"{argument('scales')}, or leave them out. Otherwise, restore its {hub.CONFIG}."
             ) from error
 
 
@@ -143,7 +147,8 @@ def read_checkpoint(name: str) -> Model:
     settings = {key: value for key, value in read_json(folder / hub.CONFIG).items() if key != "transformers_version"}
     files = tensors_digest(tensors, [settings, fingerprint(wrapping), fingerprint(processor)])
     with seeded(0):  # opening a model must not move the caller's random state
-        model = hub.instantiate(kind, config, tensors, name, fresh=_UNUSED_IN_DPT if config.model_type == "dpt" else "")
+        unused = _UNUSED_IN_DPT if config.model_type == "dpt" else ""
+        model = hub.instantiate(kind, config, tensors, name, fresh=unused, trial=False)  # the sizes it takes vary
     location = name if hub.is_hub_name(name) else str(folder.resolve())
     member = CheckpointMember(model.eval(), wrapping, processor, name, location, files)
     return Model(name, (member,), Domain("", classes, (), ANY_DEPTH if task == "depth" else None), preprocess)

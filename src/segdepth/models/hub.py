@@ -127,11 +127,12 @@ def read_weights(file: Path) -> dict[str, Tensor]:
 
 
 def instantiate(
-    kind: Any, config: PreTrainedConfig, tensors: dict[str, Tensor], source: object, fresh: str = ""
+    kind: Any, config: PreTrainedConfig, tensors: dict[str, Tensor], source: object, fresh: str = "", trial: bool = True
 ) -> Any:
     """Build a float32 model with these tensors. transformers renames them from their names on disk.
 
     A missing tensor is an error, unless its name starts with `fresh`. Without `fresh`, so is a layer too many.
+    With `trial`, so is a failure on a blank image.
     """
     with building_for(tensors, source), quiet():
         model, report = kind.from_pretrained(
@@ -143,7 +144,8 @@ def instantiate(
             ignore_mismatched_sizes=True,
         )
         _check_loading(model, report, source, fresh)
-        _check_forward(model, config)
+        if trial:
+            _check_forward(model, config)
     return model
 
 

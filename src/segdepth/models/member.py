@@ -75,17 +75,15 @@ class Inputs:
         """Return the inputs at another scale of the working size. Members that ask for the same one share it."""
         if scale == self.scale:
             return self
-        return self.shared(("scaled", scale), lambda: replace(self, scale=scale, _shared={}, _summaries={}))
+        return self.shared(("scaled", scale), lambda: replace(self.with_images(self.images), scale=scale))
 
     def flipped(self) -> "Inputs":
         """Return the images and their camera mirrored from left to right. Members share them."""
         camera = self.camera and self.camera.flipped()
-        return self.shared(
-            "flipped", lambda: replace(self, images=self.images.flip(2), camera=camera, _shared={}, _summaries={})
-        )
+        return self.shared("flipped", lambda: replace(self.with_images(self.images.flip(2)), camera=camera))
 
     def with_images(self, images: Tensor) -> "Inputs":
-        """Return inputs for other images of the same size, such as flipped ones."""
+        """Return inputs for other images of the same size, which share nothing with these."""
         return replace(self, images=images, _shared={}, _summaries={})
 
 

@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from transformers import PreTrainedModel
 
 from segdepth.core.calibration import FeatureLevel
 from segdepth.core.config import Settings
-from segdepth.core.devices import derive_seed, is_tracing, seeded
+from segdepth.core.devices import derive_seed, image_checksums, is_tracing, seeded
 from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import MAX_CLASSES
 from segdepth.core.prediction import DepthKind
@@ -128,9 +127,9 @@ class WrappedMember(Member):
             inputs.summary(self, lambda: maps.get("features"))  # saves `pooled_features` a second pass
             yield _as_sample(maps)
             return
-        checksums = inputs.images.sum((1, 2, 3), dtype=torch.int64).tolist()  # the same in any batch
+        checksums = image_checksums(inputs.images)
         for draw in range(draws):
-            pairs = zip(_each_image(inputs), checksums, strict=True)
+            pairs = zip(map(inputs.with_images, inputs.images.split(1)), checksums, strict=True)
             passes = [self._run(one, derive_seed(seed, checksum, draw), dropout=True) for one, checksum in pairs]
             yield _as_sample(_concatenate(passes))
 
@@ -170,7 +169,7 @@ class WrappedMember(Member):
     def _single_pass(self, inputs: Inputs, seed: int) -> Maps:
         if self._takes_batches() or is_tracing():
             return self._run(inputs, seed)
-        return _concatenate([self._run(one, seed) for one in _each_image(inputs)])
+        return _concatenate([self._run(inputs.with_images(image), seed) for image in inputs.images.split(1)])
 
     def _takes_batches(self) -> bool:
         """Return False for a function on another runtime, whose model is usually fixed to one image at a time."""
@@ -230,7 +229,9 @@ class WrappedMember(Member):
         weights = () if self.module is None else self.module.parameters()
         dtype = next((each.dtype for each in weights if each.is_floating_point()), torch.float32)
         pixels = pixels.to(self.device, dtype).clone(memory_format=torch.contiguous_format)
-        if isinstance(self.module, PreTrainedModel):
+        if isinstance(self.module, PreTrainedModel) and type(self.module).forward.__module__.startswith(
+            "transformers."
+        ):
             return self.module(pixels, output_hidden_states=True, return_dict=True)
         return self.model(pixels)
 
@@ -258,11 +259,6 @@ class WrappedMember(Member):
             return None
         parts = [part for values in maps for part in (values.clamp(min=0), values.clamp(max=0))]
         return [f"{(part * torch.rand(part.shape, generator=generator)).double().mean():.4g}" for part in parts]
-
-
-def _each_image(inputs: Inputs) -> Iterator[Inputs]:
-    for image in inputs.images.split(1):
-        yield replace(inputs, images=image, _shared={}, _summaries={})
 
 
 def _concatenate(passes: list[Maps]) -> Maps:

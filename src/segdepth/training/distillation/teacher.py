@@ -19,7 +19,7 @@ from segdepth.models.ensemble import share_frozen_encoders
 from segdepth.models.folder import open_model
 from segdepth.models.model import Model
 from segdepth.models.network import Network
-from segdepth.models.preprocess import FlipsAndScales, Preprocess
+from segdepth.models.preprocess import Preprocess
 from segdepth.storage.fingerprint import tensors_digest
 
 CACHE_FORMAT = 1  # raise it when the same teacher would give other targets
@@ -55,7 +55,8 @@ class Teacher:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The models of transformers do not survive pickling, so another process reads them itself.
-        sources = [(model.source, model.samples, model.augmentation) for model in self.models]
+        keys = ("samples", "preprocess", "augmentation")
+        sources = [(model.source, {key: getattr(model, key) for key in keys}) for model in self.models]
         return _reopen, (sources, self.engine.seed)
 
     def attach(self, student: Network, device: torch.device) -> None:
@@ -105,9 +106,8 @@ def _as_teacher(model: Model) -> Model:
     return replace(model, calibration=None)
 
 
-def _reopen(sources: Sequence[tuple[str, int, FlipsAndScales]], seed: int) -> Teacher:
-    models = [replace(open_model(name), samples=samples, augmentation=more) for name, samples, more in sources]
-    return Teacher(models, seed)
+def _reopen(sources: Sequence[tuple[str, dict[str, Any]]], seed: int) -> Teacher:
+    return Teacher([replace(open_model(source), **settings) for source, settings in sources], seed)
 
 
 class _KnownFeatures(FeatureCache):

@@ -197,7 +197,7 @@ def test_a_region_of_interest_crops_the_camera(tmp_path):
     [
         ("", "0 numbers"),
         ("name: x", "no camera_matrix"),
-        ("{'a': [", "cannot be read"),
+        ("{'a': [", "not valid YAML or JSON in line 1"),
         ("1 2 3\n4 5 6\n7 8 9", "of the form"),
         ("520,5 0 325,25\n0 521,5 249,75\n0 0 1", "13 numbers"),
         ("0.8 0 0.5\n0 1.1 0.5\n0 0 1", "no image size"),

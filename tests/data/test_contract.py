@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from segdepth.core.errors import SegdepthError
 from segdepth.data.check import full_check, open_split
+from segdepth.data.description import JoinKeys
 from segdepth.data.layouts import LAYOUTS, open_dataset
 
 READERS = {
@@ -100,10 +101,11 @@ def test_an_unknown_split_lists_the_others(built):
         dataset.split("tset")
 
 
-def test_every_layout_is_in_this_suite(tmp_path):
+def test_every_layout_with_labels_and_depth_is_in_this_suite(tmp_path):
     for build in READERS:
         build(tmp_path / build.__name__)
-    assert all(any(map(layout.recognises, tmp_path.iterdir())) for layout in LAYOUTS)
+    complete = [layout for layout in LAYOUTS if not issubclass(layout.options, JoinKeys)]
+    assert all(any(map(layout.recognises, tmp_path.iterdir())) for layout in complete)
 
 
 def test_a_worker_can_read_the_file_that_its_parent_has_read(tmp_path):

@@ -98,9 +98,9 @@ class Camera:
         """
         path = Path(path)
         try:
-            intrinsics, size = read_intrinsics(path)
-            width, height = size or (width, height)
-            return cls.from_intrinsics(*intrinsics, width=width, height=height, source=path.name)
+            intrinsics, stored_size = read_intrinsics(path)
+            size = stored_size or (width, height)
+            return cls.from_intrinsics(*intrinsics, width=size[0], height=size[1], source=path.name)
         except SegdepthError as error:
             raise SegdepthError(f"{path}: {error}") from None
 

@@ -4,7 +4,9 @@ import base64
 import io
 import json
 import pickle
+import re
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -364,7 +366,7 @@ def with_yolo(text):
         (with_yolo("0 100 100 200 100 200 200"), "outside the image"),
         ({"data.yaml": "train: images/train\nnames: [cat]", "labels/train/a.txt": YOLO}, "images/train, is missing"),
         ({"data.yaml": "names: [cat"}, r"data\.yaml is not valid"),
-        ({"JPEGImages/a.jpg": None, "SegmentationClass/a.png": PET_VALUES}, r"Write .*class_names\.txt"),
+        ({"JPEGImages/a.jpg": None, "SegmentationClass/a.png": PET_VALUES + 20}, r"21, 22.*class_names\.txt"),
         (EXPORTS["masks of CVAT"][1] | {"labelmap.txt": LABELMAP + "rat:9,9,200::"}, "'dog' and 'rat' one colour"),
         (EXPORTS["masks of Roboflow"][1] | {"train/a_mask.png": PET_VALUES + 1}, r"value 3.*_classes\.csv"),
     ],
@@ -407,6 +409,30 @@ def test_voc_itself_has_its_classes_its_void_and_images_without_masks(tmp_path):
     mask = np.array([0, 8, 255], np.uint8)[PET_VALUES]
     build(tmp_path, files | {"SegmentationClass/2007_000032.png": mask})
     assert np.array_equal(names_in(tmp_path), painted(("cat", CAT), ("void", DOG)))
+
+
+def test_shares_replace_the_splits_of_an_export(tmp_path):
+    build(tmp_path, EXPORTS["COCO itself"][1] | {"dataset.toml": 'layout = "coco"\nsplits = { test = 1 }'})
+    assert open_dataset(tmp_path).split("test").ids == ("train2017/1", "val2017/2")
+
+
+def test_one_annotation_file_can_be_named(tmp_path):
+    build(tmp_path, EXPORTS["COCO itself"][1])
+    assert list(examples(tmp_path / "annotations/instances_val2017.json")) == ["2"]
+
+
+@given(st.sampled_from(sorted(EXPORTS)), st.randoms())
+def test_a_damaged_annotation_is_read_or_refused_with_a_message(tmp_path_factory, kind, random):
+    root = build(tmp_path_factory.mktemp("damaged"), EXPORTS[kind][1])
+    file = random.choice(
+        [file for file in sorted(root.rglob("*")) if file.suffix in (".json", ".txt", ".yaml", ".csv")]
+    )
+    tokens = re.split(r'("[^"]*"|[\w.]+)', file.read_text())
+    tokens[random.randrange(1, len(tokens), 2)] = random.choice(["null", "[]", "{}", '""', "-1", "1e999", "NaN", '"x"'])
+    file.write_text("".join(tokens))
+    with suppress(SegdepthError):
+        for example in examples(root).values():
+            assert example.labels.shape == (HEIGHT, WIDTH)
 
 
 def test_copies_of_a_frame_stay_in_one_split(tmp_path):

@@ -60,8 +60,8 @@ def _open(read: _Reader, places: Sequence[Path], options: ExportOptions) -> Data
         for id, frame in _by_id(frames).items():
             labels = frame.annotation.labels(frame.image, indices, options)
             splits[split].append(_ExportedFiles(id, frame.image, labels, original=_source_frame(frame)))
-    base = places[-1].parent if places[-1].is_file() else places[-1]
-    return open_frames(root, Domain(root.resolve().name, classes, in_order), splits, options, base)
+    folder, base = (place.parent if place.is_file() else place for place in (root, places[-1]))
+    return open_frames(root, Domain(folder.resolve().name, classes, in_order), splits, options, base)
 
 
 def _usable_frames(root: Path, frames: Sequence[Frame], options: ExportOptions) -> Sequence[Frame]:
@@ -84,7 +84,7 @@ def _usable_frames(root: Path, frames: Sequence[Frame], options: ExportOptions) 
         )
     if boxes:
         log.warning(f"{len(boxes)} box(es) have no shape, so their pixels are void, as in {boxes[0].image.path}.")
-    if crossing := [frame for frame, drawing, shape in shapes if drawing.size and crosses_border(shape, drawing.size)]:
+    if crossing := [frame for frame, drawing, shape in shapes if crosses_border(shape, drawing.size)]:
         log.warning(f"{len(crossing)} shape(s) reach outside their image and are cut, as in {crossing[0].image.path}.")
     empty = {frame.image.path for frame, drawing in drawings if not drawing.shapes}
     if options.empty_images == "skip":
@@ -133,6 +133,8 @@ def _split(frames: Sequence[Frame], options: ExportOptions) -> dict[str, list[Fr
     """Return the frames of each split, or all under "" if they are to be divided by shares."""
     if not any(frame.split or frame.is_model_labelled for frame in frames):
         return {"": list(frames)}
+    if options.splits and not any(frame.is_model_labelled for frame in frames):
+        return {"": list({frame.image.path: frame for frame in frames}.values())}  # VOC's trainval repeats frames
     parts: dict[str, list[Frame]] = {"train": []}
     named = {frame.image.path for frame in frames if frame.split}
     for frame in frames:
@@ -174,6 +176,6 @@ LAYOUTS = (
     _layout("roboflow", masks.find_roboflow, masks.read_roboflow),
     _layout("voc", masks.find_voc, masks.read_voc),
     _layout("yolo", yolo.find, yolo.read),
-    _layout("coco", coco.find, coco.read),
     _layout("labelme", labelme.find, labelme.read),
+    _layout("coco", coco.find, coco.read),
 )

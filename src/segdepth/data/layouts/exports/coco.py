@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from segdepth.data.layouts.exports.export import Drawing, Export, ExportOptions, Frame, image_file
-from segdepth.data.layouts.exports.files import files_ending, find_parts, reading, resolve, split_in, starts_with_key
+from segdepth.data.layouts.exports.files import (
+    IMAGE_FOLDERS,
+    files_ending,
+    find_parts,
+    reading,
+    resolve,
+    split_in,
+    starts_with_key,
+)
 from segdepth.data.layouts.exports.shapes import Polygons, RunLengths, Shape, as_points
 from segdepth.data.listing import subfolders
 from segdepth.storage.files import check_format, read_json
@@ -14,7 +22,6 @@ from segdepth.storage.files import check_format, read_json
 PRELABELS_FORMAT = 1  # of the key `segdepth` under `info`
 _USUAL_NAME = re.compile(r"annotations\.json|.*\.coco\.json|instances_.*\.json")
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "labels_", "panoptic_")
-_IMAGE_FOLDERS = ("images", "JPEGImages", "data")
 
 
 def find(root: Path) -> list[Path]:
@@ -110,7 +117,7 @@ def _shape(annotation: dict[str, Any], label: str) -> Shape:
 def _image_folders(file: Path, split: str) -> list[Path]:
     """Return where a file's images may be. Its own split comes first, since splits may use the same file names."""
     homes = [file.parent, file.parent.parent] if file.parent.name == "annotations" else [file.parent]
-    general = [folder for home in homes for folder in (home, *(home / name for name in _IMAGE_FOLDERS))]
+    general = [folder for home in homes for folder in (home, *(home / name for name in IMAGE_FOLDERS))]
     below = [folder for parent in general for folder in subfolders(parent)]
     subset = file.stem.removeprefix("instances_")
     named = [folder for folder in below if folder.name == subset]

@@ -26,6 +26,7 @@ from segdepth.data.truth import LabelCode
 UNANNOTATED = ""
 IGNORED = "__ignore__"  # LabelMe's name for void
 _MARGIN = 2  # pixels by which tools let a shape cross the border
+_USUAL_SIZE = (480, 640)  # to apply that margin to relative coordinates without reading the image
 _FARTHEST = 10  # image sizes; drawing takes memory in proportion to an outline's length
 
 
@@ -79,10 +80,13 @@ def is_void_box(shape: Shape, options: ExportOptions) -> bool:
     return isinstance(shape, Polygons) and shape.is_box and options.boxes == "void"
 
 
-def crosses_border(shape: Shape, size: Size) -> bool:
-    """Return whether a shape reaches beyond the image by more than rounding explains."""
-    left, top, right, bottom = shape.bounds(size)
-    return max(-left, -top, right - size[1], bottom - size[0]) > _MARGIN
+def crosses_border(shape: Shape, size: Size | None) -> bool:
+    """Return whether a shape is known to reach beyond its image, by more than rounding explains."""
+    if size is None and not (isinstance(shape, Polygons) and shape.relative):
+        return False
+    height, width = size or _USUAL_SIZE
+    left, top, right, bottom = shape.bounds((height, width))
+    return max(-left, -top, right - width, bottom - height) > _MARGIN
 
 
 def _is_drawn(shape: Shape, size: Size, where: str, options: ExportOptions) -> bool:

@@ -10,6 +10,7 @@ from segdepth.core.errors import SegdepthError, first_line
 from segdepth.data.decoding import IMAGE_ENDINGS
 from segdepth.data.listing import files_in, subfolders, walk
 
+IMAGE_FOLDERS = ("images", "JPEGImages", "image", "img", "imgs", "photos", "frames", "rgb", "data")
 _SPLIT = re.compile(r"(?<![a-z])(trainval|train|val|valid|test)(?:ing|idation)?(?![a-z])")
 _HEAD_BYTES = 2**16
 

@@ -14,6 +14,7 @@ from segdepth.data.decoding import IMAGE_ENDINGS
 from segdepth.data.images import read_image
 from segdepth.data.layouts.exports.export import Drawing, Export, ExportOptions, Frame, image_file
 from segdepth.data.layouts.exports.files import (
+    IMAGE_FOLDERS,
     files_ending,
     find_parts,
     images_below,
@@ -30,7 +31,6 @@ log = logging.getLogger(__name__)
 
 _KEYS = rb'"(shapes|imagePath|imageData)"\s*:'
 _ANNOTATION_FOLDERS = ("annotations", "ann", "json", "jsons", "labels", "data_annotated")
-_IMAGE_FOLDERS = ("images", "img", "imgs", "JPEGImages", ".")
 _LOOKED_AT = 10  # files of a folder, to recognise it
 
 
@@ -89,7 +89,7 @@ def _image(file: Path, content: dict[str, Any]) -> MapFile:
     if content.get("imageData"):
         return MapFile(file, _read_embedded_image)
     # Files that were sorted into folders for images and for annotations keep the path that they had before.
-    nearby = [file.parent, *(file.parent.parent / name for name in _IMAGE_FOLDERS)]
+    nearby = [file.parent, *(file.parent.parent / name for name in IMAGE_FOLDERS), file.parent.parent]
     namesakes = (path for ending in IMAGE_ENDINGS if (path := file.with_suffix(ending)).is_file())
     return image_file(next(namesakes, None) or resolve(name, nearby) or named)
 

@@ -1,6 +1,7 @@
 """Exports with a mask for each image: Pascal VOC, as CVAT and LabelMe also write it, and Roboflow's."""
 
 import logging
+import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,22 +55,23 @@ def read_voc(root: Path, options: ExportOptions) -> Export:
 
 
 def _id(name: str | Path) -> str:
-    return Path(name).with_suffix("").as_posix()
+    return posixpath.splitext(Path(name).as_posix())[0]
 
 
 def _read_voc_classes(home: Path, ids: Sequence[str], options: ExportOptions) -> tuple[Path, _Names]:
     """Return the file that names the classes, and the name for each stored value and colour."""
     if (file := home / "labelmap.txt").is_file():
         return file, _read_labelmap(file)
-    if (file := home / "class_names.txt").is_file():
+    file = home / "class_names.txt"
+    if file.is_file():
         classes: Sequence[str] = [line for line in _lines(file) if line != IGNORED]
-    elif options.classes or all(re.fullmatch(r"(20\d\d_|00)\d{4,6}", id) for id in ids):
-        classes = options.classes or _VOC_CLASSES
     else:
-        raise SegdepthError(
-            f"{home} has masks, but no labelmap.txt or class_names.txt that names their classes. "
-            f"Write {file} with one name a line, starting with that of the value 0."
-        )
+        classes = options.classes or _VOC_CLASSES
+        if not options.classes and not all(re.fullmatch(r"20\d\d_\d{6}", id) for id in ids):
+            log.warning(
+                f"{home} has no labelmap.txt or class_names.txt, so its classes are taken to be Pascal VOC's 21. "
+                f"If they are others, write {file} with one name a line, starting with that of the value 0."
+            )
     names: _Names = dict(enumerate(classes))
     return file, names | {_voc_colour(index): name for index, name in enumerate(classes)}
 

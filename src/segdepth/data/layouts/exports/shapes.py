@@ -23,6 +23,7 @@ _LINE_WIDTH, _POINT_RADIUS = 10, 5  # LabelMe's, in pixels
 _POINTS = {
     "polygon": (3, math.inf),
     "oriented_rectangle": (4, 4),
+    "rotation": (4, 4),  # the same, in X-AnyLabeling
     "rectangle": (2, 4),
     "circle": (2, 2),
     "line": (2, 2),

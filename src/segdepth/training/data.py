@@ -1,6 +1,8 @@
 """Training batches and their augmentation. They follow from the seed and the step, so resuming needs no state."""
 
 import math
+import multiprocessing
+import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +21,7 @@ from segdepth.data.dataset import Split
 from segdepth.models.preprocess import round_side
 from segdepth.training.recipe import Recipe
 
+_MAX_AUTO_WORKERS = 6
 _ROUNDING = 1.05  # by which a focal length can change when the sides are rounded
 
 
@@ -186,12 +189,22 @@ class TrainDataset(Dataset[Example]):
         loader = DataLoader(
             self,
             batch_sampler=batches,  # type: ignore[arg-type]
-            num_workers=self.recipe.workers,
+            num_workers=self._workers(device),
             collate_fn=self._collate,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from the global one
         )
         return (batch.to(device) for batch in loader)
+
+    def _workers(self, device: torch.device) -> int:
+        """Return the recipe's count. "auto" is the cores that an accelerator leaves idle, and none on a CPU."""
+        if self.recipe.workers != "auto":
+            return self.recipe.workers
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        # Where workers are spawned, not forked, a script without a main guard would start itself again.
+        if device.type == "cpu" or multiprocessing.get_all_start_methods()[0] != "fork":
+            return 0
+        return min(_MAX_AUTO_WORKERS, (cores - 1) // self.recipe.devices)
 
     def _draw_view(self, frame: int, seed: int) -> FrameView:
         augment = self.recipe.augment

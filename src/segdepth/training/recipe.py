@@ -151,7 +151,7 @@ class Recipe(Settings):
     precision: Literal["float32", "bfloat16", "float16", "auto"] = "float32"
     accumulate: int = Field(1, ge=1, le=MAX_BATCH_SIZE)
     devices: int = Field(1, ge=1, le=MAX_PROCESSES)
-    workers: int = Field(0, ge=0, le=MAX_PROCESSES)
+    workers: Annotated[int, Field(ge=0, le=MAX_PROCESSES)] | Literal["auto"] = 0
     tensorboard: bool = False
 
     neck: NeckSettings = NeckSettings()

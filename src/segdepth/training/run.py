@@ -16,7 +16,7 @@ from segdepth.calibration.conformal import frames_needed_for
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.progress import track
-from segdepth.inference.cache import FeatureCache, stop_filling
+from segdepth.inference.cache import FeatureCache, stop_filling, uses_feature_cache
 from segdepth.models.encoder import Encoder
 from segdepth.models.folder import (
     MODEL_FILE,
@@ -247,6 +247,8 @@ def _remove_checkpoint(folder: RunDir, member: int) -> None:
 @torch.no_grad()
 def _fill_cache(cache: FeatureCache, encoder: Encoder, dataset: TrainDataset, fabric: Fabric) -> None:
     """Encode every fixed view before the first step, so that the time estimate of the training is right."""
+    if not uses_feature_cache(fabric.device):
+        return
     frames = range(fabric.global_rank, len(dataset.split), fabric.world_size)
     views = [[dataset.fixed_view(frame, number)] for frame in frames for number in range(dataset.recipe.augment.views)]
     with fabric.autocast():

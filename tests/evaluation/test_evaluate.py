@@ -65,7 +65,7 @@ def test_seen_frames_are_known_whatever_they_are_called_and_the_others_are_score
     _, clean = evaluate("--shift", "noise:1")
     assert (clean["seen"], "unseen" in clean) == ({}, False)
     data = shutil.copytree(streets, tmp_path / "data")
-    for file in list(data.glob("*/train/*.png")):
+    for file in list(data.glob("*/train/*.*")):
         file.rename(file.parents[1] / "test" / f"renamed-{file.name}")
     for more in (["--overwrite"], []):
         finished, scores = evaluate("--shift", "noise:1", *more, data=data)

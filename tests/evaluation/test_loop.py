@@ -38,7 +38,7 @@ class Model:
             self.predicted.append(example.id)
             index = [IDS.index(example.id)]
             maps = {key: torch.from_numpy(each[index]) for key, each in self.maps.items() if each is not None}
-            yield example, fuse([Sample(**maps)], (12, 16))[0]
+            yield [example], fuse([Sample(**maps)], (12, 16))
 
 
 def test_an_interrupted_run_resumes_to_the_scores_of_a_scorer(split, tmp_path, monkeypatch):

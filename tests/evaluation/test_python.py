@@ -110,3 +110,52 @@ def test_errors_speak_of_arguments(predictor, streets, arguments, advice):
 def test_a_name_is_no_predictor(trained, streets):
     with pytest.raises(SegdepthError, match=r"segdepth\.load"):
         segdepth.evaluate(trained, streets)
+
+
+SEEDED = np.random.default_rng(0)
+RAMPS = [
+    {"image": np.full((24, 32, 3), 40 * index, np.uint8), "depth": SEEDED.uniform(2.9, 3.1, (24, 32)), "id": index}
+    for index in range(3)
+]
+
+
+def ramp(images):
+    return 1 + 0.01 * torch.arange(32.0).expand(len(images), 1, 24, 32)
+
+
+def test_known_points_correct_the_depth_and_are_not_scored(tmp_path):
+    predictor, wanted = segdepth.wrap(ramp, depth=True), {"scores": "rmse", "images": False}
+    plain, helped, again, other = (
+        segdepth.evaluate(predictor, data, known_points=count, seed=seed, **wanted)
+        for data, count, seed in ((RAMPS, 0, 0), (RAMPS, 20, 0), (RAMPS[::-1], 20, 0), (RAMPS, 20, 1))
+    )
+    assert helped.scores["depth"]["pixels"] == plain.scores["depth"]["pixels"] - 3 * 20
+    assert helped.flat()["depth/rmse"] < plain.flat()["depth/rmse"] / 5
+    assert helped.flat()["depth/rmse"] == again.flat()["depth/rmse"] != other.flat()["depth/rmse"]
+    assert "known_points=20" in repr(helped) and "known_points" not in plain.scores["depth"]
+    helped.save(tmp_path)
+    assert "depth/known_points" in (tmp_path / "images.csv").read_text()
+    for name in ("report.html", "tables/headline.csv", "tables/headline.tex"):
+        assert "20 known points" in (tmp_path / name).read_text()
+
+
+def test_relative_depth_needs_an_alignment_or_known_points():
+    predictor = segdepth.wrap(ramp, depth="relative")
+    with pytest.raises(SegdepthError, match='align="scale"'):
+        segdepth.evaluate(predictor, RAMPS)
+    for remedy in ({"align": "scale"}, {"known_points": 20}):
+        assert segdepth.evaluate(predictor, RAMPS, **remedy).flat()["depth/delta1"] > 0.9
+
+
+def test_a_camera_counts_only_for_a_model_that_uses_it(predictor, examples, tmp_path):
+    wanted = {"scores": "rmse", "images": False}
+    unknown = segdepth.evaluate(predictor, examples, **wanted)
+    wide = segdepth.evaluate(predictor, examples, out=tmp_path / "uses", fov=90, **wanted)
+    assert (unknown.scores["camera"]["used"], unknown.scores["camera"]["description"]) == (False, "unknown")
+    assert (wide.scores["camera"]["frames"], wide.scores["camera"]["first"]["source"]) == (len(examples), "fov")
+    assert wide.flat()["depth/rmse"] != unknown.flat()["depth/rmse"]
+    with pytest.raises(SegdepthError, match="camera"):
+        segdepth.evaluate(predictor, examples, out=tmp_path / "uses", fov=60, **wanted)
+    for fov in (90, 60):
+        ignoring = segdepth.evaluate(segdepth.wrap(ramp, depth=True), RAMPS, out=tmp_path / "not", fov=fov, **wanted)
+        assert not ignoring.scores["camera"]["used"]

@@ -16,7 +16,7 @@ from segdepth.core.errors import SegdepthError
 from segdepth.core.prediction import Prediction
 from segdepth.metrics import pixels
 from segdepth.metrics.collection import MetricCollection
-from segdepth.metrics.pixels import Buckets
+from segdepth.metrics.order import Buckets, select
 from segdepth.metrics.settings import Scoring
 
 ODD = [0.0, -0.0, 1e-45, -1e-45, 1e-300, 3e38, 1e300, np.inf, -np.inf, -2.5]
@@ -57,9 +57,9 @@ def test_a_sort_that_threads_share_is_a_sort(monkeypatch, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     values = torch.randn(400_001, generator=torch.manual_seed(0)).round(decimals=2)
     chosen = torch.arange(400_001) % 7 > 0
-    first, second = pixels.ordered(values, chosen), pixels.ordered(values, ~chosen)
-    assert np.array_equal(first, np.sort(values[chosen]))
-    assert np.array_equal(pixels.merged(first, second), np.sort(values))
+    first, second = (select(values[None], mask[None]).sort() for mask in (chosen, ~chosen))
+    assert np.array_equal(first.values[0], np.sort(values[chosen]))
+    assert np.array_equal(first.merged(second).values[0], np.sort(values))
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 10, 99, 1000])
@@ -100,8 +100,8 @@ def test_sums_in_copies_of_a_table_are_the_plain_sums(monkeypatch, threads, coun
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     random = np.random.default_rng(0)
     cells, amounts = random.integers(6, size=count, dtype=np.int32), random.random(count)
-    table = torch.ones(2, 3, dtype=torch.float64)
-    pixels.sum_at(table, torch.from_numpy(cells), torch.from_numpy(amounts))
+    table = torch.ones(1, 2, 3, dtype=torch.float64)
+    pixels.sum_at(table, torch.from_numpy(cells[None]), torch.from_numpy(amounts[None]))
     assert table.flatten().tolist() == approx(1 + np.bincount(cells, amounts, 6), rel=1e-12)
 
 

@@ -14,7 +14,9 @@ from segdepth.metrics.results import read_result
 from segdepth.metrics.score import Score, per_pixel
 
 BATCH = predictions(images=6, size=(9, 14)) | {"ids": np.array(list("abcdef"))}
-MAE = Score("mae", "lower", lambda pixels, counts: counts.add("mae", pixels.error.sum()), formula=per_pixel("mae"))
+MAE = Score(
+    "mae", "lower", lambda pixels, counts: counts.add("mae", pixels.total(pixels.error)), formula=per_pixel("mae")
+)
 
 
 @pytest.fixture

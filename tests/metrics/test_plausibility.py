@@ -208,7 +208,7 @@ def test_padding_counts_once_even_if_it_is_predicted_anew():
 @pytest.mark.parametrize(
     ("classes", "arrays", "message"),
     [
-        (["crack"], {"probs": np.ones((1, 4, 4))}, "one class"),
+        (["crack"], {"probs": np.ones((1, 4, 4))}, "The only class"),
         (["road", "crack"], {"probs": np.full((1, 4, 4), 0.3)}, "1 − p and p"),
         (["road", "crack"], {"logits": np.stack([np.full((4, 4), 0.3), np.full((4, 4), 0.7)])}, "are probabilities"),
     ],

@@ -9,8 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from metrics.made_up import assert_same, leaves, only, part, predictions, scorer, scores
 
-from segdepth.metrics import pixels
-from segdepth.metrics.pixels import Buckets
+from segdepth.metrics.order import select
 from segdepth.metrics.ranking import FineHistogram
 from segdepth.metrics.settings import SCORES
 
@@ -39,11 +38,16 @@ def test_order_batch_size_and_merging_change_nothing(order, cuts, merging, named
 def test_a_histogram_depends_on_its_values_alone_and_keeps_their_order(groups):
     whole, stepwise, merged = FineHistogram(), FineHistogram(), FineHistogram()
     everything = torch.tensor([value for group in groups for value in group])
-    whole.add(everything, everything[everything > everything.median()])
+
+    def add(histogram, values):
+        masks = torch.ones_like(values, dtype=torch.bool), values > everything.median()
+        histogram.add(*(select(values[None], mask[None]) for mask in masks))
+
+    add(whole, everything)
     for values in map(torch.tensor, groups):
         alone = FineHistogram()
         for histogram in (alone, stepwise):
-            histogram.add(values, values[values > everything.median()])
+            add(histogram, values)
         merged.merge(alone.span, *alone.filled())
     keys, counts = whole.filled()
     for other in (stepwise, merged):
@@ -124,9 +128,7 @@ def test_an_accelerator_gives_the_scores_of_the_cpu(expected, device):
     assert_same(scores(NAMED | on_device), expected, 1e-5)
 
 
-def test_the_code_for_accelerators_agrees_and_follows_the_device_of_its_input(expected, monkeypatch):
-    monkeypatch.setattr(pixels, "_on_host", lambda _: False)
-    monkeypatch.setattr(Buckets, "__call__", Buckets._search)
+def test_counting_follows_the_device_of_its_input(expected):
     counting = scorer()
     with torch.device("meta"):  # a tensor made without a device would now hold no values
         counting.update(**NAMED)

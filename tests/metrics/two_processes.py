@@ -12,7 +12,7 @@ from metrics.made_up import part, predictions, scorer
 
 from segdepth import Prediction, SegdepthError
 from segdepth.core.domain import Domain
-from segdepth.metrics.collection import MetricCollection, ScoredImage
+from segdepth.metrics.collection import MetricCollection, ScoredBatch
 from segdepth.metrics.distributed import RecentImages, pool
 from segdepth.metrics.settings import Scoring
 
@@ -41,8 +41,8 @@ def count_keeping_one_image(indices):
     """Return the pooled number of images, or the error."""
     metrics, recent = MetricCollection(Domain(""), Scoring(scores=("rmse",))), RecentImages(max_bytes=0)
     for index in indices:
-        depth = torch.full((2, 2), 1.0 + index)
-        recent.add(metrics, ScoredImage(str(index), Prediction(depth=depth), None, depth, ""), keep_at_least=1)
+        depth = torch.full((1, 2, 2), 1.0 + index)
+        recent.add(metrics, ScoredBatch([str(index)], Prediction(depth=depth), None, depth, [""]), keep_at_least=1)
     try:
         return pool(metrics, recent).compute().scores["images"]
     except SegdepthError as error:

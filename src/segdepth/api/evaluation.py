@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from segdepth.api.result import EvaluationResult
 from segdepth.core.config import parse
 from segdepth.core.errors import SegdepthError, argument
+from segdepth.data.cameras import CameraChoice, CameraLike
 from segdepth.data.check import open_split
 from segdepth.data.layouts import Data
 from segdepth.evaluation import comparison
@@ -40,7 +41,10 @@ def evaluate(
     split: str | None = None,
     out: str | os.PathLike[str] | None = None,
     *,
+    camera: CameraLike | None = None,
+    fov: float | None = None,
     shift: str | None = None,
+    known_points: int = 0,
     seed: int = 0,
     cache: bool = True,
     check: bool = True,
@@ -52,28 +56,34 @@ def evaluate(
 
     Args:
         data: A dataset's folder or TOML file, or a sequence of dicts with `image` and any of `labels` (void is 255),
-            `depth` (metres) and `id`.
+            `depth` (metres), `camera`, `id` and `group`.
         split: The split of a dataset on disk. Default: val for Cityscapes, and test elsewhere.
         out: A folder for the scores and the report. The same call then resumes, or returns the finished result.
             Without it, only the feature cache is written to.
+        camera, fov: A camera or its file, or a horizontal field of view in degrees, in place of the dataset's own.
         shift: A simulated condition, such as "fog:0.5", "rain:2" or "noise:3".
-        seed: For the shift.
+        known_points: Correct each frame's depth with so many random pixels of its truth, which are not scored.
+        seed: For the shift and the known points.
         cache: False keeps no features of a frozen encoder on disk.
         check: False scores predicted depth even if it is evidently not in metres.
         images: False keeps every frame out of the result and its report.
         overwrite: Replace another result in `out`, once the new one is complete.
         **scoring: The settings of the scores, as `Scorer` takes them: `protocol`, `scores`, `class_uncertainty`,
-            `depth_uncertainty`, `robust_factors`, `class_threshold`, `depth_threshold`, `bins`, `depth_bands` and
-            `eigen_crop`.
+            `depth_uncertainty`, `robust_factors`, `class_threshold`, `depth_threshold`, `bins`, `depth_bands`,
+            `eigen_crop` and `align`.
     """
     from segdepth.evaluation.evaluate import ModelEvaluation
     from segdepth.inference.predictor import Predictor
 
     if not isinstance(predictor, Predictor):
-        raise SegdepthError(f"evaluate takes a Predictor from segdepth.load, and got a {type(predictor).__name__}.")
+        raise SegdepthError(
+            f"evaluate takes a Predictor from segdepth.load or segdepth.wrap, and got a {type(predictor).__name__}."
+        )
     settings = _parse_scoring(scoring)
-    examples = open_split(data, split, domain=predictor.domain)
-    evaluation = ModelEvaluation(predictor.engine, examples, settings, shift=shift, seed=seed, cache=cache)
+    examples = open_split(data, split, domain=predictor.domain).with_camera(CameraChoice(camera, fov))
+    evaluation = ModelEvaluation(
+        predictor.engine, examples, settings, shift=shift, known_points=known_points, seed=seed, cache=cache
+    )
     result = _run(evaluation, "evaluate", out, check=check, images=images, overwrite=overwrite)
     _warn_of_seen_frames(result)
     return result
@@ -85,16 +95,21 @@ def score(
     split: str | None = None,
     out: Path | None = None,
     *,
+    depth_unit: float | None = None,
     check: bool = True,
     images: bool = True,
     overwrite: bool = False,
     **scoring: Any,
 ) -> EvaluationResult:
-    """Score a folder with one .npz file for each frame. The other arguments are those of `evaluate`."""
+    """Score a folder of .npz, .npy or PNG files. The other arguments are those of `evaluate`.
+
+    Args:
+        depth_unit: The metres of a stored 1 in .npy and PNG files of depth.
+    """
     settings = _parse_scoring(scoring)
     if out is not None:
         require_apart(out, [predictions])
-    evaluation = SavedEvaluation(predictions, open_split(data, split), settings)
+    evaluation = SavedEvaluation(predictions, open_split(data, split), settings, depth_unit)
     return _run(evaluation, "score", out, check=check, images=images, overwrite=overwrite)
 
 
@@ -111,7 +126,7 @@ def compare(
     digests = {name: json_digest(result.scores) for name, result in results.items()}
     settings = {"results": digests, "order": list(results), "protocol": compared["protocol"]}
     with open_run_dir(out, "compare", settings, overwrite=overwrite) as folder:
-        write_csv(folder.file("comparison.csv"), comparison.CSV_HEADER, comparison.csv_lines(compared))
+        write_csv(folder.file("comparison.csv"), *comparison.csv_table(compared))
         write_json(folder.file("comparison.json"), compared)
         write_comparison_report(results, compared, examples, folder)
     return compared
@@ -159,7 +174,9 @@ def _kept_examples(evaluation: "Evaluation", result: Result, folder: RunDir) -> 
 
 def _examples(evaluation: "Evaluation", result: Result) -> list[ViewerExample]:
     """Return the typical and the worst frames of a result, for its report."""
-    return make_examples(evaluation.split, lambda each: next(evaluation.predict([each]))[1], result, evaluation.shift)
+    return make_examples(
+        evaluation.split, lambda each: next(evaluation.predict([each]))[1][0], result, evaluation.shift
+    )
 
 
 def _parse_scoring(settings: Mapping[str, Any]) -> Scoring:

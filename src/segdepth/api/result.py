@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from segdepth.core.errors import SegdepthError, argument
-from segdepth.metrics.results import SCORES_FILE, Result, flat_scores
+from segdepth.metrics.results import SCORES_FILE, Result, depth_conditions, flat_scores
 from segdepth.storage.files import read_json
 from segdepth.storage.fingerprint import json_digest
 from segdepth.storage.run_dir import open_run_dir
@@ -60,5 +60,6 @@ class EvaluationResult:
     def __repr__(self) -> str:
         flat = self.flat()
         shown = [f"{name.partition('/')[2]}={flat[name]:.4g}" for name in _IN_REPR if name in flat]
+        shown += [f"{name}={value!r}" for name, value in depth_conditions(self.scores["depth"]).items()]
         parts = [repr(self.name), f"images={self.scores['images']}", *shown]
         return f"EvaluationResult({', '.join(parts)})"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -17,21 +18,21 @@ from segdepth.core.domain import Domain, class_mismatch
 from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import check_class_limit, check_pixels
 from segdepth.core.prediction import Prediction
-from segdepth.metrics.collection import MetricCollection, ScoredImage
+from segdepth.metrics.collection import MetricCollection, ScoredBatch
 from segdepth.metrics.distributed import RecentImages, check_repeats, is_distributed, is_first_process, pool
-from segdepth.metrics.pixels import working_device
+from segdepth.metrics.pixels import on_host, working_device
 from segdepth.metrics.plausibility import check_labels, check_true_depth
 from segdepth.metrics.results import Result, flat_scores
 from segdepth.metrics.rows import is_named, new_id
-from segdepth.metrics.settings import ClassMeasure, DepthMeasure, Protocol, Scoring
+from segdepth.metrics.settings import Alignment, ClassMeasure, DepthMeasure, Protocol, Scoring
 from segdepth.metrics.validation import (
     TWO_CLASSES,
+    batch_from_arrays,
     check_class_count,
     check_finite,
     check_keys,
     check_metres,
     class_indices,
-    prediction_from_arrays,
 )
 from segdepth.storage.arrays import CLASS_KEYS, DEPTH_KEYS, to_tensor
 
@@ -83,6 +84,8 @@ class Scorer:
         bins: The number of ECE's bins.
         depth_bands: Metres at which one distance band ends and the next begins.
         eigen_crop: Scores depth only inside Eigen's window of a 640×480 NYUv2 frame.
+        align: Fits each image's depth to its truth before it is scored: by a "scale", a scale and a shift ("affine"),
+            or those two in inverse depth ("inverse-affine").
         check: False skips the checks of values: for NaN, negative variance, bad sums, stray labels, probabilities
             given as logits, and depth that is not in metres.
         sync: False keeps this scorer to its own process under torch.distributed.
@@ -104,6 +107,7 @@ class Scorer:
         bins: int = 15,
         depth_bands: Sequence[float] = Scoring().depth_bands,
         eigen_crop: bool = False,
+        align: Alignment | None = None,
         check: bool = True,
         sync: bool = True,
     ) -> None:
@@ -118,6 +122,7 @@ class Scorer:
             "bins": bins,
             "depth_bands": depth_bands,
             "eigen_crop": eigen_crop,
+            "align": align,
         }
         domain, self._void = _domain(classes, depth_range, void)
         void_classes = [value for value in self._void if 0 <= value < len(domain.classes)]
@@ -137,6 +142,7 @@ class Scorer:
         depth_var: Maps = None,
         true_depth: Maps = None,
         ids: Iterable[object] | None = None,
+        groups: Iterable[object] | None = None,
         entropy_epistemic: Maps = None,
         depth_var_epistemic: Maps = None,
         class_uncertainty: Maps = None,
@@ -157,6 +163,7 @@ class Scorer:
             depth_var: float, shaped as `depth`, square metres.
             true_depth: float (B, H, W), metres. Whatever is not finite, positive and in range is not scored.
             ids: B names or numbers. An image that comes again counts once; another under its id is refused.
+            groups: B names or numbers, such as each frame's video. Intervals then resample groups, not images.
             entropy_epistemic: float (B, H, W), nats: the epistemic part, if the samples are already fused.
             depth_var_epistemic: float (B, H, W), square metres: the same for `depth_var`.
             class_uncertainty: float (B, H, W), a measure of your own that is higher where less certain.
@@ -175,21 +182,21 @@ class Scorer:
             "depth_uncertainty": depth_uncertainty,
         }
         given = {key: value for key, value in arguments.items() if value is not None}
-        predictions = None if prediction is None else _unbatched(prediction)
+        predictions = None if prediction is None else _batches(prediction)
         tensors = _arrays_to_score(given) if predictions is None else _truths_to_score(given, predictions)
         first = next(iter(tensors.values()))
+        names = [new_id() for _ in range(len(first))] if ids is None else _names(ids, len(first), "ids")
+        grouped = {} if groups is None else dict(zip(names, _names(groups, len(first), "groups"), strict=True))
         with torch.autocast(first.device.type, enabled=False):
-            images = []
-            for index, name in enumerate(_image_ids(ids, len(first))):
-                source = f"Image {name!r}" if is_named(name) else f"Image {index} of the batch"
-                maps = {key: tensor[index] for key, tensor in tensors.items()}
-                images.append(self._checked(name, maps, predictions[index] if predictions else None, source))
-            check_repeats(self._metrics, images)
-            for image in images:
-                if ids is not None and self._is_shared():
-                    self._recent.add(self._metrics, image, keep_at_least=len(images))
-                else:
-                    self._metrics.add(*image)
+            batches = self._checked(names, tensors, predictions)
+            check_repeats(self._metrics, batches)
+            for batch in batches:
+                if ids is None or not self._is_shared():
+                    self._metrics.add_batch(batch)
+                    continue
+                for image in batch.images():
+                    self._recent.add(self._metrics, image, keep_at_least=len(names))
+        self._metrics.groups |= grouped
 
     def compute(self, protocol: Protocol | None = None) -> dict[str, Any]:
         """Return the content of scores.json, under the scorer's protocol or the one given. More batches may follow.
@@ -219,21 +226,44 @@ class Scorer:
         """Add the images of a scorer with the same settings and other ids."""
         self._metrics.require_same_settings(other._metrics, "The other Scorer")
         self._metrics.absorb(other._metrics.snapshot(), "The other Scorer")
+        self._metrics.groups |= other._metrics.groups
 
     def reset(self) -> None:
         """Forget every image."""
         self._metrics, self._recent = self._metrics.blank(), RecentImages()
 
-    def _checked(self, name: str, maps: dict[str, Tensor], prediction: Prediction | None, source: str) -> ScoredImage:
-        """Check one image's truth and prediction. Without a `prediction`, it is made from the other `maps`."""
-        classes = len(self._metrics.domain.classes)
+    def _checked(
+        self, ids: list[str], tensors: Mapping[str, Tensor], predictions: list[Prediction] | None
+    ) -> list[ScoredBatch]:
+        """Check an update, and return it in the batches in which it is counted: whole if it is on an accelerator."""
+        sources = [f"Image {name!r}" if is_named(name) else f"Image {i} of the batch" for i, name in enumerate(ids)]
+        is_one_batch = predictions is None or len(predictions) == 1
+        if len(ids) > 1 and is_one_batch and not on_host(_device(predictions, tensors)):
+            with suppress(SegdepthError):  # each image by itself then shows which is at fault
+                return [self._checked_batch(ids, dict(tensors), predictions[0] if predictions else None, sources)]
+        singles = [each[i : i + 1] for each in predictions or () for i in range(_shape(each)[0])]
+        return [
+            self._checked_batch(
+                [name],
+                {key: tensor[i : i + 1] for key, tensor in tensors.items()},
+                singles[i] if singles else None,
+                [sources[i]],
+            )
+            for i, name in enumerate(ids)
+        ]
+
+    def _checked_batch(
+        self, ids: list[str], maps: dict[str, Tensor], prediction: Prediction | None, sources: list[str]
+    ) -> ScoredBatch:
+        """Check a batch's truth and prediction. Without a `prediction`, it is made from the other `maps`."""
+        classes, source = len(self._metrics.domain.classes), sources[0]
         labels, true_depth = (maps.pop(key, None) for key in _TRUTHS)
-        height, width = next(truth.shape for truth in (labels, true_depth) if truth is not None)
+        _, height, width = next(truth.shape for truth in (labels, true_depth) if truth is not None)
         check_pixels(height, width, source)
         if labels is not None and classes == 0:
             raise SegdepthError("This Scorer has no classes, but update got labels. Create it with classes=N.")
         if prediction is None:
-            prediction = prediction_from_arrays(maps, classes, (height, width), source, check=self._check)
+            prediction = batch_from_arrays(maps, classes, (height, width), source, check=self._check)
         else:
             self._check_prediction(prediction, (height, width), labels is not None, source)
         if labels is not None:
@@ -242,10 +272,10 @@ class Scorer:
             check_metres(true_depth, f"{source}: true_depth")
             # A float64 truth stays so, since rounding could carry a ratio across 1.25.
             true_depth = true_depth.to(torch.promote_types(true_depth.dtype, torch.float32))
-        return ScoredImage(name, prediction, labels, true_depth, source)
+        return ScoredBatch(ids, prediction, labels, true_depth, sources)
 
     def _check_prediction(self, prediction: Prediction, size: tuple[int, int], has_labels: bool, source: str) -> None:
-        if (shape := _shape(prediction)) != size:
+        if (shape := _shape(prediction)[1:]) != size:
             raise SegdepthError(
                 f"{source}: the prediction has the shape {shape}, and its truth {size}. Predict at the truth's size."
             )
@@ -258,7 +288,7 @@ class Scorer:
                     "classes=predictor.domain.classes."
                 )
         if self._check:
-            check_finite(prediction, source)
+            check_finite(prediction, [source] * _shape(prediction)[0])
 
     def _is_shared(self) -> bool:
         return self._sync and is_distributed()
@@ -290,22 +320,25 @@ def _domain(classes: Any, depth_range: Any, void: Any) -> tuple[Domain, tuple[in
     return domain, (_USUAL_VOID,) if void is None and truth.classes <= _USUAL_VOID else truth.void
 
 
-def _unbatched(prediction: Prediction | Sequence[Prediction]) -> list[Prediction]:
-    """Return one prediction for each image."""
-    if isinstance(prediction, Prediction):
-        shape = _shape(prediction)
-        return [prediction[index] for index in range(shape[0])] if len(shape) == 3 else [prediction]
+def _batches(prediction: Prediction | Sequence[Prediction]) -> list[Prediction]:
+    """Return a list of predictions that each have a batch axis."""
+    prediction = [prediction] if isinstance(prediction, Prediction) else prediction
     if not isinstance(prediction, list | tuple) or not all(isinstance(each, Prediction) for each in prediction):
         raise SegdepthError(
             f"{_CALL} got a {type(prediction).__name__} where it takes a Prediction or a list of them. Pass a model's "
             "maps by name, as logits=, probs= or depth=."
         )
-    return list(prediction)
+    return [each if len(_shape(each)) == 3 else each[None] for each in prediction]
+
+
+def _device(predictions: list[Prediction] | None, tensors: Mapping[str, Tensor]) -> torch.device:
+    maps = (*((predictions[0].entropy, predictions[0].depth) if predictions else ()), *tensors.values())
+    return working_device(next(each.device for each in maps if each is not None))
 
 
 def _shape(prediction: Prediction) -> tuple[int, ...]:
     maps = prediction.depth if prediction.labels is None else prediction.labels
-    return () if maps is None else tuple(maps.shape)
+    return (0,) if maps is None else tuple(maps.shape)
 
 
 def _truths_to_score(given: Mapping[str, Any], predictions: list[Prediction]) -> dict[str, Tensor]:
@@ -320,8 +353,9 @@ def _truths_to_score(given: Mapping[str, Any], predictions: list[Prediction]) ->
     if not truths:
         raise SegdepthError(f"{_CALL} got no truth for what was predicted. Give labels= or true_depth=.")
     truths = _batched({key: truth[None] if truth.ndim == 2 else truth for key, truth in truths.items()})
-    if (count := len(next(iter(truths.values())))) != len(predictions):
-        raise SegdepthError(f"{_CALL} got {len(predictions)} predictions and the truth of {count}. Give one each.")
+    count, predicted_images = len(next(iter(truths.values()))), sum(_shape(each)[0] for each in predictions)
+    if count != predicted_images:
+        raise SegdepthError(f"{_CALL} got {predicted_images} predictions and the truth of {count}. Give one each.")
     return truths
 
 
@@ -368,14 +402,12 @@ def _batched(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key: tensor.to(device) for key, tensor in tensors.items()}
 
 
-def _image_ids(ids: Any, count: int) -> list[str]:
-    """Return an id for each image of the batch, as text."""
-    if ids is None:
-        return [new_id() for _ in range(count)]
-    items = ids.tolist() if isinstance(ids, Tensor | np.ndarray) else ids
+def _names(given: Any, count: int, key: str) -> list[str]:
+    """Return the argument `key` as one text for each image of the batch."""
+    items = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
         items = [items]
     names = [str(item.tolist() if isinstance(item, Tensor) else item) for item in items]
     if len(names) != count:
-        raise SegdepthError(f"{_CALL}: ids has {len(names)} entries, and the batch {count} images. Give one each.")
+        raise SegdepthError(f"{_CALL}: {key} has {len(names)} entries, and the batch {count} images. Give one each.")
     return names

@@ -8,18 +8,18 @@ import numpy as np
 
 from segdepth.core.config import differences
 from segdepth.core.errors import SegdepthError, argument
-from segdepth.metrics.results import Result
+from segdepth.metrics.results import Result, depth_conditions, resampled
 from segdepth.metrics.rows import Array, Pool, Rows, interval
 from segdepth.metrics.settings import TASKS
 from segdepth.metrics.summary import direction, headline_scores, replicates, to_json
 
 FORMAT = 1
-CSV_HEADER = ("task", "score", "result", "baseline", "value", "low", "high")
+_CSV_HEADER = ("task", "score", "result", "baseline", "value", "low", "high")
 _TRUTH_ROUNDING = 1e-6
 
 
 def compare(results: Mapping[str, Result], protocol: str | None = None) -> dict[str, Any]:
-    """Return each result's scores and their differences from each earlier result, with 95 % intervals over images.
+    """Return each result's scores and their differences from each earlier result, with 95 % bootstrap intervals.
 
     All results are resampled with the same draws, so what is hard for every model cancels. A task is compared among
     the results that have it. With a `protocol`, the results may have been reported under either one.
@@ -53,8 +53,9 @@ def _compare_task(results: Mapping[str, Result], task: str, protocol: str) -> di
     for name, result in others:
         _require_same_frames(first_name, first, name, result, task)
         _require_same_truth(first_name, first, name, result, task)
-    # A Scorer cannot know which images belong together, but pairing needs the same draws for every result.
-    coarsest = min((result.rows[task] for result in results.values()), key=lambda rows: rows.group_count)
+    # A result may not know which images belong together, but pairing needs the same draws for every one.
+    grouping = min(results.values(), key=lambda result: result.rows[task].group_count)
+    coarsest = grouping.rows[task]
     values: dict[str, dict[str, float]] = {}
     drawn: dict[str, dict[str, Array]] = {}
     for name, result in results.items():
@@ -65,7 +66,12 @@ def _compare_task(results: Mapping[str, Result], task: str, protocol: str) -> di
         having = {name: (each[score], drawn[name].get(score)) for name, each in values.items() if score in each}
         scores[score] = _compare_score(score, having, coarsest.group_count)
     measures = {name: result.scores[task]["uncertainty"] for name, result in results.items()}
-    return {"images": len(coarsest.ids), "uncertainty": measures, "scores": scores}
+    header = {
+        "images": len(coarsest.ids),
+        "resampled": resampled(grouping, task),
+        **depth_conditions(first.scores[task]),
+    }
+    return header | {"uncertainty": measures, "scores": scores}
 
 
 def _values(result: Result, rows: Rows, task: str, protocol: str) -> tuple[dict[str, float], dict[str, Array]]:
@@ -139,16 +145,24 @@ def _class_order(first: Result, second: Result) -> list[int]:
 
 def _conventions(result: Result, task: str) -> dict[str, Any]:
     if task == "depth":
-        return {"depth_range": result.scores[task]["range"], "eigen_crop": result.scoring.eigen_crop}
+        scores, scoring = result.scores[task], result.scoring
+        fitting = {"align": scoring.align, "known_points": scores.get("known_points", 0)}
+        return {"depth_range": scores["range"], "eigen_crop": scoring.eigen_crop, **fitting}
     return {"classes": result.rows[task]["truth"].shape[1], "bins": result.scoring.bins}
 
 
-def csv_lines(comparison: Mapping[str, Any]) -> Iterator[list[object]]:
-    """Yield a line under `CSV_HEADER` for each value and each difference of a comparison."""
-    for task in TASKS:
-        for score, entry in comparison[task]["scores"].items() if comparison[task] else ():
-            for name, each in entry["values"].items():
-                yield [task, score, name, None, each["value"], *(each["interval"] or (None, None))]
-            for pair in entry["differences"]:
-                ends = pair["interval"] or (None, None)
-                yield [task, score, pair["result"], pair["baseline"], pair["difference"], *ends]
+def csv_table(comparison: Mapping[str, Any]) -> tuple[list[str], list[list[object]]]:
+    """Return a header, and a line for each value and each difference. Depth's lines end in its conditions, if any."""
+    conditions, lines = depth_conditions(comparison["depth"]), []
+    for task in filter(comparison.get, TASKS):
+        ending = [value if task == "depth" else None for value in conditions.values()]
+        lines += [[task, *line, *ending] for line in _csv_lines(comparison[task]["scores"])]
+    return [*_CSV_HEADER, *conditions], lines
+
+
+def _csv_lines(scores: Mapping[str, Any]) -> Iterator[list[object]]:
+    for score, entry in scores.items():
+        for name, each in entry["values"].items():
+            yield [score, name, None, each["value"], *(each["interval"] or (None, None))]
+        for pair in entry["differences"]:
+            yield [score, pair["result"], pair["baseline"], pair["difference"], *(pair["interval"] or (None, None))]

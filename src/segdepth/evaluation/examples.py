@@ -20,7 +20,6 @@ from segdepth.data.dataset import Split
 from segdepth.data.shifts import Shift
 from segdepth.evaluation.loop import Predict
 from segdepth.metrics.collection import MetricCollection
-from segdepth.metrics.pixels import at_most, ordered, quantiles
 from segdepth.metrics.results import Result
 from segdepth.metrics.rows import Pool
 from segdepth.metrics.score import PixelErrors
@@ -159,9 +158,11 @@ def make_examples(split: Split, predict: Predict, result: Result, shift: Shift |
 @torch.inference_mode()
 def class_view(metrics: MetricCollection, prediction: Prediction, labels: Tensor, size: Size) -> View:
     """Return the maps of the classes at `size`, from int (H, W) true labels that are negative where void."""
-    errors, measure = metrics.pixel_errors("segmentation", prediction, labels)
-    top = torch.cat([chunk.max(0).indices.cpu() for chunk in prediction.prob_chunks()])
-    truth, predicted, wrong = (pick(each, size).long().numpy() for each in (labels, top, errors.wrong))
+    errors, measure = metrics.pixel_errors("segmentation", prediction[None], labels[None])
+    top = prediction.labels
+    if top is None:
+        top = torch.cat([chunk.max(0).indices.cpu() for chunk in prediction.prob_chunks()])
+    truth, predicted, wrong = (pick(each, size).long().numpy() for each in (labels, top, errors.wrong[0]))
     names, colours = metrics.domain.classes, _hex_colours(np.array(metrics.domain.colours))
     layers = [
         _layer("truth", truth, names, colours),
@@ -169,28 +170,36 @@ def class_view(metrics: MetricCollection, prediction: Prediction, labels: Tensor
         _error_layer(np.where(truth < 0, -1, wrong), _CLASS_ERRORS),
     ]
     view = _view("Classes", layers, errors, "have the right class")
+    if measure is None:
+        return view
     return _with_uncertainty(view, errors, size, "nats" if measure in _MEASURES_WITH_UNIT else "")
 
 
 @torch.inference_mode()
 def depth_view(metrics: MetricCollection, prediction: Prediction, depth: Tensor, size: Size) -> View:
     """Return the maps of the depth at `size`, from float (H, W) true depths in metres."""
+    prediction = metrics.aligned(prediction[None], depth[None])
     assert prediction.depth is not None
-    errors, measure = metrics.pixel_errors("depth", prediction, depth)
-    truth = np.where(pick(errors.valid, size).numpy(), pick(depth, size).float().numpy(), np.nan)
-    predicted = pick(prediction.depth, size).float().numpy()
+    errors, measure = metrics.pixel_errors("depth", prediction, depth[None])
+    truth = np.where(pick(errors.valid[0], size).numpy(), pick(depth, size).float().numpy(), np.nan)
+    predicted = pick(prediction.depth[0], size).float().numpy()
     scale = scale_for([truth, predicted], DEPTH_COLOURS, "m")
     names = [f"{metres:.3g} m" for metres in scale.steps(_DEPTH_LEVELS)]
     names[0], names[-1] = f"≤ {names[0]}", f"≥ {names[-1]}"
     colours = _sample_colours(DEPTH_COLOURS, np.linspace(0, 1, _DEPTH_LEVELS))
     levels = [np.nan_to_num(scale.position(each) * (_DEPTH_LEVELS - 1), nan=-1).round() for each in (truth, predicted)]
-    sides = np.where(pick(errors.wrong, size).numpy(), np.where(predicted > truth, 2, 0), 1)
+    sides = np.where(pick(errors.wrong[0], size).numpy(), np.where(predicted > truth, 2, 0), 1)
     layers = [
         _layer("truth", levels[0], names, colours, colours[::5]),
         _layer("prediction", levels[1], names, colours, colours[::5], hides=True),
         _error_layer(np.where(np.isnan(truth), -1, sides), _DEPTH_ERRORS),
     ]
-    view = _view("Depth", layers, errors, "are within a factor of 1.25")
+    view = _view(
+        "Depth, aligned to the truth" if metrics.scoring.align else "Depth",
+        layers,
+        errors,
+        "are within a factor of 1.25",
+    )
     if measure is None:
         return view
     return _with_uncertainty(view, errors, size, "m" if measure in _MEASURES_WITH_UNIT else "")
@@ -230,10 +239,10 @@ def _with_uncertainty(view: View, errors: PixelErrors, size: Size, unit: str) ->
     """Add the map of the uncertainty's percentiles. With the unit "m", a variance is shown as a deviation."""
     if not view.pixels:
         return view
-    ascending = ordered(errors.uncertainty, errors.valid)
-    cuts = quantiles(ascending, _PERCENTILES)
-    kept, wrong = at_most(cuts, ascending), at_most(cuts, ordered(errors.uncertainty, errors.wrong))
-    percentiles = torch.searchsorted(cuts.cpu(), pick(errors.uncertainty, size).contiguous()).clamp_(max=_PERCENTILES)
+    (cuts,) = errors.ascending[0].quantiles(_PERCENTILES)
+    kept, wrong = (each.at_most(cuts[None])[0] for each in errors.ascending)
+    shown = pick(errors.uncertainty[0], size).contiguous()
+    percentiles = torch.searchsorted(cuts.cpu(), shown).clamp_(max=_PERCENTILES)
 
     values = (cuts.sqrt() if unit == "m" else cuts).cpu().numpy().astype(np.float64)
     low, high = values[0], values[-2]  # the greatest may be far out, and would leave all others in one colour

@@ -17,7 +17,9 @@ _DECODED_EXAMPLES = 8
 
 def result_fingerprint(split: Split, scoring: Scoring) -> dict[str, Any]:
     """Return the fingerprint of the data and the scoring settings, as JSON."""
-    return {"data": split_fingerprint(split), **fingerprint(scoring)}
+    groups = [frame.group for frame in split.frames()]
+    grouping = {"groups": json_digest(groups)} if any(groups) else {}
+    return {"data": split_fingerprint(split), **grouping, **fingerprint(scoring)}
 
 
 def split_fingerprint(split: Split) -> dict[str, Any]:

@@ -5,12 +5,14 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from segdepth.core.errors import SegdepthError
 from segdepth.core.example import Example
@@ -18,7 +20,7 @@ from segdepth.core.prediction import Prediction
 from segdepth.core.progress import Stopped, stop_requested, task
 from segdepth.data.dataset import Split
 from segdepth.evaluation.timing import describe_environment
-from segdepth.metrics.collection import MetricCollection
+from segdepth.metrics.collection import MetricCollection, ScoredBatch, frame_source
 from segdepth.metrics.results import Result, flatten_rows, gather_rows
 from segdepth.metrics.rows import Array, Pool, Rows
 from segdepth.metrics.settings import TASKS, Scoring
@@ -34,13 +36,13 @@ STATE_FILE = "state.npz"
 _SECONDS_BETWEEN_SAVES = 20
 
 Predict = Callable[[Example], Prediction]
-PredictEach = Callable[[Split], Iterable[tuple[Example, Prediction]]]
-PredictMany = Callable[[Split], Iterable[tuple[Example, Iterable[Prediction]]]]
+PredictBatches = Callable[[Split], Iterable[tuple[Sequence[Example], Prediction]]]
+PredictMany = Callable[[Split], Iterable[tuple[Sequence[Example], Iterable[Prediction]]]]
 
 
 def score_split(
     split: Split,
-    predict: PredictEach,
+    predict: PredictBatches,
     scoring: Scoring,
     *,
     uses: Mapping[str, str] | None = None,
@@ -50,15 +52,15 @@ def score_split(
     """Score the predictions for a split. Each task is scored on the examples that have its ground truth.
 
     Args:
-        predict: Yields each example of the subset that it is given, with its prediction at the image's size.
+        predict: Yields the subset that it is given in batches: examples of one size, and their batched prediction.
         uses: What the model used an image for, such as "training", by the image's digest. The scores count these
             images under "seen".
         state: A file in which the counts are saved now and then, and from which they are resumed.
         check: Whether to refuse predicted depth that is evidently not in metres.
     """
 
-    def predict_one(subset: Split) -> Iterable[tuple[Example, list[Prediction]]]:
-        return ((example, [prediction]) for example, prediction in predict(subset))
+    def predict_one(subset: Split) -> Iterable[tuple[Sequence[Example], list[Prediction]]]:
+        return ((examples, [prediction]) for examples, prediction in predict(subset))
 
     return score_many(split, predict_one, scoring, [state], uses=uses, check=check)[0]
 
@@ -86,16 +88,19 @@ def score_many(
     )
     last_save = time.monotonic()
     with task("Scoring", len(done) + len(remaining), len(done)) as advance:
-        for example, predictions in predict(remaining):
+        for examples, predictions in predict(remaining):
+            if isinstance(examples, Example):
+                examples, predictions = [examples], (each[None] for each in predictions)
             for collection, prediction in zip(collections, predictions, strict=True):
-                source = f"The prediction for frame {example.id!r}"
-                check_finite(prediction, source)
-                collection.add(example.id, prediction, example.labels, example.depth, source)
-            if uses and example.truth() and (use := uses.get(example.digest())):
-                seen[example.id] = use
-            advance()
-            # An example that added nothing is no progress: it would come first again after every stop.
-            stop = stop_requested() and example.id in collections[0].images()
+                check_finite(prediction, [frame_source(example.id) for example in examples])
+                for batch in _with_truth(examples, prediction):
+                    collection.add_batch(batch)
+            for example in examples:
+                if uses and example.truth() and (use := uses.get(example.digest())):
+                    seen[example.id] = use
+                advance()
+            # A batch that added nothing is no progress: it would come first again after every stop.
+            stop = stop_requested() and not collections[0].images().isdisjoint(example.id for example in examples)
             if stop or time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES * math.sqrt(len(collections)):
                 for state, collection in saved.items():
                     write_state(state, collection.snapshot(), seen)
@@ -110,6 +115,17 @@ def annotate(result: Result, details: Mapping[str, Any]) -> Result:
     return replace(result, scores=result.scores | to_json(dict(details)))
 
 
+def _with_truth(examples: Sequence[Example], prediction: Prediction) -> Iterator[ScoredBatch]:
+    """Yield a batch with its truth, in runs of examples that have the same kinds of it."""
+    start = 0
+    for kinds, run in groupby([(each.id, each.truth()) for each in examples], key=lambda each: list(each[1])):
+        ids, truths = zip(*run, strict=True)
+        stacked = {kind: torch.stack([truth[kind] for truth in truths]) for kind in kinds}
+        part = prediction[start : start + len(ids)]
+        yield ScoredBatch(ids, part, stacked.get("labels"), stacked.get("depth"), list(map(frame_source, ids)))
+        start += len(ids)
+
+
 def _summarise(collection: MetricCollection, split: Split, seen: Mapping[str, str] | None, check: bool) -> Result:
     if not collection.images():
         raise SegdepthError(
@@ -117,6 +133,7 @@ def _summarise(collection: MetricCollection, split: Split, seen: Mapping[str, st
             f"for; {split.domain.name} has {split.domain.tasks or 'no truth'}. Choose other data, or other scores."
         )
     originals = {frame.id: frame.original or frame.id for frame in split.frames()}
+    collection.groups = {frame.id: frame.group for frame in split.frames() if frame.group}
     result = collection.compute(originals=originals, check=check)
     for name in TASKS:
         if name in result.rows and (count := len(result.rows[name].ids)) < len(split):

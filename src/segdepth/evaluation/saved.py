@@ -1,24 +1,27 @@
 """Scoring a folder of saved predictions."""
 
 import logging
+import math
 import os
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
+from torch import Tensor
 
 from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError, argument
-from segdepth.core.example import Example
+from segdepth.core.example import Example, nearest
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
 from segdepth.data.dataset import Split, match_classes
 from segdepth.evaluation.loop import annotate, score_split
+from segdepth.evaluation.saved_files import FrameFiles, find_files
 from segdepth.metrics.results import Result
 from segdepth.metrics.settings import Scoring
-from segdepth.metrics.validation import check_keys, prediction_from_arrays
-from segdepth.storage.arrays import CLASS_KEYS, DEPTH_KEYS, list_arrays, read_prediction
+from segdepth.metrics.validation import check_keys, check_size, prediction_from_arrays
+from segdepth.storage.arrays import CLASS_KEYS, DEPTH_KEYS
 from segdepth.storage.files import read_versioned_json
 from segdepth.storage.fingerprint import json_digest
 
@@ -28,7 +31,9 @@ _INDEX_FILE, _INDEX_FORMAT = "predictions.json", 1
 
 
 class SavedEvaluation:
-    """Saved predictions on a split. Creating one finds the file of each frame and checks which arrays it has.
+    """Saved predictions on a split. Creating one finds the files of each frame and checks which maps they hold.
+
+    `depth_unit` is the metres of a stored 1 in depth files of their own.
 
     Attributes:
         split: The split, with its labels in the order of the predictions' classes.
@@ -37,18 +42,23 @@ class SavedEvaluation:
 
     shift = None
 
-    def __init__(self, folder: Path, split: Split, scoring: Scoring) -> None:
+    def __init__(self, folder: Path, split: Split, scoring: Scoring, depth_unit: float | None = None) -> None:
+        if depth_unit is not None and not 0 < depth_unit < math.inf:
+            raise SegdepthError(f"{argument('depth_unit', depth_unit)} is not possible. Give the metres of a stored 1.")
         self.name, self.scoring = folder.resolve().name, scoring
-        self._files = _find_files(folder, split)
-        classes = _recorded_classes(folder, self._files.values())
+        self._files = find_files(folder, split)
+        self._depth_unit = depth_unit or (1.0 if scoring.align else None)  # an alignment finds the unit
+        classes = _recorded_classes(folder, [each.stem for each in self._files.values()])
         if scoring.needs("segmentation"):
             split = match_classes(split, Domain(self.name, classes), f"the model of {folder}")
         self.split = split
-        self.identity = {"predictions": _check_arrays(self._files.values(), split)}
+        self.identity: dict[str, object] = {"predictions": _check_arrays(self._files.values(), split)}
+        if depth_unit:
+            self.identity["depth_unit"] = depth_unit
 
-    def predict(self, examples: Sequence[Example]) -> Iterator[tuple[Example, Prediction]]:
-        """Yield each example with its saved prediction."""
-        return ((example, self._read(example)) for example in examples)
+    def predict(self, examples: Sequence[Example]) -> Iterator[tuple[Sequence[Example], Prediction]]:
+        """Yield each example with its saved prediction, as a batch of one."""
+        return (([example], self._read(example)) for example in examples)
 
     def score(self, state: Path | None = None, check: bool = True) -> Result:
         """Score every file. The arguments are those of `score_split`."""
@@ -56,60 +66,33 @@ class SavedEvaluation:
         return annotate(result, {"predictions": self.name})
 
     def _read(self, example: Example) -> Prediction:
-        path, size = self._files[example.id], (example.image.shape[0], example.image.shape[1])
+        files, size = self._files[example.id], (example.image.shape[0], example.image.shape[1])
         with_classes = example.labels is not None and self.scoring.needs("segmentation")
         with_depth = example.depth is not None and self.scoring.needs("depth")
-        arrays = read_prediction(path, _keys(with_classes, with_depth))
-        return prediction_from_arrays(arrays, len(self.split.domain.classes), size, str(path))
+        domain = self.split.domain
+        arrays, depth_kind = files.read(_keys(with_classes, with_depth), domain, self._depth_unit)
+        labels = arrays.pop("labels", None)
+        prediction = prediction_from_arrays(arrays, len(domain.classes), size, str(files))
+        if labels is not None and example.labels is not None:
+            prediction = replace(prediction, labels=_full_size(labels, example.labels, files.paths["labels"])[None])
+        return replace(prediction, depth_kind=depth_kind)
 
 
 def _keys(with_classes: bool, with_depth: bool) -> tuple[str, ...]:
-    return (CLASS_KEYS if with_classes else ()) + (DEPTH_KEYS if with_depth else ())
+    return ((*CLASS_KEYS, "labels") if with_classes else ()) + (DEPTH_KEYS if with_depth else ())
 
 
-def _find_files(folder: Path, split: Split) -> dict[str, Path]:
-    if not folder.is_dir():
-        raise SegdepthError(f"{folder} is no folder. Name a folder that has one <id>.npz for each frame.")
-    index, names = _index(folder), Counter(split.image_names)
-    files: dict[str, Path] = {}
-    # A file whose whole path is an id belongs to that frame, whichever others it would match.
-    owners = {path: image for image in split.ids for path in index.get(f"/{image}", ())}
-    for image, name in zip(split.ids, split.image_names, strict=True):
-        matches = {path for ending in _endings(image, name, names[name] == 1) for path in index.get(ending, ())}
-        found = sorted(path for path in matches if owners.setdefault(path, image) == image)
-        if len(found) > 1:
-            raise SegdepthError(f"Both {found[0]} and {found[1]} match the frame {image!r}. Remove one of them.")
-        if found:
-            files[image] = found[0]
-    if missing := [image for image in split.ids if image not in files]:
-        others = ", ".join(f"{image}.npz" for image in missing[1:4]) + (", …" if len(missing) > 4 else "")
+def _full_size(labels: Tensor, truth: Tensor, path: Path) -> Tensor:
+    """Return predicted int (h, w) labels as int64 at the size of the truth. Refuse void where the truth has a class."""
+    height, width = truth.shape
+    check_size(tuple(labels.shape), (height, width), str(path))
+    labels = labels[nearest(labels.shape[0], height)][:, nearest(labels.shape[1], width)].long()
+    if missing := int(((labels < 0) & (truth >= 0)).sum()):
         raise SegdepthError(
-            f"{folder / missing[0]}.npz is missing{f', as are {others}' if others else ''}: {len(missing)} of the "
-            f"{len(split)} frames of the split {split.name!r} have no prediction. "
-            f"Write them, or change {argument('split')}."
+            f"{path} has void (255) at {missing:,} pixels that have a true class. Give each pixel a class index "
+            "from 0; in a black and white mask, save white as 1."
         )
-    return files
-
-
-def _endings(image: str, name: str, name_is_unique: bool) -> list[str]:
-    """Return what the path of a frame's file may end in, given the frame's id and its image's name."""
-    parent = image.rpartition("/")[0]
-    endings = [image, f"{image}/{name}", *([f"{parent}/{name}"] if parent else [])]
-    if name_is_unique:  # where ids have folders, the same name in another folder is another frame
-        endings.append(f"/{name}" if parent else name)
-    return endings
-
-
-def _index(folder: Path) -> dict[str, list[Path]]:
-    """Return the .npz files below a folder, by each tail of their relative paths; "/" starts a whole path."""
-    index: dict[str, list[Path]] = {}
-    for path in folder.rglob("*"):
-        if path.suffix.lower() == ".npz" and path.is_file():
-            parts = ("", *path.relative_to(folder).with_suffix("").parts)
-            if not any(part.startswith(".") for part in parts[:-1]):
-                for start in range(len(parts)):
-                    index.setdefault("/".join(parts[start:]), []).append(path)
-    return index
+    return labels.clamp_(min=0)
 
 
 class _Model(BaseModel):
@@ -129,7 +112,7 @@ class _Index(BaseModel):
 
 
 def _recorded_classes(folder: Path, files: Collection[Path]) -> tuple[str, ...]:
-    """Return the class names that `segdepth predict` recorded for the files, if any. Refuse a mix of models."""
+    """Return the class names that `segdepth predict` recorded for `FrameFiles.stem`s. Refuse a mix of models."""
     root = folder.resolve()
     files = [root / file.relative_to(folder) for file in files]
     parents = {parent for file in files for parent in file.parents}
@@ -152,7 +135,7 @@ def _model_of(file: Path, folder: Path, indexes: Mapping[Path, _Index]) -> tuple
     """Return the digest and the record of the model that wrote `file`, from the nearest index that covers it."""
     for parent in file.parents:
         index = indexes[parent]
-        if image := index.images.get(file.relative_to(parent).with_suffix("").as_posix()):
+        if image := index.images.get(file.relative_to(parent).as_posix()):
             return image.model, index.models.get(image.model, _Model())
         if len(index.models) == 1 and parent.is_relative_to(folder):  # the file was renamed or moved
             return next(iter(index.models.items()))
@@ -172,36 +155,37 @@ def _read_index(folder: Path) -> _Index:
         raise SegdepthError(f"{file} is damaged, so the classes' order is unknown. Restore or delete it.") from error
 
 
-def _check_arrays(files: Collection[Path], split: Split) -> str:
+def _check_arrays(frames: Collection[FrameFiles], split: Split) -> str:
     """Check every file's keys before the first is scored. Return a digest of the checksums of their arrays."""
-    usable = _keys(bool(split.domain.classes), split.domain.has_depth)
-    first: tuple[Path, set[str]] | None = None
-    unused: dict[str, Path] = {}
+    first: tuple[FrameFiles, set[str]] | None = None
+    unused: dict[str, FrameFiles] = {}
     digests = []
-    for path in track(files, "Checking the predictions"):
-        keys = list_arrays(path)
+    for files in track(frames, "Checking the predictions"):
+        keys, usable = files.checksums(), set(_keys(bool(split.domain.classes), split.domain.has_depth))
+        if files.archive:
+            usable.discard("labels")  # beside a prediction, that is often the truth
         digests.append(json_digest(keys))
-        check_keys(keys, path)
-        unused = dict.fromkeys(set(keys) - {"format", *usable}, path) | unused
+        check_keys(["probs" if key == "labels" else key for key in keys] if files.archive is None else keys, files)
+        unused = dict.fromkeys(set(keys) - {"format", "depth_kind", *usable}, files) | unused
         used = {"probs" if key == "logits" else key for key in keys if key in usable}
         if not used:
             raise SegdepthError(
-                f"{path} has {', '.join(keys) or 'no arrays'}, and {split.domain.name} has "
+                f"{files} has {', '.join(keys) or 'no arrays'}, and {split.domain.name} has "
                 f"{split.domain.tasks or 'no truth'}, so there is nothing to score. "
                 "Save classes as probs or logits, and metres as depth."
             )
-        first = first or (path, used)
+        first = first or (files, used)
         if used != first[1]:
             key = min(used ^ first[1])
-            has, lacks = (path, first[0]) if key in used else (first[0], path)
+            has, lacks = (files, first[0]) if key in used else (first[0], files)
             raise SegdepthError(f"{lacks} has no {key}, but {has} does. Save the same arrays for every frame.")
     _warn_of_unused(unused, split)
     return json_digest(digests)
 
 
-def _warn_of_unused(unused: Mapping[str, Path], split: Split) -> None:
-    for key, path in sorted(unused.items()):
-        if key in ("probs", "logits", "depth"):
-            log.warning("%s has %s, which is not scored: %s has no such truth.", path, key, split.domain.name)
+def _warn_of_unused(unused: Mapping[str, FrameFiles], split: Split) -> None:
+    for key, files in sorted(unused.items()):
+        if key in ("probs", "logits", "depth") or (key == "labels" and not files.archive):
+            log.warning("%s has %s, which is not scored: %s has no such truth.", files, key, split.domain.name)
         elif key not in CLASS_KEYS + DEPTH_KEYS:
-            log.warning("%s has the array %r, which is not one of a saved prediction and is not scored.", path, key)
+            log.warning("%s has the array %r, which is not one of a saved prediction and is not scored.", files, key)

@@ -77,8 +77,9 @@ def _rounds(engines: Sequence["Engine"], examples: Sequence[Example]) -> list[li
     """Return the seconds that each engine took, for each round after the warm-up."""
     rounds = []
     for index in track(range(WARM_UP + RUNS), "Timing"):
-        images = examples[index % len(examples)].image[None]
-        rounds.append([_seconds(engine, Batch(images.to(engine.device))) for engine in engines])
+        example = examples[index % len(examples)]
+        batches = (Batch(example.image[None].to(engine.device), camera=example.camera) for engine in engines)
+        rounds.append(list(map(_seconds, engines, batches)))
         if len(rounds) >= WARM_UP + _FEWEST_RUNS and sum(map(sum, rounds)) > _SECONDS * len(engines):
             break
     return rounds[WARM_UP:]

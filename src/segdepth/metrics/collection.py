@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,13 +16,22 @@ from segdepth.core.config import differences
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.core.prediction import Prediction
-from segdepth.metrics.coverage import alarm_scores, count_class_coverage, count_depth_coverage
+from segdepth.metrics.alignment import align_depth, require_alignment
+from segdepth.metrics.coverage import alarm_scores, count_alarms, count_class_coverage, count_depth_coverage
 from segdepth.metrics.depth import count_depth
-from segdepth.metrics.pixels import BackgroundWorker, is_worth_a_thread, second_thread, subsample, working_device
+from segdepth.metrics.pixels import (
+    BackgroundWorker,
+    is_worth_a_thread,
+    on_host,
+    second_thread,
+    subsample,
+    to_host,
+    working_device,
+)
 from segdepth.metrics.plausibility import check_predicted_depth, count_depth_evidence, count_void
 from segdepth.metrics.results import FORMAT, Result
-from segdepth.metrics.rows import Row, Rows, is_named
-from segdepth.metrics.score import Counts, PixelErrors, host_row
+from segdepth.metrics.rows import Array, Row, Rows, is_named, resampling_units
+from segdepth.metrics.score import Counts, PixelErrors
 from segdepth.metrics.segmentation import count_segmentation
 from segdepth.metrics.settings import SCORES, TASKS, THRESHOLDED, Scoring
 from segdepth.metrics.state import Basis, MetricState, Snapshot
@@ -31,6 +40,8 @@ from segdepth.metrics.thresholds import count_certain, count_jointly, joint_scor
 from segdepth.metrics.validation import TWO_CLASSES
 
 log = logging.getLogger(__name__)
+
+_MOST_PENDING = 256  # images whose counts may wait on an accelerator
 
 # The map of a prediction that each measure of uncertainty needs, beyond the classes or the depth.
 _NEEDED_MAP = {
@@ -45,40 +56,86 @@ _NEEDED_MAP = {
 }
 
 
-class ScoredImage(NamedTuple):
-    """The arguments of `MetricCollection.add`."""
+class ScoredBatch(NamedTuple):
+    """Images of one size with their truth.
 
-    id: str
+    Attributes:
+        prediction: Batched, and at the size of the truth.
+        labels: integer (B, H, W), negative where void.
+        depth: float32 or float64 (B, H, W), metres.
+        sources: Name the images in messages.
+    """
+
+    ids: Sequence[str]
     prediction: Prediction
     labels: Tensor | None
     depth: Tensor | None
-    source: str
+    sources: Sequence[str]
 
-    def only(self, tasks: Collection[str]) -> "ScoredImage":
-        """Return the image without the truth of other tasks."""
+    @property
+    def device(self) -> torch.device:
+        """The device on which it is counted: that of the prediction."""
+        maps = (self.prediction.entropy, self.prediction.depth, self.labels, self.depth)
+        return working_device(next((each.device for each in maps if each is not None), torch.device("cpu")))
+
+    def only(self, tasks: Collection[str]) -> "ScoredBatch":
+        """Return the batch without the truth of other tasks."""
         labels = self.labels if "segmentation" in tasks else None
         return self._replace(labels=labels, depth=self.depth if "depth" in tasks else None)
+
+    def images(self) -> Iterator["ScoredBatch"]:
+        """Yield each image as a batch of one."""
+        for index in range(len(self.ids)):
+            one = slice(index, index + 1)
+            labels, depth = (None if truth is None else truth[one] for truth in (self.labels, self.depth))
+            yield ScoredBatch(self.ids[one], self.prediction[one], labels, depth, self.sources[one])
 
 
 @dataclass
 class _TaskCounts:
-    """One task on one image. The joint scores need its errors and its thresholds."""
+    """One task on one batch. The joint scores need its errors and its thresholds."""
 
-    row: Row
+    row: dict[str, Tensor]
     errors: PixelErrors | None
     cuts: Tensor | None = None
 
 
+class _Pending(NamedTuple):
+    """The rows of one task and one batch, while they are on the device. `depth_range` is rounded as the truth is."""
+
+    part: str
+    ids: Sequence[str]
+    columns: dict[str, Tensor]
+    depth_range: Array
+
+
 class MetricCollection:
-    """Counts predictions against their truth, image by image, in a state for each task and one for both.
+    """Counts predictions against their truth, in a state for each task and one for both.
 
     Classes in `void_classes` have no IoU, because their label means void.
+
+    Attributes:
+        groups: By id, the name of the group that an image is resampled with, such as its video.
     """
 
     def __init__(self, domain: Domain, scoring: Scoring, void_classes: Sequence[int] = ()) -> None:
         self.domain, self.scoring, self.void_classes = domain, scoring, list(void_classes)
         self.depth_range = domain.depth_range or ANY_DEPTH
-        self.states = {part: MetricState() for part in SCORES}
+        self.groups: dict[str, str] = {}
+        self._states = {part: MetricState() for part in SCORES}
+        self._pending: list[_Pending] = []
+
+    @property
+    def states(self) -> dict[str, MetricState]:
+        """All that has been counted. Rows that wait on an accelerator are fetched first, in one transfer."""
+        self._fetch()
+        return self._states
+
+    def has(self, task: str, image: str) -> bool:
+        """Return whether an id has been counted for a task."""
+        return image in self._states[task].rows or any(
+            each.part == task and image in each.ids for each in self._pending
+        )
 
     def blank(self) -> "MetricCollection":
         """Return an empty collection with the same settings."""
@@ -88,33 +145,41 @@ class MetricCollection:
         """Return the ids of the images that were counted for any task."""
         return {image for task in TASKS for image in self.states[task].rows}
 
-    @torch.inference_mode()
-    def add(
-        self, image: str, prediction: Prediction, labels: Tensor | None, depth: Tensor | None, source: str | None = None
-    ) -> None:
-        """Count each task that has a prediction and a truth, unless this id has been counted for it.
+    def add(self, image: str, prediction: Prediction, labels: Tensor | None, depth: Tensor | None) -> None:
+        """Count one image, whose maps have no batch axis."""
+        labels, depth = (None if truth is None else truth[None] for truth in (labels, depth))
+        self.add_batch(ScoredBatch([image], prediction[None], labels, depth, [frame_source(image)]))
 
-        Args:
-            prediction: Without a batch axis, and at the size of the truth.
-            labels: integer (H, W), negative where void.
-            depth: float32 or float64 (H, W), metres.
-            source: Names the image in messages.
+    @torch.inference_mode()
+    def add_batch(self, batch: ScoredBatch) -> None:
+        """Count each task that has a prediction and a truth, but for the ids that have been counted for it.
+
+        An accelerator counts the whole batch in fixed shapes, and is not waited for.
         """
-        source = source or f"The prediction for frame {image!r}"
-        truths = self._new_truths(image, prediction, labels, depth)
+        has_repeats = len(set(batch.ids)) < len(batch.ids) or any(self.has(t, i) for t in TASKS for i in batch.ids)
+        if len(batch.ids) > 1 and (on_host(batch.device) or has_repeats):
+            for image in batch.images():
+                self.add_batch(image)
+            return
+        prediction, source, truths = batch.prediction, batch.sources[0], self._new_truths(batch)
         bases = {task: self._basis(task, prediction, source) for task in truths}
         if "depth" in truths:
-            self.scoring.depth_window(truths["depth"].shape, source)  # refuse before anything is counted
+            self.scoring.depth_window(truths["depth"].shape[1:], source)  # refuse before anything is counted
         for task, basis in bases.items():
-            self.states[task].basis = basis
-        jointly = len(truths) == 2 and bases["depth"].measure is not None and bool(self.scoring.wanted("joint"))
+            self._states[task].basis = basis
+        jointly = (
+            len(truths) == 2 and all(each.measure for each in bases.values()) and bool(self.scoring.wanted("joint"))
+        )
         counted = self._count_tasks(prediction, truths, jointly, source)
-        for task, counts in counted.items():
-            if is_named(image):  # tells a repeat of the image from another image under its id
-                counts.row["checksum"] = np.array(zlib.crc32(subsample(truths[task]).tobytes()), np.int64)
-            self.states[task].rows[image] = counts.row
+        rows = {task: each.row | {"_truth": subsample(truths[task])} for task, each in counted.items()}
         if jointly:
-            self.states["joint"].rows[image] = self._joint_row(counted["segmentation"], counted["depth"], source)
+            rows["joint"] = self._joint_row(counted["segmentation"], counted["depth"], source)
+        precision = np.float64 if batch.depth is not None and batch.depth.dtype == torch.float64 else np.float32
+        self._pending += [
+            _Pending(part, batch.ids, row, np.array(self.depth_range, precision)) for part, row in rows.items()
+        ]
+        if on_host(batch.device) or sum(len(each.ids) for each in self._pending) > len(SCORES) * _MOST_PENDING:
+            self._fetch()
 
     def compute(
         self, protocol: str | None = None, originals: Mapping[str, str] | None = None, check: bool = True
@@ -123,30 +188,42 @@ class MetricCollection:
 
         Args:
             protocol: Replaces the protocol of the settings. The counts serve both.
-            originals: By id. Images with the same entry are one draw of the bootstrap.
+            originals: As `resampling_units` takes them. Default: every image is its own, in the order of the ids.
             check: Whether to refuse predicted depth that is evidently not in metres.
         """
         if check:
-            check_predicted_depth(self.states["depth"])
+            check_predicted_depth(self.states["depth"], self.scoring.align)
         scoring = self.scoring.under(protocol)
+        images = self.images()
+        originals = originals or {image: image for image in sorted(images, key=lambda image: (len(image), image))}
+        units, unit = resampling_units(
+            {image: each for image, each in originals.items() if image in images}, self.groups
+        )
         rows = {part: Rows.of(state.rows) for part, state in self.states.items() if state.rows}
-        if originals is not None:
-            rows = {part: each.grouped([originals[image] for image in each.ids]) for part, each in rows.items()}
-        scores: dict[str, Any] = {"format": FORMAT, "protocol": scoring.protocol, "images": len(self.images())}
+        rows = {part: each.grouped([units[image] for image in each.ids]) for part, each in rows.items()}
+        scores: dict[str, Any] = {"format": FORMAT, "protocol": scoring.protocol, "images": len(images)}
+        scores["resampled"] = {"unit": unit, "count": len(set(units.values()))}
         for task in TASKS:
             scores[task] = self._task_scores(task, rows[task], scoring) if task in rows else None
         scores["joint"] = joint_scores(rows["joint"], scoring) if "joint" in rows else None
-        scores |= alarm_scores(ChainMap(self.states["depth"].rows, self.states["segmentation"].rows), originals)
+        scores |= alarm_scores(ChainMap(self.states["depth"].rows, self.states["segmentation"].rows), units)
         scores["settings"] = scoring.model_dump()
         return Result(to_json(scores), rows)
 
+    def aligned(self, prediction: Prediction, truth: Tensor, source: str = "The prediction") -> Prediction:
+        """Return a batch with its depth as it is scored against (B, H, W) metres."""
+        if self.scoring.align is None:
+            return prediction
+        window = self.scoring.depth_window(truth.shape[1:], source)
+        return align_depth(prediction, truth, self.depth_range, window, self.scoring.align)
+
     @torch.inference_mode()
     def pixel_errors(self, task: str, prediction: Prediction, truth: Tensor) -> tuple[PixelErrors, str | None]:
-        """Return the errors of one image at its full size, and the name of their uncertainty. Nothing is counted.
+        """Return the errors of a batch of one at its full size, and the name of their uncertainty. Nothing is counted.
 
-        For depth without an uncertainty, the name is None and the map is zero.
+        Depth must have been `aligned`. Without an uncertainty, the name is None and the map is zero.
         """
-        source, counts = "The prediction", Counts({}, truth.device)
+        source, counts = "The prediction", Counts({}, truth.device, 1)
         measure = self._basis(task, prediction, source).measure
         if task == "segmentation":
             errors = count_segmentation(
@@ -156,13 +233,13 @@ class MetricCollection:
                 scores=(),
                 classes=len(self.domain.classes),
                 bins=1,
-                measure=measure,
+                measure=measure or "confidence",
                 worker=BackgroundWorker(),
                 source=source,
             )
         else:
-            cropped, window = torch.zeros_like(truth), self.scoring.depth_window(truth.shape, source)
-            cropped[window] = truth[window]
+            cropped, window = torch.zeros_like(truth), self.scoring.depth_window(truth.shape[1:], source)
+            cropped[0][window] = truth[0][window]
             if measure is None:
                 prediction = replace(prediction, depth_uncertainty=torch.zeros_like(truth))
             errors = count_depth(
@@ -203,20 +280,42 @@ class MetricCollection:
         if changes := differences(ours, theirs):
             raise SegdepthError(f"{source} has other settings: {'; '.join(changes)}. Create both with the same.")
 
-    def _new_truths(
-        self, image: str, prediction: Prediction, labels: Tensor | None, depth: Tensor | None
-    ) -> dict[str, Tensor]:
-        """Return the truth of each task that is to be counted for this image, on the prediction's device."""
+    def _new_truths(self, batch: ScoredBatch) -> dict[str, Tensor]:
+        """Return the truth of each task that is to be counted for this batch, on the prediction's device."""
+        prediction = batch.prediction
         given = {
-            "segmentation": labels if prediction.has_classes else None,
-            "depth": None if prediction.depth is None else depth,
+            "segmentation": batch.labels if prediction.has_classes or prediction.labels is not None else None,
+            "depth": None if prediction.depth is None else batch.depth,
         }
-        predicted = prediction.depth if prediction.entropy is None else prediction.entropy
         return {
-            task: truth.to(working_device((truth if predicted is None else predicted).device))
+            task: truth.to(batch.device, non_blocking=truth.is_cpu)
             for task, truth in given.items()
-            if truth is not None and self.scoring.needs(task) and image not in self.states[task].rows
+            if truth is not None and self.scoring.needs(task) and not self.has(task, batch.ids[0])
         }
+
+    def _fetch(self) -> None:
+        """Move the pending rows to their states."""
+        pending, self._pending = self._pending, []
+        has_nan = False
+        for batch, columns in zip(pending, to_host([each.columns for each in pending]) if pending else (), strict=True):
+            has_nan |= bool(np.isnan(columns.pop("_extremes", 0)).any())
+            for index, image in enumerate(batch.ids):
+                self._store(batch, image, {name: column[index, ...] for name, column in columns.items()})
+        if has_nan:
+            raise SegdepthError("An uncertainty is NaN. Score again with check=True to learn which input causes it.")
+
+    def _store(self, batch: _Pending, image: str, row: Row) -> None:
+        """Keep an image's row, without the columns that start with an underscore: they only serve checks."""
+        state = self._states[batch.part]
+        if "_truth" in row and is_named(image):  # tells a repeat of the image from another image under its id
+            row["checksum"] = np.array(zlib.crc32(row["_truth"].tobytes()), np.int64)
+        if batch.part == "segmentation":
+            count_void(state, int(row["_void"]))
+        if batch.part == "depth":
+            count_depth_evidence(state, row["_predicted"], row["_actual"], batch.depth_range)
+        if "overlap" in row:
+            row["overlap"][:, self.void_classes] = 0
+        state.rows[image] = {name: value for name, value in row.items() if not name.startswith("_")}
 
     def _basis(self, task: str, prediction: Prediction, source: str) -> Basis:
         """Choose the uncertainty to score, and refuse a prediction that cannot be counted with it."""
@@ -225,27 +324,30 @@ class MetricCollection:
                 f"{self.domain.name or 'The data'} has one class, so every pixel would count as right. Name the "
                 f"background as a class too, and label its pixels. {TWO_CLASSES}"
             )
+        if task == "depth":
+            require_alignment(prediction.depth_kind, self.scoring.align, source)
+        only_labels = task == "segmentation" and not prediction.has_classes
         has_variance = task == "depth" and prediction.depth_var is not None
         measure: str | None = self.scoring.depth_uncertainty if task == "depth" else self.scoring.class_uncertainty
         if measure == "auto" and getattr(prediction, _NEEDED_MAP[task]["own"]) is not None:
             measure = "own"
         elif measure == "auto":
-            measure = "total" if task == "segmentation" or has_variance else None
-        key = _NEEDED_MAP[task].get(measure or "")
+            measure = "total" if has_variance or (task == "segmentation" and not only_labels) else None
+        key = "probs" if only_labels and measure not in (None, "own") else _NEEDED_MAP[task].get(measure or "")
         if key is not None and getattr(prediction, key) is None:
             remedy = "Give it, or several samples," if key.endswith("epistemic") else "Give it,"
             raise SegdepthError(
                 f"{source} has no {key}, which the {task} uncertainty {measure!r} needs. {remedy} or score another "
                 "uncertainty."
             )
-        basis = Basis(measure, has_variance)
-        self.states[task].require(basis, source)
+        basis = Basis(measure, has_variance, only_labels)
+        self._states[task].require(basis, source)
         return basis
 
     def _count_tasks(
         self, prediction: Prediction, truths: Mapping[str, Tensor], jointly: bool, source: str
     ) -> dict[str, _TaskCounts]:
-        """Count the tasks of one image, on two threads where that is faster."""
+        """Count the tasks of one batch, on two threads where that is faster."""
         # ACE is the one score that is enough work to keep a second thread busy once it is done with the depth.
         has_ace = "ace" in self.scoring.wanted("segmentation")
         if len(truths) == 2 and has_ace and is_worth_a_thread(truths["depth"], prediction.depth):
@@ -267,31 +369,32 @@ class MetricCollection:
     def _count_classes(
         self, prediction: Prediction, labels: Tensor, jointly: bool, source: str, worker: BackgroundWorker
     ) -> _TaskCounts:
-        state = self.states["segmentation"]
-        counts = Counts(state.tables, labels.device)
+        counts = Counts(self._states["segmentation"].tables, labels.device, len(labels))
         errors = count_segmentation(
             prediction,
             labels,
             counts,
-            scores=self.scoring.chosen("segmentation"),
+            scores=[each for each in self.scoring.chosen("segmentation") if prediction.has_classes or not each.count],
             classes=len(self.domain.classes),
             bins=self.scoring.bins,
             measure=self._needed_measure("segmentation", jointly),
             worker=worker,
             source=source,
         )
-        row = host_row(counts.row)
-        count_void(state, labels.numel() - int(row["pixels"]))
-        if "overlap" in row:
-            row["overlap"][:, self.void_classes] = 0
+        counts.add("_void", labels[0].numel() - counts.row["pixels"])
         if prediction.calibration:
-            row |= count_class_coverage(prediction, labels)
-        return _TaskCounts(row, errors)
+            count_class_coverage(prediction, labels, counts)
+        count_alarms(prediction, counts)
+        return _TaskCounts(counts.row, errors)
 
     def _count_depth(self, prediction: Prediction, truth: Tensor, jointly: bool, source: str) -> _TaskCounts:
         assert prediction.depth is not None
-        state, window = self.states["depth"], self.scoring.depth_window(truth.shape, source)
-        counts = Counts(state.tables, truth.device, self.scoring.band_edges(self.depth_range))
+        window, edges = self.scoring.depth_window(truth.shape[1:], source), self.scoring.band_edges(self.depth_range)
+        counts = Counts(self._states["depth"].tables, truth.device, len(truth), edges)
+        for name, values in (("_predicted", prediction.depth), ("_actual", truth)):
+            counts.add(name, subsample(values.to(truth.device)[(slice(None), *window)]))
+        count_alarms(prediction, counts)
+        prediction = self.aligned(prediction, truth, source)
         errors = count_depth(
             prediction,
             truth,
@@ -301,18 +404,16 @@ class MetricCollection:
             window=window,
             measure=self._needed_measure("depth", jointly),
         )
-        row = host_row(counts.row)
-        count_depth_evidence(state, prediction.depth[window], truth[window], self.depth_range)
         if prediction.calibration:
-            row |= count_depth_coverage(prediction, truth, self.depth_range, window)
-        return _TaskCounts(row, errors)
+            count_depth_coverage(prediction, truth, self.depth_range, window, counts)
+        return _TaskCounts(counts.row, errors)
 
     def _is_ranked(self, task: str) -> bool:
         return any(score.ranked for score in self.scoring.chosen(task))
 
     def _needed_measure(self, task: str, jointly: bool) -> str | None:
         """Return the task's measure of uncertainty, or None if no wanted score needs it."""
-        basis = self.states[task].basis
+        basis = self._states[task].basis
         is_needed = jointly or self._is_ranked(task) or self.scoring.wanted(task) & {*THRESHOLDED, "ause"}
         return basis.measure if basis and is_needed else None
 
@@ -322,21 +423,22 @@ class MetricCollection:
         if errors is None:
             return counts
         stores_thresholds = not wanted.isdisjoint(THRESHOLDED) or {"auroc", "intervals"} <= wanted
-        if self._is_ranked(task):  # where thresholds need the sort anyway, it spares the histogram its cache misses
-            self.states[task].histogram.add(*(errors.ascending if stores_thresholds else errors.values))
+        if stores_thresholds or jointly:  # first, since its sort spares the host's histogram its cache misses
+            certain, cuts = count_certain(errors, self.scoring, task)
+        if self._is_ranked(task):
+            self._states[task].histogram.add(*errors.values)
+            row["_extremes"] = errors.values[0].extremes
         if not stores_thresholds and not jointly:
             return _TaskCounts(row, None)
-        certain, cuts = count_certain(errors, self.scoring, task)
         if stores_thresholds:
-            row |= host_row({"certain": certain, "cuts": cuts[0]})
+            row |= {"certain": certain, "cuts": cuts[:, 0]}
         return _TaskCounts(row, replace(errors), cuts)  # the copy frees the sorted values
 
-    def _joint_row(self, classes: _TaskCounts, depth: _TaskCounts, source: str) -> Row:
+    def _joint_row(self, classes: _TaskCounts, depth: _TaskCounts, source: str) -> dict[str, Tensor]:
         assert classes.errors and depth.errors and classes.cuts is not None and depth.cuts is not None
-        inside = classes.errors[self.scoring.depth_window(classes.errors.valid.shape, source)]
+        inside = classes.errors[self.scoring.depth_window(classes.errors.valid.shape[1:], source)]
         rules = len(self.scoring.rules("joint"))
-        certain = count_jointly(inside, classes.cuts[:, :rules], depth.errors, depth.cuts[:, :rules])
-        return host_row({"certain": certain})
+        return {"certain": count_jointly(inside, classes.cuts[..., :rules], depth.errors, depth.cuts[..., :rules])}
 
     def _task_scores(self, task: str, rows: Rows, scoring: Scoring) -> dict[str, Any]:
         state = self.states[task]
@@ -347,7 +449,16 @@ class MetricCollection:
             header["per_class"] = {"name": self.domain.classes, "pixels": rows["truth"].sum(0, dtype=np.int64)}
         else:
             header["range"] = self.depth_range
+        if task == "depth" and scoring.align:
+            header["aligned"] = scoring.align
+        if state.basis.only_labels:
+            header["only_labels"] = True
         if totals.pixels == 0:
             cause = "every label is void" if task == "segmentation" else f"no truth lies in {self.depth_range} metres"
             log.warning("No pixel counts for %s: %s.", task, cause)
         return task_scores(totals, scoring, task, header)
+
+
+def frame_source(image: str) -> str:
+    """Return what messages call the prediction for a frame."""
+    return f"The prediction for frame {image!r}"

@@ -4,7 +4,8 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -12,23 +13,11 @@ import torch
 from torch import Tensor
 
 from segdepth.core.calibration import LEAST_DEPTH, relative_deviation
-from segdepth.core.devices import row_chunks
 from segdepth.core.example import valid_depth
 from segdepth.core.prediction import Prediction
 from segdepth.metrics import ranking
-from segdepth.metrics.pixels import (
-    VALUES_PER_PIXEL,
-    Buckets,
-    add_at,
-    at_most,
-    compare,
-    count_true,
-    ordered,
-    pixel_chunks,
-    quantiles,
-    select,
-    sum_at,
-)
+from segdepth.metrics.order import Buckets, Sorted, bucketize, select
+from segdepth.metrics.pixels import VALUES_PER_PIXEL, add_at, chunks, compare, count_true, on_host, pixel_chunks, sum_at
 from segdepth.metrics.rows import Array, Pool, Rows, ratio
 from segdepth.metrics.score import Counts, Formula, PixelErrors, Score, Totals, count_scores, finish_scores, per_pixel
 from segdepth.storage.arrays import DEPTH_KEYS
@@ -36,24 +25,42 @@ from segdepth.storage.arrays import DEPTH_KEYS
 _DELTA = 1.25
 _LEAST_VARIANCE = 1e-12
 _COVERAGE_LEVELS = 100
+# The z² up to which the central Gaussian interval of each level, in per cent, holds the truth.
+_LEVEL_CUTS = tuple(NormalDist().inv_cdf((1 + level / _COVERAGE_LEVELS) / 2) ** 2 for level in range(_COVERAGE_LEVELS))
 _AUSE_STEPS = 50
 
 
 @dataclass(frozen=True)
 class DepthPixels:
-    """The valid pixels of a chunk of one image. Derived values are computed on first use; modify none in place.
+    """A chunk of each image of a batch. Derived values are computed on first use; modify none in place.
+
+    On an accelerator, pixels without truth are included with any values, so sum with `total` or `tally`.
 
     Attributes:
-        depth: float (N,), metres, as predicted.
-        truth: float (N,), metres.
-        factor: float (N,), the larger of their two ratios.
-        variance: float (N,), square metres; None if the prediction has none.
+        depth: float (B, N), metres, as predicted.
+        truth: float (B, N), metres.
+        factor: float (B, N), the larger of their two ratios.
+        variance: float (B, N), square metres; None if the prediction has none.
+        valid: bool (B, N), the pixels that count; None if all do.
     """
 
     depth: Tensor
     truth: Tensor
     factor: Tensor
     variance: Tensor | None
+    valid: Tensor | None
+
+    def total(self, values: Tensor) -> Tensor:
+        """Return the (B,) sums of float64 (B, N) values over the valid pixels."""
+        return self.masked(values).sum(1)
+
+    def tally(self, holds: Tensor) -> Tensor:
+        """Count the valid pixels where a bool (B, N) tensor holds, as int64 (B,)."""
+        return count_true(holds if self.valid is None else holds & self.valid)
+
+    def masked(self, values: Tensor) -> Tensor:
+        """Return (B, N) values with 0 for the pixels that do not count."""
+        return values if self.valid is None else torch.where(self.valid, values, 0)
 
     @cached_property
     def truth64(self) -> Tensor:
@@ -62,17 +69,17 @@ class DepthPixels:
 
     @cached_property
     def error(self) -> Tensor:
-        """float64 (N,), the absolute error in metres."""
+        """float64 (B, N), the absolute error in metres."""
         return (self.depth.double() - self.truth64).abs_()
 
     @cached_property
     def squared(self) -> Tensor:
-        """float64 (N,), the squared error."""
+        """float64 (B, N), the squared error."""
         return self.error * self.error
 
     @cached_property
     def relative(self) -> Tensor:
-        """float64 (N,), the error ÷ the truth."""
+        """float64 (B, N), the error ÷ the truth."""
         return self.error / self.truth64
 
 
@@ -100,20 +107,23 @@ def count_depth(
     window: tuple[slice, slice],
     measure: str | None,
 ) -> PixelErrors | None:
-    """Count the `window` of one image. Return the errors inside it if an uncertainty `measure` is given.
+    """Count the `window` of each image of a batch. Return the errors inside it if an uncertainty `measure` is given.
 
-    `truth` is float32 or float64 (H, W), metres.
+    `truth` is float32 or float64 (B, H, W), metres.
     """
-    given = {key: getattr(prediction, key) for key in DEPTH_KEYS}
-    maps = {key: values[window].to(truth.device) for key, values in given.items() if values is not None}
-    truth, depth = truth[window], maps["depth"]
+    given, inside = {key: getattr(prediction, key) for key in DEPTH_KEYS}, (slice(None), *window)
+    maps = {key: values[inside].to(truth.device) for key, values in given.items() if values is not None}
+    truth, depth = truth[inside], maps["depth"]
+    images, height, width = truth.shape
     valid, wrong = (truth.new_empty(truth.shape, dtype=torch.bool) for _ in range(2))
-    for rows in row_chunks(len(truth), VALUES_PER_PIXEL * truth.shape[1], truth.device):
-        valid[rows] = mask = valid_depth(truth[rows], depth_range)
-        factors = _factor(depth[rows], truth[rows])
-        wrong[rows] = mask & ~_meets_delta(factors)
-        variance = select(maps["depth_var"][rows], mask) if "depth_var" in maps else None
-        pixels = DepthPixels(select(depth[rows], mask), select(truth[rows], mask), select(factors, mask), variance)
+    for rows in chunks(height, VALUES_PER_PIXEL * images * width, truth.device):
+        valid[:, rows] = mask = valid_depth(truth[:, rows], depth_range)
+        factors = _factor(depth[:, rows], truth[:, rows])
+        wrong[:, rows] = mask & ~_meets_delta(factors)
+        known, predicted = select(truth[:, rows], mask), select(depth[:, rows], mask).values
+        variance = select(maps["depth_var"][:, rows], mask).values if "depth_var" in maps else None
+        pixels = DepthPixels(predicted, known.values, select(factors, mask).values, variance, known.mask)
+        counts.add("pixels", known.count)
         _count_errors(pixels, counts)
         count_scores(scores, pixels, counts)
 
@@ -127,7 +137,7 @@ def count_depth(
 
 
 def _uncertainty(measure: str, maps: dict[str, Tensor]) -> Tensor:
-    """Return float32 (H, W): square metres, but a pure number for "relative" and in the user's unit for "own"."""
+    """Return float32 (B, H, W): square metres, but a pure number for "relative" and in the user's unit for "own"."""
     if measure == "relative":
         return relative_deviation(maps["depth"].float(), maps["depth_var"].float())
     if measure == "aleatoric":
@@ -138,11 +148,10 @@ def _uncertainty(measure: str, maps: dict[str, Tensor]) -> Tensor:
 
 def _count_errors(pixels: DepthPixels, counts: Counts) -> None:
     """Count what every row has, whichever scores are wanted. Comparisons tell from it whether two truths agree."""
-    counts.add("pixels", torch.full((), len(pixels.truth), device=counts.device))
-    counts.add("truth", pixels.truth64.sum())
-    counts.add("squared", pixels.squared.sum())
-    counts.add("relative", pixels.relative.sum())
-    counts.add("within", torch.stack([count_true(_meets_delta(pixels.factor, power)) for power in (1, 2, 3)]))
+    counts.add("truth", pixels.total(pixels.truth64))
+    counts.add("squared", pixels.total(pixels.squared))
+    counts.add("relative", pixels.total(pixels.relative))
+    counts.add("within", torch.stack([pixels.tally(_meets_delta(pixels.factor, power)) for power in (1, 2, 3)], 1))
 
 
 def _rmse(rows: Rows, pool: Pool) -> Array:
@@ -155,7 +164,7 @@ def _rmse_per_image(rows: Rows, pool: Pool) -> Array:
 
 def _count_logs(pixels: DepthPixels, counts: Counts) -> None:
     gap = pixels.depth.double().clamp(min=LEAST_DEPTH).div_(pixels.truth64.clamp(min=LEAST_DEPTH)).log_()
-    counts.add("logs", torch.stack([gap.sum(), gap @ gap]))
+    counts.add("logs", torch.stack([pixels.total(gap), pixels.total(gap.square_())], 1))
 
 
 def _rmse_log(rows: Rows, pool: Pool) -> Array:
@@ -167,22 +176,25 @@ def _silog(rows: Rows, pool: Pool) -> Array:
     return 100 * np.sqrt(variance.clip(min=0))
 
 
-@lru_cache(maxsize=4)
-def _band_buckets(edges: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Buckets:
-    return Buckets(torch.tensor(edges[1:-1], dtype=dtype, device=device), right=True)
+def _silog_per_image(rows: Rows, pool: Pool) -> Array:
+    return pool.mean(_silog(rows, Pool(None)))
+
+
+def _scale_ratio(rows: Rows, pool: Pool) -> Array:
+    return np.exp(per_pixel("logs", 0)(rows, pool))
 
 
 def _count_bands(pixels: DepthPixels, counts: Counts) -> None:
     """Count, for each distance band, the pixels, their squared and relative errors, and those that meet δ1."""
     bands = len(counts.edges) - 1
-    band = _band_buckets(counts.edges, pixels.truth.dtype, counts.device)(pixels.truth)
+    band = bucketize(pixels.truth, counts.edges[1:-1], right=True)
     table = counts.table("bands", (4, bands), torch.float64)
-    sum_at(table[1], band, pixels.squared)
-    sum_at(table[2], band, pixels.relative)
+    sums = table.new_zeros(2, counts.images, bands)
+    sum_at(sums[0], band, pixels.masked(pixels.squared))
+    sum_at(sums[1], band, pixels.masked(pixels.relative))
     wrong_and_right = table.new_zeros(2, bands, dtype=torch.int64)
-    add_at(wrong_and_right, band.add_(_meets_delta(pixels.factor).view(torch.uint8), alpha=bands))
-    table[0] += wrong_and_right.sum(0)
-    table[3] += wrong_and_right[1]
+    add_at(wrong_and_right, band.add_(_meets_delta(pixels.factor).view(torch.uint8), alpha=bands), pixels.valid)
+    table += torch.cat([wrong_and_right.sum(0, keepdim=True), sums.sum(1), wrong_and_right[1:]])
 
 
 def _bands(totals: Totals) -> dict[str, Any]:
@@ -201,21 +213,14 @@ def _count_nll(pixels: DepthPixels, counts: Counts) -> None:
     if pixels.variance is not None:
         variance = pixels.variance.double().clamp(min=_LEAST_VARIANCE)
         z_squared = pixels.squared / variance
-        counts.add("nll", (z_squared.sum() + variance.mul_(2 * math.pi).log_().sum()) / 2)
-
-
-@lru_cache(maxsize=4)
-def _level_buckets(device: torch.device) -> Buckets:
-    """Return the map from z² to the least level, in per cent, at which the central interval holds the truth."""
-    levels = torch.arange(_COVERAGE_LEVELS, dtype=torch.float64, device=device) / _COVERAGE_LEVELS
-    return Buckets(2 * levels.erfinv() ** 2)
+        counts.add("nll", (pixels.total(z_squared) + pixels.total(variance.mul_(2 * math.pi).log_())) / 2)
 
 
 def _count_coverage(pixels: DepthPixels, counts: Counts) -> None:
     table = counts.table("coverage", (_COVERAGE_LEVELS + 1,), torch.int64)
     if pixels.variance is not None:
         z_squared = pixels.squared / pixels.variance.double().clamp(min=_LEAST_VARIANCE)
-        add_at(table, _level_buckets(counts.device)(z_squared))
+        add_at(table, bucketize(z_squared, _LEVEL_CUTS), pixels.valid)
 
 
 def _coverage(totals: Totals) -> dict[str, Any]:
@@ -225,43 +230,38 @@ def _coverage(totals: Totals) -> dict[str, Any]:
 
 
 def _count_ause(errors: PixelErrors, absolute: Tensor, counts: Counts) -> None:
-    """Count the sparsification curves of a whole image. `absolute` is its float (H, W) absolute error in metres."""
+    """Count the sparsification curves of whole images. `absolute` is their float (B, H, W) error in metres."""
+    ascending, oracle = errors.ascending[0], select(absolute, errors.valid).sort()
+    by_uncertainty = _sparsification_curve(errors.uncertainty, ascending, absolute, errors.valid)
+    curves = torch.stack([by_uncertainty, _sparsification_curve(absolute, oracle, absolute, errors.valid)], 1)
     total = counts.table("sparsification", (2, _AUSE_STEPS + 1), torch.float64)
-    if len(errors.values[0]) == 0:
-        counts.add("ause", total.new_tensor(math.nan))
-        return
-    curves = torch.stack([_uncertainty_curve(errors, absolute), _oracle_curve(ordered(absolute, errors.valid))])
-    total += curves
-    counts.add("ause", torch.trapezoid(curves[0] - curves[1], dx=1 / _AUSE_STEPS))
+    total += torch.where(ascending.count[:, None, None] > 0, curves, 0).sum(0)
+    counts.add("ause", torch.trapezoid(curves[:, 0] - curves[:, 1], dx=1 / _AUSE_STEPS))
 
 
-def _uncertainty_curve(errors: PixelErrors, absolute: Tensor) -> Tensor:
-    ascending, _ = errors.ascending
-    cuts = quantiles(ascending, _AUSE_STEPS)[1:]
-    step_of, squares = Buckets(cuts), absolute.new_zeros(_AUSE_STEPS + 1, dtype=torch.float64)
-    for uncertainty, error, valid in pixel_chunks(errors.uncertainty, absolute, errors.valid):
-        sum_at(squares, step_of(select(uncertainty, valid)), select(error, valid).double().square_())
-    return _sparsification_curve(squares[:-1], at_most(cuts, ascending))
+def _sparsification_curve(ranking: Tensor, ascending: Sorted, absolute: Tensor, valid: Tensor) -> Tensor:
+    """Return float64 (B, steps + 1), metres: the RMSE that is left as ever more of the highest-ranked pixels go.
 
-
-def _oracle_curve(ascending: Tensor) -> Tensor:
-    kept = at_most(quantiles(ascending, _AUSE_STEPS)[1:], ascending)
-    steps = ascending.tensor_split(kept[:-1].tolist())
-    return _sparsification_curve(torch.stack([_sum_of_squares(step) for step in steps]), kept)
+    `ascending` has the valid values of the (B, H, W) `ranking`. An image without any gets NaN.
+    """
+    cuts = ascending.quantiles(_AUSE_STEPS)[:, 1:]
+    kept = ascending.at_most(cuts)
+    if ranking is absolute and on_host(kept.device):  # the errors are sorted, so each step is a slice of them
+        squares = torch.stack([_sum_of_squares(step) for step in ascending.values.tensor_split(kept[0].tolist(), 1)], 1)
+    else:
+        step_of, squares = Buckets(cuts), cuts.new_zeros(len(cuts), _AUSE_STEPS + 1, dtype=torch.float64)
+        for ranks, error, counted in pixel_chunks(ranking, absolute, valid):
+            chosen = select(error, counted)
+            squared = chosen.values.double().square()
+            squared = squared if chosen.mask is None else torch.where(chosen.mask, squared, 0)
+            sum_at(squares, step_of(select(ranks, counted).values), squared)
+    rmse = (squares[:, :-1].cumsum(1) / kept).sqrt_()
+    return torch.cat([rmse.flip(1), rmse.new_zeros(len(rmse), 1)], 1)
 
 
 def _sum_of_squares(values: Tensor) -> Tensor:
-    sums = (chunk.double().square().sum() for (chunk,) in pixel_chunks(values))
-    return sum(sums, values.new_zeros((), dtype=torch.float64))
-
-
-def _sparsification_curve(squares: Tensor, kept: Tensor) -> Tensor:
-    """Return float64 (steps + 1,), metres: the RMSE that is left as ever more of the highest-ranked pixels are removed.
-
-    From the lowest step upwards, `squares` has the squared errors in each step, and `kept` the pixels up to its end.
-    """
-    rmse = (squares.cumsum(0) / kept).sqrt_()
-    return torch.cat([rmse.flip(0), rmse.new_zeros(1)])
+    sums = (chunk.double().square().sum(1) for (chunk,) in pixel_chunks(values))
+    return sum(sums, values.new_zeros(1, dtype=torch.float64))
 
 
 def _sparsification(totals: Totals) -> dict[str, Any]:
@@ -281,6 +281,8 @@ SCORES: tuple[Score[DepthPixels], ...] = (
     Score("abs_rel", "lower", formula=per_pixel("relative")),
     Score("rmse_log", "lower", _count_logs, formula=Formula("logs", _rmse_log)),
     Score("silog", "lower", _count_logs, formula=Formula("logs", _silog)),
+    Score("silog_per_image", "lower", _count_logs, formula=Formula("logs", _silog_per_image)),
+    Score("scale_ratio", None, _count_logs, formula=Formula("logs", _scale_ratio)),
     *(Score(f"delta{power}", "higher", formula=per_pixel("within", power - 1)) for power in (1, 2, 3)),
     Score("bands", "lower", _count_bands, entries=_bands),
     Score("nll", "lower", _count_nll, formula=per_pixel("nll")),

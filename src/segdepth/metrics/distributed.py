@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from segdepth.core.errors import SegdepthError
-from segdepth.metrics.collection import MetricCollection, ScoredImage
+from segdepth.metrics.collection import MetricCollection, ScoredBatch
 from segdepth.metrics.rows import Row
 from segdepth.metrics.settings import TASKS
 from segdepth.metrics.state import Snapshot
@@ -29,36 +29,39 @@ def is_first_process() -> bool:
     return not is_distributed() or dist.get_rank() == 0
 
 
-def check_repeats(metrics: MetricCollection, batch: Sequence[ScoredImage]) -> None:
+def check_repeats(metrics: MetricCollection, batches: Sequence[ScoredBatch]) -> None:
     """Refuse a batch in which an id returns with other content. Only such images are counted for this, on their own.
 
     A repeat after a new image in its batch is a sampler's padding. It needs the same truth, but may have another
     prediction, as MC dropout gives.
     """
-    in_batch = Counter(image.id for image in batch)
+    in_batch = Counter(name for batch in batches for name in batch.ids)
     for task in TASKS:
+        repeats = {name for name, count in in_batch.items() if count > 1 or metrics.has(task, name)}
+        if not repeats:
+            continue
         counted, first_rows, is_padding = metrics.states[task].rows, dict[str, Row](), False
-        for image in batch:
-            row = _row_alone(metrics, image, task) if image.id in counted or in_batch[image.id] > 1 else None
-            if row is not None:
-                earlier = counted[image.id] if image.id in counted else first_rows.setdefault(image.id, row)
+        for image in (image for batch in batches for image in batch.images()):
+            (name,), (source,) = image.ids, image.sources
+            if name in repeats and (row := _row_alone(metrics, image, task)) is not None:
+                earlier = counted[name] if name in counted else first_rows.setdefault(name, row)
                 if _truth_identity(row) != _truth_identity(earlier):
                     raise SegdepthError(
-                        f"{image.source} was scored before with another truth. Give ids that are unique in the whole "
+                        f"{source} was scored before with another truth. Give ids that are unique in the whole "
                         "dataset, not only in a batch, and call reset() before each pass over the data."
                     )
                 if not is_padding and not _same_counts(row, earlier):
                     raise SegdepthError(
-                        f"{image.source} was scored before with another prediction. Call reset() before each epoch, "
+                        f"{source} was scored before with another prediction. Call reset() before each epoch, "
                         "and give each image an id of its own. Samples of one image go on one axis, as (B, S, ...)."
                     )
-            is_padding = is_padding or image.id not in counted
+            is_padding = is_padding or name not in counted
 
 
-def _row_alone(metrics: MetricCollection, image: ScoredImage, task: str) -> Row | None:
+def _row_alone(metrics: MetricCollection, image: ScoredBatch, task: str) -> Row | None:
     alone = metrics.blank()
-    alone.add(*image.only([task]))
-    return alone.states[task].rows.get(image.id)
+    alone.add_batch(image.only([task]))
+    return alone.states[task].rows.get(image.ids[0])
 
 
 def _truth_identity(row: Row) -> tuple[int, ...]:
@@ -90,12 +93,12 @@ class RecentImages:
         self._images: deque[Mapping[str, Snapshot]] = deque()
         self._bytes = 0
 
-    def add(self, metrics: MetricCollection, image: ScoredImage, keep_at_least: int) -> None:
-        """Count an image into `metrics` and keep its counts. Forget the oldest that exceed the memory limit."""
+    def add(self, metrics: MetricCollection, image: ScoredBatch, keep_at_least: int) -> None:
+        """Count a batch of one into `metrics`, and keep its counts. Forget the oldest beyond the memory limit."""
         alone = metrics.blank()
-        alone.add(*image.only([task for task in TASKS if image.id not in metrics.states[task].rows]))
+        alone.add_batch(image.only([task for task in TASKS if not metrics.has(task, image.ids[0])]))
         snapshots = alone.snapshot()
-        metrics.absorb(snapshots, image.source)
+        metrics.absorb(snapshots, image.sources[0])
         self._images.append(snapshots)
         self._bytes += _size(snapshots)
         while self._bytes > self._max_bytes and len(self._images) > keep_at_least:
@@ -142,7 +145,8 @@ def pool(metrics: MetricCollection, recent: RecentImages | None = None) -> Metri
         if owners[part, image] != dist.get_rank():
             own.states[part].remove(separate[part, image])
     pooled = metrics.blank()
-    for rank, snapshots in enumerate(_all_gather(own.snapshot())):
+    for rank, (snapshots, groups) in enumerate(_all_gather((own.snapshot(), metrics.groups))):
+        pooled.groups |= groups
         pooled.absorb(snapshots, f"Process {rank}")
     return pooled
 

@@ -1,10 +1,12 @@
-"""Tensor operations on all the pixels of an image, each done in the way that suits the device.
+"""Tensor operations on all the pixels of a batch, each done in the way that suits the device.
 
-On the host, some go through NumPy, which shares the memory and has vector instructions for them where torch has none.
+Every score is written once, on tensors with the images along their first axis. An accelerator gets a whole batch in
+fixed shapes, and no value is read back. The host gets one image at a time, drops the pixels that do not count, and uses
+NumPy where that has vector instructions and torch has none.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache
@@ -22,9 +24,8 @@ from segdepth.core.devices import row_chunks
 VALUES_PER_PIXEL = 2
 _CACHE_SLICES_PER_CHUNK = 5
 _TABLE_COPIES = 4
-_LEAST_PER_THREAD = 2**16  # values to sort
+_ACCELERATOR_COPIES, _COPIED_CELLS = 256, 2**20
 _LEAST_PIXELS = 2**20  # on fewer, two threads lose more at the interpreter's lock than they gain
-_CELL_BITS = 18
 _SUBSAMPLE = 4096
 
 T = TypeVar("T")
@@ -35,154 +36,121 @@ def working_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
-def pixel_chunks(*maps: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Yield matching slices along the first axis of tensors with one shape."""
-    first = maps[0]
-    for rows in row_chunks(len(first), VALUES_PER_PIXEL * first.shape[1:].numel(), first.device):
-        yield tuple(each[rows] for each in maps)
+def on_host(device: torch.device) -> bool:
+    """Return whether values may be read at no cost. A dispatch mode, as for fake tensors, counts as an accelerator."""
+    return device.type == "cpu" and not torch._C._len_torch_dispatch_stack()
 
 
-def class_chunks(classes: int, size: tuple[int, ...], device: torch.device) -> Iterator[slice]:
-    """Yield rows of probabilities to score together. A CPU takes more than fit its cache, to make fewer calls."""
-    per_pixel = max(classes / (_CACHE_SLICES_PER_CHUNK if device.type == "cpu" else 1), VALUES_PER_PIXEL)
-    return row_chunks(size[0], round(per_pixel * size[1]), device)
+def constant(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return a few numbers as a tensor, without waiting for the device."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
-def subsample(values: Tensor) -> NDArray[np.float64]:
-    """Return a few thousand pixels of an (H, W) map, from a regular grid, as a flat array on the host."""
-    step = math.ceil(math.sqrt(values.numel() / _SUBSAMPLE))
-    return values[::step, ::step].cpu().double().numpy().ravel()
+def to_host(groups: Sequence[Mapping[str, Tensor]]) -> list[dict[str, NDArray[Any]]]:
+    """Copy counts and sums to the host in one transfer. No image has 2³¹ pixels, so counts are kept in 32 bits."""
+    tensors = [tensor for group in groups for tensor in group.values()]
+    packed = torch.cat([tensor.double().flatten() for tensor in tensors]).cpu().numpy()
+    parts = iter(np.split(packed, np.cumsum([tensor.numel() for tensor in tensors])))
+    dtypes = {torch.float32: np.float32, torch.float64: np.float64}
+    return [
+        {name: next(parts).astype(dtypes.get(each.dtype, np.int32)).reshape(each.shape) for name, each in group.items()}
+        for group in groups
+    ]
+
+
+def chunks(length: int, values_per_step: int, device: torch.device) -> Iterator[slice]:
+    """Yield slices that cover an axis: small ones for the host's cache, and otherwise as few as memory allows."""
+    return row_chunks(length, values_per_step, device if on_host(device) else torch.device("meta"))
+
+
+def pixel_chunks(*maps: Tensor, values_per_pixel: int = VALUES_PER_PIXEL) -> Iterator[tuple[Tensor, ...]]:
+    """Yield matching (B, n) parts of tensors with one shape, (B, N) or (B, H, W)."""
+    images, length, *width = maps[0].shape
+    for rows in chunks(length, values_per_pixel * images * math.prod(width), maps[0].device):
+        yield tuple(each[:, rows].flatten(1) for each in maps)
+
+
+def class_chunks(shape: Sequence[int], device: torch.device) -> Iterator[slice]:
+    """Yield rows of (B, C, H, W) to score together. The host takes more than fit its cache, to make fewer calls."""
+    images, classes, height, width = shape
+    per_pixel = max(classes / (_CACHE_SLICES_PER_CHUNK if on_host(device) else 1), VALUES_PER_PIXEL)
+    return chunks(height, round(per_pixel * images * width), device)
+
+
+def subsample(maps: Tensor) -> Tensor:
+    """Return a copy of a few thousand pixels of each (B, H, W) map, from a regular grid, as float64 (B, n)."""
+    step = math.ceil(math.sqrt(maps.shape[1:].numel() / _SUBSAMPLE))
+    return maps[:, ::step, ::step].to(torch.float64, copy=True).flatten(1)
 
 
 def compare(values: Tensor, relation: Callable[[Any, Any], Any], other: Tensor | float) -> Tensor:
-    """Return a bool tensor, shaped as `values`, of where a relation such as `operator.le` holds."""
-    if _on_host(values):
+    """Return a bool tensor of where a relation such as `operator.le` holds."""
+    if on_host(values.device):
         return torch.from_numpy(relation(values.numpy(), other.numpy() if isinstance(other, Tensor) else other))
     return relation(values, other)
 
 
 def count_true(mask: Tensor) -> Tensor:
-    """Count the true entries of a bool tensor, as int64 ()."""
-    if _on_host(mask):
-        return torch.tensor(np.count_nonzero(mask.numpy()), device=mask.device)
-    return mask.count_nonzero()
+    """Count the true entries along the last axis of a bool tensor, as int64."""
+    if not on_host(mask.device):
+        return mask.sum(-1)
+    counts = [np.count_nonzero(row) for row in mask.flatten(0, -2).numpy()]
+    return torch.from_numpy(np.array(counts, np.int64).reshape(mask.shape[:-1]))
 
 
-def select(values: Tensor, mask: Tensor) -> Tensor:
-    """Return a new (N,) tensor of the values where the bool `mask`, of the same shape, is true."""
-    if _on_host(values):  # torch first lists the indices, at 8 bytes per pixel and axis
+def dot(first: Tensor, second: Tensor) -> Tensor:
+    """Return the (B,) scalar products of two float (B, N) tensors."""
+    return (first[0] @ second[0])[None] if on_host(first.device) else (first * second).sum(1)
+
+
+def extract(values: Tensor, mask: Tensor) -> Tensor:
+    """Return a new (N,) tensor of the values where the bool `mask` is true. This waits for an accelerator."""
+    if on_host(values.device):  # torch first lists the indices, at 8 bytes per pixel and axis
         return torch.from_numpy(values.numpy()[mask.numpy()])
     return values[mask]
 
 
-def ordered(values: Tensor, mask: Tensor) -> Tensor:
-    """Return what `select` does, in ascending order."""
-    return sort_(select(values, mask))
-
-
-def sort_(values: Tensor) -> Tensor:
-    """Sort a contiguous (N,) tensor in place."""
-    if not _on_host(values):
-        return values.copy_(values.sort().values)
-    _sort(values.numpy(), min(torch.get_num_threads(), len(values) // _LEAST_PER_THREAD))
-    return values
-
-
-def _sort(values: NDArray[Any], threads: int) -> None:
-    """Sort in place. NumPy uses one thread, but the lower and the upper half can each have their own."""
-    if threads < 2:
-        values.sort()
-        return
-    middle = len(values) // 2
-    values.partition(middle)
-    with ThreadPoolExecutor(1) as other:
-        lower = other.submit(_sort, values[:middle], threads // 2)
-        _sort(values[middle:], threads // 2)
-        lower.result()
-
-
-def merged(first: Tensor, second: Tensor) -> Tensor:
-    """Merge two ascending (N,) tensors into one."""
-    both = torch.cat([first, second])
-    if not _on_host(both):
-        return both.sort().values
-    both.numpy().sort(kind="stable")  # this kind finds the two runs and only merges them
-    return both
-
-
-def _on_host(values: Tensor) -> bool:
-    return values.device.type == "cpu"
-
-
-def quantiles(ascending: Tensor, steps: int) -> Tensor:
-    """Return the steps + 1 values at the ranks ⌊q·(N − 1)⌋, for q from 0 to 1, of N > 0 sorted values."""
-    return ascending[torch.arange(steps + 1, device=ascending.device) * (len(ascending) - 1) // steps]
-
-
-def at_most(cuts: Tensor, ascending: Tensor) -> Tensor:
-    """Count how many of the sorted values do not exceed each cut, as int64 shaped as `cuts`."""
-    return torch.searchsorted(ascending, cuts, right=True)
-
-
 def add_at(table: Tensor, cells: Tensor, amounts: Tensor | None = None) -> None:
-    """Add `amounts` (N,), or ones, to the int32 or int64 `cells` (N,) of a contiguous table that is taken as flat."""
-    amounts = table.new_ones(1).expand(len(cells)) if amounts is None else amounts.to(table.dtype)
-    table.view(-1).index_add_(0, cells, amounts)
+    """Add `amounts`, or ones, to the int32 or int64 `cells` (B, N) of a contiguous table that all images share."""
+    if not on_host(table.device):
+        return _scatter(table.view(1, -1), cells.reshape(1, -1), None if amounts is None else amounts.reshape(1, -1))
+    amounts = table.new_ones(1).expand(cells.numel()) if amounts is None else amounts.flatten().to(table.dtype)
+    table.view(-1).index_add_(0, cells.flatten(), amounts)
+    return None
 
 
-def sum_at(table: Tensor, cells: Tensor, amounts: Tensor) -> None:
-    """Do `add_at` faster for a small float64 table, int32 cells and float64 amounts.
+def sum_at(tables: Tensor, cells: Tensor, amounts: Tensor | None = None) -> None:
+    """Do `add_at` for a small table (B, ...) of each image.
 
-    Neighbouring pixels mostly share a cell, and on a CPU each addition would wait for the one before. So they take
-    turns at copies of the table, and each thread has its own copies.
+    Neighbouring pixels mostly share a cell, and each addition would wait for the one before. So they take turns at
+    copies of the table, and on the host each thread has its own copies.
     """
+    if not on_host(tables.device):
+        return _scatter(tables.view(len(tables), -1), cells, amounts)
     threads = torch.get_num_threads()
-    shared = len(cells) // threads * threads
-    if not _on_host(table) or shared < 2 * threads * _TABLE_COPIES * table.numel():
-        return add_at(table, cells, amounts)
-    copies = table.new_zeros(threads, table.numel() * _TABLE_COPIES)
-    places = _copy_indices(shared.bit_length())[:shared].add(cells[:shared], alpha=_TABLE_COPIES).long()
-    copies.scatter_add_(1, places.view(threads, -1), amounts[:shared].view(threads, -1))
-    table += copies.sum(0).view(*table.shape, _TABLE_COPIES).sum(-1)
-    return add_at(table, cells[shared:], amounts[shared:])
+    shared = cells.numel() // threads * threads
+    if amounts is None or amounts.dtype != torch.float64 or shared < 2 * threads * _TABLE_COPIES * tables.numel():
+        return add_at(tables, cells, amounts)
+    copies = tables.new_zeros(threads, tables.numel() * _TABLE_COPIES)
+    places = _copy_indices(shared.bit_length())[:shared].add(cells[0, :shared], alpha=_TABLE_COPIES).long()
+    copies.scatter_add_(1, places.view(threads, -1), amounts[0, :shared].view(threads, -1))
+    tables += copies.sum(0).view(*tables.shape, _TABLE_COPIES).sum(-1)
+    return add_at(tables, cells[:, shared:], amounts[:, shared:])
+
+
+def _scatter(tables: Tensor, cells: Tensor, amounts: Tensor | None) -> None:
+    """Add (B, N) amounts to (B, K) tables on an accelerator, where atomic additions to one cell form a queue."""
+    images, size = tables.shape
+    amounts = tables.new_ones(1).expand(cells.shape) if amounts is None else amounts.to(tables.dtype)
+    count = math.gcd(cells.shape[1], _ACCELERATOR_COPIES, _COPIED_CELLS >> size.bit_length() or 1)
+    copies = tables.new_zeros(images, size, count)
+    copies.scatter_add_(1, cells.long().reshape(images, -1, count), amounts.reshape(images, -1, count))
+    tables += copies.sum(2)
 
 
 @lru_cache(maxsize=4)
 def _copy_indices(bits: int) -> Tensor:
     return torch.arange(2**bits, dtype=torch.int32, device="cpu") % _TABLE_COPIES
-
-
-class Buckets:
-    """A faster `torch.bucketize` for many values by the same ascending float (K,) `cuts`.
-
-    A CPU is slow at a binary search. So the leading bits of a value name a cell, whose bucket is looked up, and only
-    the values that share their cell with a cut are searched for.
-    """
-
-    def __init__(self, cuts: Tensor, right: bool = False) -> None:
-        self._cuts, self._right = cuts, right
-        self._by_cell: Tensor | None = None
-        if cuts.is_cpu:
-            cells, marks = _cell(cuts), cuts.new_zeros(2**_CELL_BITS, dtype=torch.int32)
-            add_at(marks, cells)
-            self._by_cell = marks.cumsum_(0).index_fill_(0, cells.long(), -1)
-
-    def __call__(self, values: Tensor) -> Tensor:
-        """Return the int32 (N,) bucket of (N,) values that have the cuts' dtype."""
-        if self._by_cell is None:
-            return self._search(values)
-        found = self._by_cell.index_select(0, _cell(values))
-        undecided = np.flatnonzero(found.numpy() < 0)
-        found.numpy()[undecided] = self._search(torch.from_numpy(values.numpy()[undecided])).numpy()
-        return found
-
-    def _search(self, values: Tensor) -> Tensor:
-        return torch.bucketize(values, self._cuts, right=self._right, out_int32=True)
-
-
-def _cell(values: Tensor) -> Tensor:
-    """Return an int32 cell that is never lower for a higher value. All negative values share the first cell."""
-    return values.float().view(torch.int32).clamp(min=0).bitwise_right_shift_(31 - _CELL_BITS)
 
 
 class BackgroundWorker:
@@ -203,7 +171,7 @@ class BackgroundWorker:
 
 def is_worth_a_thread(*maps: Tensor | None) -> bool:
     """Return whether the maps are large and on the CPU. Only one thread should use an accelerator."""
-    large = (each is not None and each.is_cpu and each.numel() >= _LEAST_PIXELS for each in maps)
+    large = (each is not None and on_host(each.device) and each.numel() >= _LEAST_PIXELS for each in maps)
     return torch.get_num_threads() > 1 and all(large)
 
 

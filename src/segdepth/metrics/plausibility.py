@@ -9,10 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from segdepth.core.errors import SegdepthError, on_command_line
-from segdepth.metrics.pixels import subsample
+from segdepth.core.errors import SegdepthError, argument, on_command_line
 from segdepth.metrics.rows import Array, Rows
 from segdepth.metrics.state import MetricState
 
@@ -57,9 +55,8 @@ def count_void(state: MetricState, pixels: int) -> None:
     _add(state, [pixels])
 
 
-def count_depth_evidence(state: MetricState, depth: Tensor, truth: Tensor, depth_range: tuple[float, float]) -> None:
-    """Add the evidence of one image, from predicted and true (H, W) metres, to the state of depth."""
-    predicted, actual = subsample(depth), subsample(truth)
+def count_depth_evidence(state: MetricState, predicted: Array, actual: Array, depth_range: Array) -> None:
+    """Add one image's evidence to the state of depth, from a sample of its pixels and the range, all float metres."""
     is_known = np.isfinite(actual) & (actual > 0) & np.isfinite(predicted)
     predicted, actual = predicted[is_known], actual[is_known]
     evidence = _DepthEvidence(
@@ -69,7 +66,7 @@ def count_depth_evidence(state: MetricState, depth: Tensor, truth: Tensor, depth
         below_one=(actual < 1).sum(),
         above_one=(actual > 1).sum(),
     )
-    near, far = torch.tensor(depth_range, dtype=truth.dtype, device="cpu").tolist()  # rounded as the truth is
+    near, far = depth_range
     is_valid = (actual >= near) & (actual <= far)
     if is_valid.any():
         evidence = evidence._replace(**_image_evidence(predicted[is_valid], actual[is_valid]))
@@ -115,14 +112,17 @@ def _evidence(state: MetricState) -> _DepthEvidence:
     return _DepthEvidence(*state.tables[_TABLE].tolist()) if _TABLE in state.tables else _DepthEvidence()
 
 
-def check_predicted_depth(state: MetricState) -> None:
-    """Refuse predictions that are not depth in metres. Those of a poor or untrained model pass."""
+def check_predicted_depth(state: MetricState, align: str | None) -> None:
+    """Refuse depth that is not in metres, unless `align` makes it so. That of a poor or untrained model passes."""
     found = _evidence(state)
-    if found.valid < _LEAST_SAMPLES:
+    if found.valid < _LEAST_SAMPLES or align == "inverse-affine":
         return
     factor, half = math.exp(found.log_ratio / found.valid), found.valid / 2
+    suitable = "inverse-affine" if found.inverse > half else "affine" if found.normalised > half else "scale"
     if found.inverse > half:
         cause = "falls where the true depth rises, so it is probably inverse depth (disparity)"
+    elif align:
+        return
     elif found.normalised > half:
         cause = "follows the truth but never exceeds 1, so it is probably normalised depth"
     elif max(found.absurdly_far, found.other_scale) > half and factor > 1:
@@ -134,7 +134,10 @@ def check_predicted_depth(state: MetricState) -> None:
         )
     else:
         return
-    raise SegdepthError(f"The predicted depth {cause}. Convert it to metres. {_to_score_anyway()}")
+    raise SegdepthError(
+        f"The predicted depth {cause}. Convert it to metres, or pass {argument('align', suitable)} to fit each image "
+        f"to its truth. {_to_score_anyway()}"
+    )
 
 
 def check_true_depth(state: MetricState, depth_range: tuple[float, float]) -> None:

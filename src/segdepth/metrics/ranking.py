@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segdepth.core.errors import SegdepthError
-from segdepth.metrics.pixels import add_at, pixel_chunks
+from segdepth.metrics.order import Selection
+from segdepth.metrics.pixels import add_at, constant, on_host, pixel_chunks
 from segdepth.metrics.rows import Array, ratio
 from segdepth.metrics.score import Score, Totals
 
@@ -32,59 +32,74 @@ class FineHistogram:
     """
 
     def __init__(self) -> None:
-        self.span: tuple[int, int] | None = None  # the least and the greatest key
-        self._shift, self._first, self._knee = 0, 0, 0  # keys from the knee upwards are not merged
+        # These stay on the device, so that the bins follow the data without a word to the host.
+        self._span = torch.tensor([2**31 - 1, 1 - 2**31], device="cpu")  # the least and the greatest key
+        self._layout = torch.zeros(3, dtype=torch.int64, device="cpu")  # shift, first bin and knee
         self._counts = torch.zeros(2, 0, dtype=torch.int64, device="cpu")  # all pixels, and the wrong ones
 
-    def add(self, uncertainty: Tensor, of_wrong: Tensor) -> None:
-        """Count pixels by their float32 (N,) uncertainty. `of_wrong` (M,) repeats the values of the wrong ones."""
-        if len(uncertainty) == 0:
-            return
-        extremes = torch.stack(uncertainty.aminmax())
-        if extremes.isnan().any():
-            raise SegdepthError("An uncertainty is NaN. Score again with check=True to learn which input causes it.")
-        low, high = _keys(extremes).tolist()
-        self._counts = self._counts.to(uncertainty.device)
-        self._extend(low, high)
-        for (values,) in pixel_chunks(uncertainty):
-            add_at(self._counts[0], self._bins(_keys(values)))
-        for (values,) in pixel_chunks(of_wrong):
-            add_at(self._counts[1], self._bins(_keys(values)))
+    @property
+    def span(self) -> tuple[int, int] | None:
+        """The least and the greatest key, if any pixel was counted."""
+        low, high = self._span.tolist()
+        return (low, high) if low <= high else None
+
+    def add(self, valid: Selection, wrong: Selection) -> None:
+        """Count the valid pixels of a batch by their float32 uncertainty. `wrong` repeats the wrong ones."""
+        if on_host(valid.values.device) and not valid.extremes[0, 0] <= valid.extremes[0, 1]:
+            return  # there is no pixel, or a NaN, which the caller refuses
+        device, keys = valid.values.device, _keys(valid.extremes)
+        self._span, self._layout, self._counts = (each.to(device) for each in (self._span, self._layout, self._counts))
+        self._extend(keys[:, 0].amin(), keys[:, 1].amax())
+        for counts, selection in zip(self._counts, (valid, wrong), strict=True):
+            maps = [selection.values] if selection.mask is None else [selection.values, selection.mask]
+            for values, *mask in pixel_chunks(*maps):
+                add_at(counts, self._bins(_keys(values)), *mask)
 
     def filled(self) -> tuple[Tensor, Tensor]:
         """Return the bins in use, ascending: their least keys, int64 (N,), and right and wrong pixels, int64 (N, 2)."""
-        used = self._counts[0].nonzero()[:, 0]
-        pixels, wrong = (counts.index_select(0, used) for counts in self._counts)
-        merged = used.clamp(max=(self._knee >> self._shift) - self._first)
-        return (merged + self._first) * 2**self._shift + (used - merged), torch.stack([pixels - wrong, wrong], 1)
+        return self._content(self._counts[0].nonzero()[:, 0])
 
     def merge(self, span: tuple[int, int], keys: Tensor, counts: Tensor) -> None:
         """Add what `filled` returned for another histogram with that span."""
-        self._extend(*span)
-        self._put(keys, counts)
+        device = self._counts.device
+        self._extend(*constant(span, torch.int64, device))
+        self._put(keys.to(device), counts.to(device))
 
-    def _extend(self, low: int, high: int) -> None:
-        if self.span is not None:
-            low, high = min(low, self.span[0]), max(high, self.span[1])
-        self.span = (low, high)
-        shift = next(shift for shift in range(32) if (high >> shift) - (low >> shift) < _MAX_BINS)
+    def _extend(self, low: Tensor, high: Tensor) -> None:
+        """Widen the span, and move the counts to the bins that it calls for. Keys from the knee up are not merged."""
+        device = self._counts.device
+        low, high = self._span[0].minimum(low), self._span[1].maximum(high)
+        self._span, shifts = torch.stack([low, high]), torch.arange(32, device=device)
+        shift = ((high >> shifts) - (low >> shifts) >= _MAX_BINS).sum()
         knee = (high - _EXACT_KEYS) // _WIDEST_BIN * _WIDEST_BIN
-        first = min(low, knee) >> shift
-        if (shift, first, knee) != (self._shift, self._first, self._knee) or self._counts.numel() == 0:
-            earlier = self.filled()
-            self._shift, self._first, self._knee = shift, first, knee
-            self._counts = self._counts.new_zeros(2, (knee >> shift) - first + _EXACT_KEYS + _WIDEST_BIN)
-            self._put(*earlier)
+        first = low.minimum(knee) >> shift
+        layout = torch.stack([shift, first, knee])
+        if not on_host(device):
+            earlier, merged_bins = self._content(torch.arange(self._counts.shape[1], device=device)), _MAX_BINS
+        elif self._counts.numel() == 0 or not layout.equal(self._layout):
+            earlier, merged_bins = self.filled(), int((knee >> shift) - first)
+        else:
+            return
+        self._layout, self._counts = layout, self._counts.new_zeros(2, merged_bins + _EXACT_KEYS + _WIDEST_BIN)
+        self._put(*earlier)
+
+    def _content(self, bins: Tensor) -> tuple[Tensor, Tensor]:
+        shift, first, knee = self._layout
+        pixels, wrong = (counts.index_select(0, bins) for counts in self._counts)
+        merged = bins.minimum((knee >> shift) - first)
+        return (merged + first) * (1 << shift) + (bins - merged), torch.stack([pixels - wrong, wrong], 1)
 
     def _put(self, keys: Tensor, counts: Tensor) -> None:
-        device = self._counts.device
-        bins, (right, wrong) = self._bins(keys.to(device)), counts.to(device).T
+        bins, (right, wrong) = self._bins(keys), counts.T
         add_at(self._counts[0], bins, right + wrong)
         add_at(self._counts[1], bins, wrong)
 
     def _bins(self, keys: Tensor) -> Tensor:
-        merged = keys.clamp(max=self._knee)
-        return (keys - merged).add_(merged >> self._shift).sub_(self._first)
+        shift, first, knee = self._layout
+        merged = keys.minimum(knee)
+        bins = (keys - merged).add_(merged >> shift).sub_(first)
+        # In fixed shapes, keys outside the span come too. They weigh nothing, so any bin will do.
+        return bins if on_host(keys.device) else bins.remainder_(self._counts.shape[1])
 
 
 def auroc(counts: Array) -> Array:

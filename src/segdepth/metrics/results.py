@@ -53,11 +53,26 @@ class Result:
         for task, rows in self.rows.items():
             if task in TASKS:
                 scores = {"pixels": rows["pixels"], **headline_scores(rows, Pool(None), self.scoring, task)}
-                scores.pop("rmse_per_image", None)
+                for repeated in ("rmse_per_image", "silog_per_image"):
+                    scores.pop(repeated, None)
                 for name, values in scores.items():
                     columns[f"{task}/{name}"] = dict(zip(rows.ids, values.tolist(), strict=True))
+        for name, value in depth_conditions(self.scores["depth"]).items():
+            columns[f"depth/{name}"] = dict.fromkeys(self.rows["depth"].ids, value)
         ids = sorted({image for rows in self.rows.values() for image in rows.ids})
         write_csv(path, ["id", *columns], ([image, *(each.get(image) for each in columns.values())] for image in ids))
+
+
+def depth_conditions(block: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the help that depth had from its truth, from a task's scores: "aligned" and "known_points", if any."""
+    return {key: value for key, value in (block or {}).items() if key in ("aligned", "known_points")}
+
+
+def resampled(result: Result, task: str) -> dict[str, Any]:
+    """Return the "unit" that a task's intervals resample, "images", "groups" or "blocks", and their "count"."""
+    rows = result.rows[task]
+    unit = result.scores.get("resampled", {"unit": "groups"})["unit"]  # the first release did not record it
+    return {"unit": unit if rows.group_count < len(rows.ids) else "images", "count": rows.group_count}
 
 
 def flat_scores(scores: Mapping[str, Any]) -> dict[str, float]:

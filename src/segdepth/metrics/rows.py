@@ -1,5 +1,7 @@
 """The row of counts and sums that is kept for each image, and pooling and resampling of rows."""
 
+import itertools
+import math
 import uuid
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
@@ -14,11 +16,13 @@ Row = dict[str, Array]
 REPLICATES = 1000
 _MAX_WEIGHTS = 2**18
 _UNNAMED = "\0"
+_FEWEST_GROUPS, _BLOCKS = 5, 10
+_arrivals = itertools.count()
 
 
 def new_id() -> str:
-    """Return a unique id for an image that came without one."""
-    return _UNNAMED + uuid.uuid4().hex
+    """Return a unique id for an image that came without one. These ids sort in the order of their making."""
+    return f"{_UNNAMED}{next(_arrivals):012d}{uuid.uuid4().hex}"
 
 
 def is_named(image: str) -> bool:
@@ -101,6 +105,30 @@ class Pool:
         """Return the mean over those images of each set where the value is not NaN."""
         defined = ~np.isnan(values)
         return ratio(self.total(np.where(defined, values, 0)), self.total(defined))
+
+
+def resampling_units(originals: Mapping[str, str], groups: Mapping[str, str]) -> tuple[dict[str, str], str]:
+    """Return the unit that the bootstrap draws each image with, by id, and "images", "groups" or "blocks".
+
+    A few groups, such as two videos, are too few to draw from, so they are cut into blocks of consecutive frames.
+
+    Args:
+        originals: By id, in the order of the frames: the photograph that each was made from.
+        groups: By id, for the images that belong to one.
+    """
+    members: dict[tuple[str, str], list[str]] = {}
+    for original, image in {original: image for image, original in originals.items()}.items():
+        members.setdefault(("group", groups[image]) if image in groups else ("image", original), []).append(original)
+    count = sum(map(len, members.values()))
+    if len(members) == count:
+        return dict(originals), "images" if count == len(originals) else "groups"
+    length = count if len(members) >= _FEWEST_GROUPS else max(2, math.ceil(count / _BLOCKS))
+    units = {}
+    for frames in members.values():
+        blocks = math.ceil(len(frames) / length)
+        units |= {frame: f"{frames[0]}/{index * blocks // len(frames)}" for index, frame in enumerate(frames)}
+    kind = "groups" if len(set(units.values())) == len(members) else "blocks"
+    return {image: units[original] for image, original in originals.items()}, kind
 
 
 def resamples(rows: Rows) -> Iterator[Pool]:

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segdepth.metrics.pixels import select, sort_
-from segdepth.metrics.rows import Array, Pool, Row, Rows, ratio
+from segdepth.metrics.order import Selection, Sorted, select
+from segdepth.metrics.pixels import on_host
+from segdepth.metrics.rows import Array, Pool, Rows, ratio
 
 Pixels = TypeVar("Pixels")
 
@@ -20,27 +21,29 @@ _ROUNDING = 1e-6
 
 @dataclass
 class Counts:
-    """The counters that the scores of one task add to while an image is scored.
+    """The counters that the scores of one task add to while a batch is scored.
 
     Attributes:
         tables: Running totals over all images, by name.
+        images: The size of the batch, B.
         edges: The ends of the distance bands, in metres.
-        row: The counts of this image alone, by column name.
+        row: The counts of each image of the batch, (B, ...), by column name.
     """
 
     tables: dict[str, Tensor]
     device: torch.device
+    images: int
     edges: tuple[float, ...] = ()
     row: dict[str, Tensor] = field(default_factory=dict)
 
     def add(self, column: str, amount: Tensor) -> None:
-        """Add a small int64 or float64 tensor to a column of the image's row."""
+        """Add a small int64 or float64 tensor (B, ...) to a column of the images' rows."""
         self.row[column] = self.row[column] + amount if column in self.row else amount
 
     def column(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Return a column of the image's row, to be added to in place. It starts as zeros."""
+        """Return a column of the images' rows, (B, *shape), to be added to in place. It starts as zeros."""
         if name not in self.row:
-            self.row[name] = torch.zeros(shape, dtype=dtype, device=self.device)
+            self.row[name] = torch.zeros(self.images, *shape, dtype=dtype, device=self.device)
         return self.row[name]
 
     def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -48,12 +51,6 @@ class Counts:
         table = self.tables[name] if name in self.tables else torch.zeros(shape, dtype=dtype, device=self.device)
         self.tables[name] = table.to(self.device)
         return self.tables[name]
-
-
-def host_row(row: dict[str, Tensor]) -> Row:
-    """Copy an image's counts and sums to the host. No image has 2³¹ pixels, so counts are kept in 32 bits."""
-    small = {name: value if value.is_floating_point() else value.int() for name, value in row.items()}
-    return {name: value.cpu().numpy().copy() for name, value in small.items()}
 
 
 @dataclass(frozen=True)
@@ -107,15 +104,16 @@ class Score(Generic[Pixels]):
 
     Attributes:
         name: Its name in `scores=` and in scores.json.
-        count: Called for each chunk of an image. A function that several scores share is called only once.
-        finish: Called after the last chunk of an image.
+        better: None for a figure that only describes.
+        count: Called for each chunk of a batch. A function that several scores share is called only once.
+        finish: Called after the last chunk of a batch.
         formula: Gives the entry `name` of scores.json.
         entries: Gives further entries, such as curves, or the score itself if it needs more than the rows.
         ranked: Whether `entries` reads `Totals.ranks`.
     """
 
     name: str
-    better: Literal["higher", "lower"]
+    better: Literal["higher", "lower"] | None
     count: Callable[[Pixels, Counts], None] | None = None
     finish: Callable[[Counts], None] | None = None
     formula: Formula | None = None
@@ -124,7 +122,7 @@ class Score(Generic[Pixels]):
 
 
 def count_scores(scores: Iterable[Score[Pixels]], pixels: Pixels, counts: Counts) -> None:
-    """Call each distinct `count` of the scores on one chunk of an image."""
+    """Call each distinct `count` of the scores on one chunk of a batch."""
     for count in dict.fromkeys(score.count for score in scores if score.count):
         count(pixels, counts)
 
@@ -137,12 +135,12 @@ def finish_scores(scores: Iterable[Score[Pixels]], counts: Counts) -> None:
 
 @dataclass(frozen=True)
 class PixelErrors:
-    """Which pixels of an image are wrong and how uncertain they are, in one form for both tasks.
+    """Which pixels of a batch are wrong and how uncertain they are, in one form for both tasks.
 
     Attributes:
-        uncertainty: float32 (H, W), higher where less certain.
-        valid: bool (H, W), the pixels that have ground truth.
-        wrong: bool (H, W), the valid pixels that are inaccurate.
+        uncertainty: float32 (B, H, W), higher where less certain.
+        valid: bool (B, H, W), the pixels that have ground truth.
+        wrong: bool (B, H, W), the valid pixels that are inaccurate.
     """
 
     uncertainty: Tensor
@@ -150,17 +148,18 @@ class PixelErrors:
     wrong: Tensor
 
     @cached_property
-    def values(self) -> tuple[Tensor, Tensor]:
-        """The uncertainties of the valid pixels and those of the wrong ones, float32 (N,) and (M,), in any order."""
+    def values(self) -> tuple[Selection, Selection]:
+        """The uncertainties of the valid pixels, and those of the wrong ones."""
         return select(self.uncertainty, self.valid), select(self.uncertainty, self.wrong)
 
     @cached_property
-    def ascending(self) -> tuple[Tensor, Tensor]:
-        """`values`, sorted in place."""
-        return sort_(self.values[0]), sort_(self.values[1])
+    def ascending(self) -> tuple[Sorted, Sorted]:
+        """`values`, sorted."""
+        return self.values[0].sort(), self.values[1].sort()
 
     def __getitem__(self, window: tuple[slice, slice]) -> "PixelErrors":
-        return PixelErrors(self.uncertainty[window], self.valid[window], self.wrong[window])
+        inside = (slice(None), *window)
+        return PixelErrors(self.uncertainty[inside], self.valid[inside], self.wrong[inside])
 
     def under(self, protocol: str) -> "PixelErrors":
         """Apply a protocol. The paper's counts every pixel, and one without truth as inaccurate."""
@@ -169,18 +168,17 @@ class PixelErrors:
         return PixelErrors(self.uncertainty, torch.ones_like(self.valid), self.wrong | ~self.valid)
 
     def without_rounding_noise(self, scale: float, share: float = math.inf) -> "PixelErrors":
-        """Make the uncertainty constant if it varies only by rounding, which would otherwise rank the pixels.
+        """Make an image's uncertainty constant if it varies only by rounding, which would otherwise rank the pixels.
 
         Args:
             scale: The magnitude of the numbers that the uncertainty was computed from, if it can be far smaller.
             share: The most that rounding can change the uncertainty by, relative to itself.
         """
-        values, _ = self.values
-        if len(values) == 0:
+        low, high = self.values[0].extremes.double()[:, :, None, None].unbind(1)
+        spread, rounding = high - low, _ROUNDING * (high.abs() + scale)
+        is_noise = (spread > 0) & (spread <= rounding) & (spread / share <= high.abs())
+        if on_host(is_noise.device) and not is_noise:
             return self
-        low, high = torch.stack(values.aminmax()).tolist()
-        rounding = _ROUNDING * (abs(high) + scale)
-        if not 0 < high - low <= rounding or (high - low) / share > abs(high):
-            return self
-        noise = (self.uncertainty - high).abs_() <= rounding
-        return replace(self, uncertainty=self.uncertainty.masked_fill(noise, high))
+        high = high.float()
+        noise = ((self.uncertainty - high).abs_() <= rounding.float()) & is_noise
+        return replace(self, uncertainty=torch.where(noise, high, self.uncertainty))

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segdepth.core.devices import row_chunks
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import TINY, top_class
 from segdepth.metrics import ranking
-from segdepth.metrics.pixels import BackgroundWorker, add_at, class_chunks, compare, select, sum_at
+from segdepth.metrics.order import select
+from segdepth.metrics.pixels import BackgroundWorker, add_at, chunks, class_chunks, compare, dot, on_host, sum_at
 from segdepth.metrics.rows import Array, Pool, Rows, ratio
 from segdepth.metrics.score import Counts, Formula, PixelErrors, Score, Totals, count_scores, finish_scores, per_pixel
 from segdepth.metrics.validation import check_class_count
@@ -29,32 +29,36 @@ _MANTISSA = 23
 
 
 class ClassPixels:
-    """A chunk of one image, as the scores see it. Derived values are computed on first use; modify none in place.
+    """A chunk of each image of a batch. Derived values are computed on first use; modify none in place.
 
     Void pixels are included, since removing them costs more than counting them with the weight 0.
 
     Attributes:
         classes: The number of classes, C.
         bins: The number of ECE's bins.
-        probs: float32 (C, N).
-        valid: bool (N,), the pixels that have a label.
-        labels: int32 (N,), and 0 where void.
-        confidence: float32 (N,), the highest probability.
-        predicted: int32 (N,), the first class that has it.
-        wrong: bool (N,), the valid pixels whose predicted class is not their label.
+        probs: float32 (B, C, N).
+        valid: bool (B, N), the pixels that have a label.
+        labels: int32 (B, N), and 0 where void.
+        confidence: float32 (B, N), the highest probability.
+        predicted: int32 (B, N), the first class that has it.
+        wrong: bool (B, N), the valid pixels whose predicted class is not their label.
     """
 
     def __init__(self, probs: Tensor, labels: Tensor, bins: int) -> None:
-        """Take probabilities (C, rows, W), and integer labels (rows, W) that are negative where void."""
-        confidence, predicted = top_class(probs.transpose(0, 1)[:, :, None])  # rows as a batch, which threads share
-        self.confidence, self.predicted = confidence.flatten(), predicted.flatten().int()
-        self.classes, self.bins, self.probs = len(probs), bins, probs.flatten(1)
-        self.valid, self.labels = compare(labels.flatten(), operator.ge, 0), labels.flatten().int().clamp(min=0)
+        """Take probabilities (B, C, rows, W), and integer labels (B, rows, W) that are negative where void."""
+        if on_host(probs.device):  # rows as a batch, which threads share
+            confidence, predicted = top_class(probs[0].transpose(0, 1)[:, :, None])
+        else:
+            confidence, predicted = probs.max(1)
+        labels = labels.flatten(1)
+        self.confidence, self.predicted = confidence.reshape(labels.shape), predicted.reshape(labels.shape).int()
+        self.classes, self.bins, self.probs = probs.shape[1], bins, probs.flatten(2)
+        self.valid, self.labels = compare(labels, operator.ge, 0), labels.int().clamp(min=0)
         self.wrong = compare(self.predicted, operator.ne, self.labels) & self.valid
 
     @cached_property
     def weights(self) -> Tensor:
-        """int64 (N,), 1 where valid and 0 where void."""
+        """int64 (B, N), 1 where valid and 0 where void."""
         return self.valid.long()
 
     @cached_property
@@ -69,7 +73,7 @@ class ClassPixels:
 
     @cached_property
     def outcome(self) -> Tensor:
-        """int32 (N,), an index into a (C, bins, 3) table: predicted class, confidence bin, and void, right or wrong."""
+        """int32 (B, N), an index into (C, bins, 3): predicted class, confidence bin, and void, right or wrong."""
         group = self.predicted
         if self.bins > 1:
             group = self.confidence_bin(self.bins).add_(self.predicted, alpha=self.bins)
@@ -77,24 +81,24 @@ class ClassPixels:
 
     @cached_property
     def label_prob(self) -> Tensor:
-        """float32 (N,), the probability of the label."""
-        return self.probs.gather(0, self.labels.long()[None])[0]
+        """float32 (B, N), the probability of the label."""
+        return self.probs.gather(1, self.labels.long()[:, None])[:, 0]
 
     def confidence_bin(self, bins: int) -> Tensor:
-        """Return a new int32 (N,) tensor. Bins are equal and include their lower edge; the last also includes 1."""
+        """Return new int32 (B, N) bins. They are equal and include their lower edge; the last also includes 1."""
         return (self.confidence64 * bins).int().clamp_(0, bins - 1)
 
     def slices(self) -> Iterator[slice]:
         """Yield slices of the N pixels whose probabilities fit the cache, with a few temporaries."""
-        return row_chunks(len(self.labels), self.classes, self.probs.device)
+        return chunks(self.labels.shape[1], len(self.labels) * self.classes, self.probs.device)
 
     def over_classes(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-        """Reduce the probabilities to (N,), slice by slice, with a function from (C, n) to (n,)."""
-        return torch.cat([reduce(self.probs[:, part]) for part in self.slices()])
+        """Reduce the probabilities to (B, N), slice by slice, with a function from (B, C, n) to (B, n)."""
+        return torch.cat([reduce(self.probs[..., part]) for part in self.slices()], 1)
 
     def total(self, values: Tensor) -> Tensor:
-        """Return the float64 sum of finite (N,) values over the valid pixels."""
-        return values.double() @ self.weights64
+        """Return the float64 (B,) sums of finite (B, N) values over the valid pixels."""
+        return dot(values.double(), self.weights64)
 
 
 def count_segmentation(
@@ -109,9 +113,9 @@ def count_segmentation(
     worker: BackgroundWorker,
     source: str,
 ) -> PixelErrors | None:
-    """Count one image in a single pass. Return its errors if an uncertainty `measure` is given.
+    """Count a batch in a single pass. Return its errors if an uncertainty `measure` is given.
 
-    `labels` is an integer (H, W) map that is negative where void. `source` names the image in messages.
+    `labels` is integer (B, H, W), and negative where void. `source` names the images in messages.
     """
     slow, fast = [each for each in scores if each is ACE], [each for each in scores if each is not ACE]
     given = prediction.class_uncertainty if measure == "own" else prediction.entropy_epistemic
@@ -119,42 +123,49 @@ def count_segmentation(
     if measure is not None:
         valid, wrong = (labels.new_empty(labels.shape, dtype=torch.bool) for _ in range(2))
         errors = PixelErrors(labels.new_empty(labels.shape, dtype=torch.float32), valid, wrong)
-    for rows, probs in _chunks(prediction, classes, labels.device, source):
-        pixels = ClassPixels(probs, labels[rows], bins if ECE in scores else 1)
+    for rows, probs in probability_chunks(prediction, classes, labels.device, source):
+        pixels = ClassPixels(probs, labels[:, rows], bins if ECE in scores else 1)
         wait = worker.submit(partial(count_scores, slow, pixels, counts))
         # Scores may read these two columns until the image is finished. "missed" has the wrong pixels by their label.
-        add_at(counts.column("outcomes", (classes, pixels.bins, 3), torch.int64), pixels.outcome)
-        add_at(counts.column("missed", (classes,), torch.int64), select(pixels.labels, pixels.wrong))
+        sum_at(counts.column("outcomes", (classes, pixels.bins, 3), torch.int64), pixels.outcome)
+        missed = select(pixels.labels, pixels.wrong)
+        sum_at(counts.column("missed", (classes,), torch.int64), missed.values, missed.mask)
         count_scores(fast, pixels, counts)
         if errors is not None:
-            part = None if given is None else given[rows].flatten().to(labels.device)
-            errors.uncertainty[rows].view(-1).copy_(_uncertainty(measure, pixels, part))
-            errors.valid[rows].view(-1).copy_(pixels.valid)
-            errors.wrong[rows].view(-1).copy_(pixels.wrong)
+            part = None if given is None else given[:, rows].flatten(1).to(labels.device)
+            errors.uncertainty[:, rows].flatten(1).copy_(_uncertainty(measure, pixels, part))
+            errors.valid[:, rows].flatten(1).copy_(pixels.valid)
+            errors.wrong[:, rows].flatten(1).copy_(pixels.wrong)
         wait()
     finish_scores(scores, counts)
     # Every row has these, whichever scores are wanted. Comparisons tell from them whether two truths are the same.
-    right = counts.row.pop("outcomes")[..., 1].sum(1)
+    right = counts.row.pop("outcomes")[..., 1].sum(2)
     truth = right + counts.row.pop("missed")
-    counts.row |= {"pixels": truth.sum(), "right": right.sum(), "truth": truth}
+    counts.row |= {"pixels": truth.sum(1), "right": right.sum(1), "truth": truth}
     if errors is None:
         return None
     # However small an entropy is, most of it comes from the small probabilities, and they keep their digits.
     return errors.without_rounding_noise(0 if measure == "own" else 1, 0.5 if measure == "total" else math.inf)
 
 
-def _chunks(prediction: Prediction, classes: int, device: torch.device, source: str) -> Iterator[tuple[slice, Tensor]]:
-    """Yield rows of the image with their float32 (C, rows, W) probabilities."""
+def probability_chunks(
+    prediction: Prediction, classes: int, device: torch.device, source: str
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield rows of a batch with their float32 (B, C, rows, W) probabilities. Labels without any are made one-hot."""
+    if not prediction.has_classes and (labels := prediction.labels) is not None:
+        indices = torch.arange(classes, device=device)[:, None, None]
+        for rows in class_chunks((len(labels), classes, *labels.shape[1:]), device):
+            yield rows, (labels[:, None, rows].to(device) == indices).float()
     top = 0
     for chunk in prediction.prob_chunks():
-        check_class_count(tuple(chunk.shape), classes, source)
-        for rows in class_chunks(classes, chunk.shape[1:], device):
-            yield slice(top + rows.start, top + rows.stop), chunk[:, rows].to(device)
-        top += chunk.shape[1]
+        check_class_count(tuple(chunk.shape[1:]), classes, source)
+        for rows in class_chunks(chunk.shape, device):
+            yield slice(top + rows.start, top + rows.stop), chunk[:, :, rows].to(device)
+        top += chunk.shape[2]
 
 
 def _uncertainty(measure: str | None, pixels: ClassPixels, given: Tensor | None) -> Tensor:
-    """Return the float32 (N,) uncertainty. `given` (N,) is the user's own measure or the epistemic entropy."""
+    """Return the float32 (B, N) uncertainty. `given` (B, N) is the user's own measure or the epistemic entropy."""
     if measure == "confidence":
         return 1 - pixels.confidence
     if measure == "total":
@@ -165,13 +176,13 @@ def _uncertainty(measure: str | None, pixels: ClassPixels, given: Tensor | None)
 
 def _entropy(probs: Tensor) -> Tensor:
     # Summed in float32, the same probabilities in another order or place would differ in the last bit and not tie.
-    return probs.clamp(min=TINY).log_().mul_(probs).sum(0, dtype=torch.float64).neg_().float()
+    return probs.clamp(min=TINY).log_().mul_(probs).sum(1, dtype=torch.float64).neg_().float()
 
 
 def _finish_miou(counts: Counts) -> None:
     """Add the column "overlap" (2, C): the intersection and the union of each class."""
-    _, right, wrong = counts.row["outcomes"].sum(1).T
-    counts.add("overlap", torch.stack([right, right + wrong + counts.row["missed"]]))
+    _, right, wrong = counts.row["outcomes"].sum(2).unbind(2)
+    counts.add("overlap", torch.stack([right, right + wrong + counts.row["missed"]], 1))
 
 
 def _miou(rows: Rows, pool: Pool) -> Array:
@@ -184,7 +195,7 @@ def _iou_per_class(totals: Totals) -> dict[str, Any]:
 
 
 def _count_brier(pixels: ClassPixels, counts: Counts) -> None:
-    squares = pixels.over_classes(lambda probs: (probs * probs).sum(0)).double()
+    squares = pixels.over_classes(lambda probs: (probs * probs).sum(1)).double()
     counts.add("brier", pixels.total(squares.sub_(pixels.label_prob.double(), alpha=2).add_(1).clamp_(min=0)))
 
 
@@ -200,9 +211,9 @@ def _count_ece(pixels: ClassPixels, counts: Counts) -> None:
 def _finish_ece(counts: Counts) -> None:
     """Add the column "reliability" (3, bins), as `_ece` takes it, and a table that has the same by predicted class."""
     outcomes, confidence = counts.row["outcomes"][..., 1:].double(), counts.row.pop("confidence")[..., 1:]
-    by_class = torch.stack([outcomes.sum(2), outcomes[..., 0], confidence.sum(2)], 1)
-    counts.table("reliability", by_class.shape, torch.float64).add_(by_class)
-    counts.add("reliability", by_class.sum(0))
+    by_class = torch.stack([outcomes.sum(3), outcomes[..., 0], confidence.sum(3)], 2)
+    counts.table("reliability", by_class.shape[1:], torch.float64).add_(by_class.sum(0))
+    counts.add("reliability", by_class.sum(1))
 
 
 def _ece(table: Array) -> Array:
@@ -253,8 +264,9 @@ def _count_ace(pixels: ClassPixels, counts: Counts) -> None:
     bins = _OCTAVES << min(10, 14 - (pixels.classes - 1).bit_length())
     every, labelled = counts.table("odds", (2, pixels.classes, bins), torch.int64)
     for part in pixels.slices():
-        cells = _odds_bin(pixels.probs[:, part], bins).long()
-        every.scatter_add_(1, cells, pixels.weights[part].expand_as(cells))
+        by_class = _odds_bin(pixels.probs[..., part], bins).transpose(0, 1)
+        cells = by_class.long(memory_format=torch.contiguous_format).flatten(1)
+        every.scatter_add_(1, cells, pixels.weights[:, part].flatten().expand_as(cells))
     add_at(labelled, _odds_bin(pixels.label_prob, bins).add_(pixels.labels, alpha=bins), pixels.weights)
 
 

@@ -11,6 +11,7 @@ from segdepth.metrics import depth, segmentation
 from segdepth.metrics.score import Score
 
 Protocol = Literal["masked", "paper"]
+Alignment = Literal["scale", "affine", "inverse-affine"]
 ClassMeasure = Literal["auto", "total", "aleatoric", "epistemic", "confidence", "own"]
 DepthMeasure = Literal["auto", "total", "aleatoric", "epistemic", "relative", "own"]
 
@@ -40,6 +41,7 @@ class Scoring(Settings):
     bins: int = Field(15, ge=1, le=1000)
     depth_bands: tuple[PositiveFloat, ...] = Field((1.0, 2.0, 5.0, 10.0, 20.0, 50.0), max_length=1000)
     eigen_crop: bool = False
+    align: Alignment | None = None
 
     @field_validator("scores")
     @classmethod

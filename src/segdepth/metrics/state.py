@@ -19,9 +19,12 @@ class Basis(NamedTuple):
 
     measure: str | None
     has_variance: bool = False
+    only_labels: bool = False
 
     def __str__(self) -> str:
         measure = f"the uncertainty {self.measure!r}" if self.measure else "no uncertainty"
+        if self.only_labels:
+            return f"labels without probabilities, and {measure}"
         return measure + (" and a variance" if self.has_variance else "")
 
 

@@ -73,7 +73,9 @@ def task_scores(totals: Totals, scoring: Scoring, task: str, header: dict[str, A
     for score in scoring.chosen(task):
         if score.formula:
             scores[score.name] = score.formula(rows, Pool.whole(len(rows.ids)))[0]
-        if score.entries:
+        if header.get("only_labels") and score.count:  # it needs probabilities
+            scores[score.name] = None
+        elif score.entries:
             for name, entry in score.entries(totals).items():
                 scores[name] = scores[name] | entry if name in scores else entry  # several scores add to per_class
     scores |= threshold_scores(rows, scoring, task)

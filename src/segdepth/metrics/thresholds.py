@@ -7,6 +7,8 @@ certain units, and the number of those that are inaccurate.
 
 import math
 import operator
+from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,17 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from segdepth.core.devices import row_chunks
-from segdepth.metrics.pixels import (
-    VALUES_PER_PIXEL,
-    at_most,
-    compare,
-    count_true,
-    merged,
-    ordered,
-    pixel_chunks,
-    quantiles,
-)
+from segdepth.metrics.order import Sorted, select
+from segdepth.metrics.pixels import VALUES_PER_PIXEL, chunks, compare, constant, count_true, on_host, pixel_chunks
 from segdepth.metrics.rows import Array, Pool, Rows, ratio
 from segdepth.metrics.score import PixelErrors
 from segdepth.metrics.settings import PROTOCOLS, Scoring
@@ -36,108 +29,107 @@ _PIXELS, _PATCHES = 0, 1  # indices into the units
 
 
 def count_certain(errors: PixelErrors, scoring: Scoring, task: str) -> tuple[Tensor, Tensor]:
-    """Return the counts of one image, and the float32 (protocols, cuts) thresholds behind them."""
+    """Return the counts of each image of a batch, and the float32 (B, protocols, cuts) thresholds behind them."""
     valid, wrong = errors.ascending
     masked = paper = _count(errors, valid, [wrong], scoring, task)
-    if len(valid) < errors.valid.numel():
-        invalid = ordered(errors.uncertainty, ~errors.valid)  # the others are sorted already
-        paper = _count(errors.under("paper"), merged(valid, invalid), [wrong, invalid], scoring, task)
-    return torch.stack([masked[0], paper[0]]), torch.stack([masked[1], paper[1]])
+    if not on_host(valid.count.device):
+        everywhere = errors.under("paper")
+        paper = _count(everywhere, everywhere.ascending[0], [everywhere.ascending[1]], scoring, task)
+    elif valid.count < errors.valid.numel():
+        invalid = select(errors.uncertainty, ~errors.valid).sort()  # the others are sorted already
+        paper = _count(errors.under("paper"), valid.merged(invalid), [wrong, invalid], scoring, task)
+    return torch.stack([masked[0], paper[0]], 1), torch.stack([masked[1], paper[1]], 1)
 
 
 def count_jointly(classes: PixelErrors, class_cuts: Tensor, depth: PixelErrors, depth_cuts: Tensor) -> Tensor:
-    """Count pixels as certain if both tasks are, and as accurate if both are. Cuts: (protocols, rules)."""
-    counts = torch.zeros(len(PROTOCOLS), 1, class_cuts.shape[1] + 1, 2, dtype=torch.int64, device=class_cuts.device)
+    """Count pixels as certain if both tasks are, and as accurate if both are. Cuts: (B, protocols, rules)."""
+    images, _, rules = class_cuts.shape
+    counts = class_cuts.new_zeros(images, len(PROTOCOLS), 1, rules + 1, 2, dtype=torch.int64)
     both = classes.valid & depth.valid
     joint = PixelErrors(classes.uncertainty, both, (classes.wrong | depth.wrong) & both)
     for index, protocol in enumerate(PROTOCOLS):
         errors = joint.under(protocol)
         maps = (classes.uncertainty, depth.uncertainty, errors.valid, errors.wrong)
-        for of_class, of_depth, valid, wrong in pixel_chunks(*maps):
-            certain = [
-                compare(of_class, operator.le, class_cut) & compare(of_depth, operator.le, depth_cut) & valid
-                for class_cut, depth_cut in zip(class_cuts[index], depth_cuts[index], strict=True)
-            ]
-            found = [count_true(mask) for units in (*certain, valid) for mask in (units, units & wrong)]
-            counts[index, 0] += torch.stack(found).view(-1, 2)
+        for chunk in pixel_chunks(*maps, values_per_pixel=rules):
+            of_class, of_depth, valid, wrong = (each[:, None] for each in chunk)
+            certain = compare(of_class, operator.le, class_cuts[:, index, :, None])
+            certain &= compare(of_depth, operator.le, depth_cuts[:, index, :, None])
+            units = torch.cat([certain.bitwise_and_(valid), valid], 1)
+            counts[:, index, 0] += torch.stack([count_true(units), count_true(units & wrong)], 2)
     return counts
 
 
 def _count(
-    errors: PixelErrors, ascending: Tensor, inaccurate: list[Tensor], scoring: Scoring, task: str
+    errors: PixelErrors, ascending: Sorted, inaccurate: list[Sorted], scoring: Scoring, task: str
 ) -> tuple[Tensor, Tensor]:
     """Count one protocol, from the sorted uncertainties of all its pixels and of each kind of inaccurate pixel."""
-    cuts = _cuts(ascending if len(ascending) else ascending.new_zeros(1), scoring, task)
+    cuts = _cuts(ascending, scoring, task)
     counts = [_certain(cuts, ascending, inaccurate)]
     if "patches" in scoring.wanted(task):
         valid, wrong = _patches(errors).ascending
         counts.append(_certain(cuts, valid, [wrong]))
-    return torch.stack(counts), cuts
+    return torch.stack(counts, 1), cuts
 
 
-def _certain(cuts: Tensor, ascending: Tensor, inaccurate: list[Tensor]) -> Tensor:
-    wrong = torch.stack([at_most(cuts, kind) for kind in inaccurate]).sum(0)
-    return torch.stack([at_most(cuts, ascending), wrong], 1)
+def _certain(cuts: Tensor, ascending: Sorted, inaccurate: list[Sorted]) -> Tensor:
+    wrong = reduce(torch.add, (kind.at_most(cuts) for kind in inaccurate))
+    return torch.stack([ascending.at_most(cuts), wrong], 2)
 
 
-def _cuts(ascending: Tensor, scoring: Scoring, task: str) -> Tensor:
-    """Return the float32 thresholds of one image, from its sorted uncertainties."""
-    middle = ((len(ascending) - 1) // 2, len(ascending) // 2)
-    total = torch.stack([chunk.sum(dtype=torch.float64) for (chunk,) in pixel_chunks(ascending)]).sum()
-    mean = (total / len(ascending)).clamp(ascending[0].double(), ascending[-1].double())
-    median = (ascending[middle[0]].double() + ascending[middle[1]].double()) / 2
-    mad = (_deviation(ascending, median, middle[0]) + _deviation(ascending, median, middle[1])) / 2
-    robust = [median + factor * mad / _MAD_OF_A_NORMAL for factor in scoring.factors().values()]
-
-    cuts = [_round_down(torch.stack([mean, median, *robust]))]
+def _cuts(ascending: Sorted, scoring: Scoring, task: str) -> Tensor:
+    """Return the float32 (B, cuts) thresholds, from the sorted uncertainties. An image without any gets 0."""
+    median, mad = ascending.median, ascending.median_deviation()
+    robust = median + constant(list(scoring.factors().values()), torch.float64, mad.device) * mad / _MAD_OF_A_NORMAL
+    cuts = [_round_down(torch.cat([ascending.mean(), median, robust], 1))]
     if (fixed := scoring.fixed(task)) is not None:
-        cuts.append(median.new_tensor([fixed]).float())
+        cuts.append(torch.full_like(median, fixed).float())
     wanted = scoring.wanted(task)
     if "percentiles" in wanted or {"auroc", "intervals"} <= wanted:
-        cuts.append(quantiles(ascending, PERCENTILES))
-    return torch.cat([*cuts, ascending.new_tensor([math.inf])])
-
-
-def _deviation(ascending: Tensor, centre: Tensor, rank: int) -> Tensor:
-    """Return the absolute deviation from `centre` that has the given rank, without sorting the deviations.
-
-    The values nearest to the centre are a contiguous run. As a run moves up, its extent below the centre falls and its
-    extent above rises. A coarse search and then a fine one find where the two cross.
-    """
-    runs = len(ascending) - rank
-    step = math.isqrt(runs)
-
-    def extents(starts: Tensor) -> tuple[Tensor, Tensor]:
-        return centre - ascending[starts].double(), ascending[starts + rank].double() - centre
-
-    below, above = extents(torch.arange(0, runs, step, device=ascending.device))
-    crossing = (below > above).count_nonzero() * step
-    below, above = extents((crossing - torch.arange(step + 1, device=ascending.device)).clamp_(0, runs - 1))
-    return torch.maximum(below, above).amin()
+        cuts.append(ascending.quantiles(PERCENTILES))
+    return F.pad(torch.cat(cuts, 1).masked_fill_(ascending.count[:, None] == 0, 0), (0, 1), value=math.inf)
 
 
 def _round_down(exact: Tensor) -> Tensor:
     """Round float64 thresholds down to float32, so that the same float32 values exceed them."""
     near = exact.float()
-    return torch.where(near > exact, near.nextafter(near.new_tensor(-math.inf)), near)
+    return torch.where(near > exact, near.nextafter(torch.full_like(near, -math.inf)), near)
 
 
 def _patches(errors: PixelErrors) -> PixelErrors:
     """Pool pixels into patches with their mean uncertainty. A patch is wrong unless most valid pixels are right."""
     # The grid starts at the first row and column with a valid pixel, so that a void border does not move it.
     flags = errors.valid.view(torch.uint8)
-    top, left = (int(flags.amax(axis).argmax()) for axis in (1, 0))
-    errors = errors[slice(top, None), slice(left, None)]
-    height, width = errors.valid.shape
+    top, left = (flags.amax(axis).argmax(1) for axis in (2, 1))
     parts = []
-    for rows in row_chunks(-(-height // _PATCH_SIDE), _PATCH_SIDE * width * VALUES_PER_PIXEL, flags.device):
-        part = errors[slice(rows.start * _PATCH_SIDE, rows.stop * _PATCH_SIDE), slice(None)]
-        weights = part.valid.view(torch.uint8)
-        total = _patch_sums((part.uncertainty * weights.float()).double())
-        valid, wrong = _patch_sums(weights), _patch_sums(part.wrong.view(torch.uint8))
+    for total, valid, wrong in (_sum_slices if on_host(flags.device) else _sum_cells)(errors, top, left):
         used = compare(valid, operator.gt, 0)
         parts.append(((total / valid).float(), used, compare(wrong + wrong, operator.ge, valid) & used))
-    return PixelErrors(*(torch.cat(maps) for maps in zip(*parts, strict=True)))
+    return PixelErrors(*(torch.cat(maps, 1) for maps in zip(*parts, strict=True)))
+
+
+def _sum_cells(errors: PixelErrors, top: Tensor, left: Tensor) -> Iterator[list[Tensor]]:
+    """Yield each patch's summed uncertainty, valid pixels and wrong pixels, for grids that start at `top`, `left`."""
+    images, height, width = errors.valid.shape
+    rows, columns = (
+        (torch.arange(length, device=start.device) - start[:, None]).clamp_(min=0) // _PATCH_SIDE
+        for length, start in ((height, top), (width, left))
+    )
+    grid = -(-height // _PATCH_SIDE), -(-width // _PATCH_SIDE)
+    cells = (rows[:, :, None] * grid[1] + columns[:, None]).view(images, 1, -1)
+    maps = torch.stack([errors.uncertainty * errors.valid, errors.valid.float(), errors.wrong.float()], 1).flatten(2)
+    sums = maps.new_zeros(images, 3, math.prod(grid), dtype=torch.float64)
+    yield list(sums.scatter_add_(2, cells.expand_as(maps), maps.double()).unflatten(2, grid).unbind(1))
+
+
+def _sum_slices(errors: PixelErrors, top: Tensor, left: Tensor) -> Iterator[list[Tensor]]:
+    """Do `_sum_cells` faster on the host, a few rows of patches at a time."""
+    errors = errors[slice(int(top), None), slice(int(left), None)]
+    _, height, width = errors.valid.shape
+    for rows in chunks(-(-height // _PATCH_SIDE), _PATCH_SIDE * width * VALUES_PER_PIXEL, top.device):
+        part = errors[slice(rows.start * _PATCH_SIDE, rows.stop * _PATCH_SIDE), slice(None)]
+        weights = part.valid.view(torch.uint8)
+        maps = (part.uncertainty * weights.float()).double(), weights, part.wrong.view(torch.uint8)
+        yield [_patch_sums(each[0])[None] for each in maps]
 
 
 def _patch_sums(values: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from segdepth.core.fusion import fuse
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
 from segdepth.core.transforms import upsample
-from segdepth.metrics.pixels import class_chunks, compare, pixel_chunks, select
+from segdepth.metrics.pixels import class_chunks, compare, constant, extract, pixel_chunks
 
 Size = tuple[int, int]
 
@@ -38,13 +38,20 @@ _NEEDS = {
 def prediction_from_arrays(
     arrays: Mapping[str, Tensor], classes: int, size: Size, source: str, *, check: bool = True
 ) -> Prediction:
-    """Check the arrays of one image, fuse their samples, and upsample them to the truth's (height, width).
+    """Do `batch_from_arrays` for the arrays of one image. The result is a batch of one."""
+    return batch_from_arrays({key: each[None] for key, each in arrays.items()}, classes, size, source, check=check)
 
-    The keys are those of a saved prediction, and `source` names the image in messages. `check=False` skips the checks
-    of values. The result has only what scoring needs: its probabilities come from `prob_chunks`.
+
+def batch_from_arrays(
+    arrays: Mapping[str, Tensor], classes: int, size: Size, source: str, *, check: bool = True
+) -> Prediction:
+    """Check the arrays of a batch, fuse their samples, and upsample them to the truth's (height, width).
+
+    The keys are those of a saved prediction, and `source` names the images in messages. `check=False` skips the checks
+    of values. The result is batched, and has only what scoring needs: its probabilities come from `prob_chunks`.
     """
     maps = {key: values if key in _CLASS_SCORES else _without_channel(values) for key, values in arrays.items()}
-    _check_shapes(maps, classes, size, source)
+    _check_shapes({key: values[0] for key, values in maps.items()}, classes, size, source)
     if check:
         for key, values in maps.items():
             _check_values(key, values, size, f"{source}: {key}")
@@ -53,8 +60,8 @@ def prediction_from_arrays(
 
 
 def _without_channel(values: Tensor) -> Tensor:
-    """Turn (1, H, W), (1, 1, H, W) and (S, 1, H, W) into (H, W) or (S, H, W)."""
-    while values.ndim >= 3 and values.shape[-3] == 1:
+    """Turn (B, 1, H, W), (B, 1, 1, H, W) and (B, S, 1, H, W) into (B, H, W) or (B, S, H, W)."""
+    while values.ndim >= 4 and values.shape[-3] == 1:
         values = values.squeeze(-3)
     return values
 
@@ -63,36 +70,36 @@ def _class_fields(maps: Mapping[str, Tensor], size: Size) -> dict[str, Any]:
     key = "logits" if "logits" in maps else "probs"
     if key not in maps:
         return {}
-    samples = maps[key] if maps[key].ndim == 4 else maps[key][None]
+    samples = maps[key].unbind(1) if maps[key].ndim == 5 else [maps[key]]
     if len(samples) == 1:
-        return {"_chunks": partial(_prob_chunks, key, samples, size)}
-    floats = (sample[None].float() for sample in samples)
-    fused = fuse((Sample(logits=each) if key == "logits" else Sample(probs=each) for each in floats), size)[0]
+        return {"_chunks": partial(_prob_chunks, key, samples[0], size)}
+    floats = (sample.float() for sample in samples)
+    fused = fuse((Sample(logits=each) if key == "logits" else Sample(probs=each) for each in floats), size)
     return {"_chunks": fused.prob_chunks, "entropy_epistemic": fused.entropy_epistemic}
 
 
 def _prob_chunks(key: str, scores: Tensor, size: Size) -> Iterator[Tensor]:
-    """Yield the float32 (C, rows, W) probabilities of one sample (1, C, h, w), so that they never exist whole."""
+    """Yield the float32 (B, C, rows, W) probabilities of one sample (B, C, h, w), so that they never exist whole."""
     if scores.shape[-2:] != size:
         scores = scores.float()  # a full-size map is converted chunk by chunk instead
-    for rows in class_chunks(scores.shape[1], size, scores.device):
-        chunk = upsample(scores, size, rows)[0].float()
-        yield chunk.softmax(0) if key == "logits" else chunk
+    for rows in class_chunks((*scores.shape[:2], *size), scores.device):
+        chunk = upsample(scores, size, rows).float()
+        yield chunk.softmax(1) if key == "logits" else chunk
 
 
 def _depth_fields(maps: Mapping[str, Tensor], size: Size) -> dict[str, Any]:
     if "depth" not in maps:
         return {}
-    if maps["depth"].ndim == 2:
+    if maps["depth"].ndim == 3:
         return {key: _resize(maps[key], size) for key in ("depth", "depth_var") if key in maps}
-    variances = maps["depth_var"].split(1) if "depth_var" in maps else [None] * len(maps["depth"])
-    pairs = zip(maps["depth"].split(1), variances, strict=True)
-    fused = fuse((Sample(depth=depth, depth_var=variance) for depth, variance in pairs), size)[0]
+    variances = maps["depth_var"].unbind(1) if "depth_var" in maps else [None] * maps["depth"].shape[1]
+    pairs = zip(maps["depth"].unbind(1), variances, strict=True)
+    fused = fuse((Sample(depth=depth, depth_var=variance) for depth, variance in pairs), size)
     return {"depth": fused.depth, "depth_var": fused.depth_var, "depth_var_epistemic": fused.depth_var_epistemic}
 
 
 def _resize(values: Tensor, size: Size) -> Tensor:
-    return upsample(values.to(torch.promote_types(values.dtype, torch.float32))[None, None], size)[0, 0]
+    return upsample(values.to(torch.promote_types(values.dtype, torch.float32))[:, None], size)[:, 0]
 
 
 def check_keys(keys: Collection[str], source: object) -> None:
@@ -115,7 +122,7 @@ def _check_shapes(maps: Mapping[str, Tensor], classes: int, size: Size, source: 
         if key in _CLASS_SCORES:
             _check_channels_first(shape, classes, size, name)
             check_class_count(shape, classes, name)
-        _check_size(shape, size, name)
+        check_size(shape, size, name)
         _check_type(key, values, name)
     if "depth_var" in maps and maps["depth_var"].shape != maps["depth"].shape:
         raise SegdepthError(
@@ -155,7 +162,8 @@ def check_class_count(shape: tuple[int, ...], classes: int, name: str) -> None:
         )
 
 
-def _check_size(shape: tuple[int, ...], size: Size, name: str) -> None:
+def check_size(shape: tuple[int, ...], size: Size, name: str) -> None:
+    """Refuse a map (..., h, w) that is not the truth's `size`, or that size scaled down."""
     (height, width), (full_height, full_width) = shape[-2:], size
     found = f"{name} has the shape {shape}, and its truth has {size}"
     # Both sides may have been rounded, in the same way.
@@ -182,11 +190,14 @@ def _check_epistemic(maps: Mapping[str, Tensor], source: str) -> None:
         raise SegdepthError(f"{source} has depth_var_epistemic but no depth_var, of which it is a part. Give both.")
 
 
-def check_finite(prediction: Prediction, source: str) -> None:
-    """Refuse a model's prediction that has NaN or an infinite value."""
-    for key in ("entropy", "depth", "depth_var"):
-        if (values := getattr(prediction, key)) is not None:
-            _finite_minimum(values, f"{source}: {key}")
+def check_finite(prediction: Prediction, sources: Sequence[str]) -> None:
+    """Refuse a model's batched prediction that has NaN or an infinite value. `sources` names its images."""
+    maps = {key: each for key in ("entropy", "depth", "depth_var") if (each := getattr(prediction, key)) is not None}
+    extremes = [end for values in maps.values() for end in values.aminmax()]
+    if extremes and not torch.stack(extremes).isfinite().all():
+        for index, source in enumerate(sources):
+            for key, values in maps.items():
+                _finite_minimum(values[index], f"{source}: {key}")
 
 
 def _finite_minimum(values: Tensor, name: str) -> float:
@@ -203,7 +214,7 @@ def _check_values(key: str, values: Tensor, size: Size, name: str) -> None:
     low = _finite_minimum(values.amax(-3) if key == "logits" and values.shape[-2:] == size else values, name)
     if key == "probs":
         _check_probabilities(values, low, name)
-    if key == "logits" and _are_probabilities(values):
+    if key == "logits" and are_probabilities(values):
         raise SegdepthError(
             f"{name} are all ≥ 0 and sum to 1 over the classes, so they are probabilities, and a second softmax would "
             "flatten them. Give them as probs. If they really are logits, subtract 1, which does not change a softmax."
@@ -225,7 +236,7 @@ def _check_probabilities(probs: Tensor, least: float, name: str) -> None:
         raise SegdepthError(f"{name} must sum to 1 over the classes, but at one pixel the sum is {worst:.6g}. {remedy}")
 
 
-def _are_probabilities(scores: Tensor) -> bool:
+def are_probabilities(scores: Tensor) -> bool:
     """Return whether class scores are probabilities that a softmax would change, as it does all but uniform ones."""
     # The first row spares real logits a pass over the whole map.
     if any(abs(_worst_sum(part) - 1) > _HALF_SUM_TOLERANCE for part in (scores[..., :1, :], scores)):
@@ -242,24 +253,23 @@ def _worst_sum(probs: Tensor) -> float:
 
 
 def class_indices(labels: Tensor, classes: int, void: Collection[int], name: str, check: bool) -> Tensor:
-    """Convert integer (H, W) labels to int16 with `VOID` for void. Without `check`, any stray value is void too."""
+    """Convert integer (B, H, W) labels to int16 with `VOID` for void. Without `check`, a stray value is void too."""
     if labels.is_floating_point() or labels.is_complex():
         raise SegdepthError(f"{name} has the type {labels.dtype}. Give class indices as integers.")
     # A lookup table, with one more entry at each end for all labels below and above the classes.
-    known = torch.arange(-1, classes + 1, dtype=torch.int16, device=labels.device)
-    known[[0, -1, *(value + 1 for value in void if 0 <= value < classes)]] = VOID
-    indices = torch.empty(labels.shape, dtype=torch.int16, device=labels.device)
-    for given, part in pixel_chunks(labels, indices):
+    table = [VOID, *(VOID if index in void else index for index in range(classes)), VOID]
+    known, parts = constant(table, torch.int16, labels.device), []
+    for (given,) in pixel_chunks(labels):
         values = given.long().flatten()
-        torch.index_select(known, 0, values.clamp(-1, classes).int().add_(1), out=part.view(-1))
+        parts.append(known.index_select(0, values.clamp(-1, classes).int().add_(1)).view(given.shape))
         if check:
-            _check_void(select(values, compare(part.view(-1), operator.eq, VOID)), classes, void, name)
-    return indices
+            _check_void(extract(values, compare(parts[-1].flatten(), operator.eq, VOID)), classes, void, name)
+    return torch.cat(parts, 1).view(labels.shape)
 
 
 def _check_void(unlabelled: Tensor, classes: int, void: Collection[int], name: str) -> None:
     for value in void:
-        unlabelled = select(unlabelled, compare(unlabelled, operator.ne, value))
+        unlabelled = extract(unlabelled, compare(unlabelled, operator.ne, value))
     if len(unlabelled):
         raise SegdepthError(
             f"{name} contains {int(unlabelled[0])}, which is neither a class from 0 to {classes - 1} nor void "

@@ -6,10 +6,10 @@ from typing import Any
 from segdepth.metrics.results import Result
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Finding, Findings
-from segdepth.report.labels import listing, score_label, score_name
+from segdepth.report.labels import listing, scale_bias, score_label, score_name
 from segdepth.report.lookup import Difference, Times, find, measured
 from segdepth.report.table import format_value, percent
-from segdepth.report.tables import calibration_outcomes, distance_label
+from segdepth.report.tables import calibration_outcomes, class_outcomes, distance_label
 
 _KEPT, _LEVEL = 0.8, 0.9
 _TOLERANCE = 0.02  # of a share: a smaller miss counts as calibrated
@@ -19,9 +19,10 @@ _WEAKEST = 3
 def result_findings(result: Result) -> list[Block]:
     """Return the findings on one result's accuracy, calibration, uncertainty and weak points."""
     scores = result.scores
-    items = [*_accuracy(result), *_class_calibration(result), *_depth_calibration(scores)]
+    items = [*_accuracy(result), *_scale_bias(result), *_class_calibration(result), *_depth_calibration(scores)]
     items += [finding for task in TASKS for finding in _selective_gain(result, task)]
     items += [*_weakest_classes(scores), *_weakest_distance(scores), *_calibration_targets(scores)]
+    items += _riskiest_class(scores)
     return [Findings(items)] if items else []
 
 
@@ -85,6 +86,12 @@ def _accuracy(result: Result) -> Iterator[Finding]:
             yield Finding(f"{percent(share)} {meaning}.", _sentence(result, other))
         elif sentence := _sentence(result, other):
             yield Finding(sentence)
+
+
+def _scale_bias(result: Result) -> Iterator[Finding]:
+    if claim := scale_bias(result.scores["depth"]):
+        remedy = "Calibrating on a few dozen frames of this camera fits one scale."
+        yield Finding(claim, f"{_sentence(result, 'depth/scale_ratio')} It is a geometric mean over pixels. {remedy}")
 
 
 def _class_calibration(result: Result) -> Iterator[Finding]:
@@ -174,6 +181,16 @@ def _calibration_targets(scores: Mapping[str, Any]) -> Iterator[Finding]:
     if (alarm := outcomes.get("unfamiliar")) and alarm.target:
         evidence = f"Of frames like the calibration frames, at most {percent(alarm.target)} should be."
         yield Finding(f"{percent(values['unfamiliar'])} of the frames are called unfamiliar.", evidence)
+
+
+def _riskiest_class(scores: Mapping[str, Any]) -> Iterator[Finding]:
+    outcomes = [each for each in class_outcomes(scores) if each.risk.reached.value is not None]
+    if len(outcomes) > 1:
+        worst = max(outcomes, key=lambda each: each.risk.reached.value or 0)
+        claim = f"The riskiest trusted label is {worst.name}: {percent(worst.risk.reached.value or 0)} are wrong."
+        missed = sum(each.risk.verdict == "missed" for each in outcomes)
+        evidence = f"Of the {len(outcomes)} classes with trusted pixels, {missed} miss the target beyond the noise."
+        yield Finding(claim, evidence, worst.risk.verdict)
 
 
 def _nearest(xs: list[float], ys: list[Any], x: float) -> Any:

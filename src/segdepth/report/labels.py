@@ -1,6 +1,7 @@
 """The names of scores in reports and in the terminal. The command line imports this, so it must not import torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 TASK_LABELS = {"segmentation": "Classes", "depth": "Depth", "joint": "Both tasks"}
 LABELS = {
@@ -15,6 +16,8 @@ LABELS = {
     "abs_rel": "AbsRel",
     "rmse_log": "RMSE log",
     "silog": "SILog",
+    "silog_per_image": "SILog per image",
+    "scale_ratio": "depth ÷ truth",
     "delta1": "δ1",
     "delta2": "δ2",
     "delta3": "δ3",
@@ -41,6 +44,12 @@ COVERAGE_LABELS = {
     "risk": ("wrong among the trusted", "≤", "target_risk"),
     "kept": ("share trusted", "", ""),
 }
+_ALIGNMENTS = {
+    "scale": "a scale",
+    "affine": "a scale and a shift",
+    "inverse-affine": "a scale and a shift in inverse depth",
+}
+_NOTABLE_BIAS = 1.1
 ARROWS = {"higher": " ↑", "lower": " ↓", None: ""}
 
 
@@ -63,6 +72,35 @@ def score_name(key: str) -> str:
     if steps[0] == "thresholds":
         name += f" ({rule_label(steps[1])})"
     return name
+
+
+def depth_notes(depth: Mapping[str, Any] | None) -> list[str]:
+    """Return a sentence for each help that depth had from its truth, given its block of a result or a comparison."""
+    notes = []
+    if how := (depth or {}).get("aligned"):
+        notes.append(
+            f"Depth was aligned to the truth of each image by {_ALIGNMENTS[how]}, so its metres are not tested."
+        )
+    if count := (depth or {}).get("known_points"):
+        points = "1 known point" if count == 1 else f"{count:,} known points"
+        notes.append(f"Depth was corrected with {points} from each frame's truth. Known points are not scored.")
+    return notes
+
+
+def scale_bias(depth: Mapping[str, Any] | None) -> str:
+    """Return a sentence on depths that are too far or too near beyond the noise, or "" if they are not."""
+    if not depth or not (ratio := depth.get("scale_ratio")) or depth.get("aligned"):
+        return ""
+    low, high = depth.get("intervals", {}).get("scale_ratio") or (ratio, ratio)
+    if low <= 1 <= high or 1 / _NOTABLE_BIAS < ratio < _NOTABLE_BIAS:
+        return ""
+    return f"Depths are {ratio:.1f}× too far." if ratio > 1 else f"Depths are {1 / ratio:.1f}× too near."
+
+
+def resampling_label(resampled: Mapping[str, Any]) -> str:
+    """Return what the bootstrap draws, such as "10 blocks of consecutive frames"."""
+    units = {"images": "images", "groups": "groups of frames", "blocks": "blocks of consecutive frames"}
+    return f"{resampled['count']:,} {units[resampled['unit']]}"
 
 
 def listing(words: Sequence[str]) -> str:

@@ -7,16 +7,17 @@ from typing import Any
 
 from segdepth.data.streets.world import DOMAIN as GENERATED
 from segdepth.evaluation.examples import ViewerExample
-from segdepth.metrics.results import Result
+from segdepth.metrics.results import Result, resampled
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Caution, Details, Facts, Page, Section, Viewer
 from segdepth.report.curves import calibration_curves, percentile_curves, quality_against_time, ranking_curves
 from segdepth.report.findings import difference_findings, result_findings
-from segdepth.report.labels import LABELS
+from segdepth.report.labels import LABELS, depth_notes, listing, resampling_label
 from segdepth.report.lookup import Results, differences_in, find, find_all, measured, times_of, with_protocol
 from segdepth.report.page import write_report
 from segdepth.report.tables import (
     all_scores_table,
+    class_coverage_table,
     coverage_table,
     differences_tables,
     folded,
@@ -39,7 +40,7 @@ _PROTOCOLS = {
     ),
 }
 _INTERVALS = (
-    "Intervals come from 1,000 resamplings of the images. They show how much a score depends on the choice of frames, "
+    "Intervals come from 1,000 resamplings of {}. They show how much a score depends on the choice of frames, "
     "and not how much it would change if a model were trained again."
 )
 _DIFFERENCES = (
@@ -58,7 +59,7 @@ def write_result_report(name: str, result: Result, examples: Sequence[ViewerExam
     results = {name: result}
     sections = _sections(results, result_findings(result), [], {name: examples})
     subtitle = _subtitle(find(result.scores, "model/method") or "saved predictions", results)
-    write_report(Page(f"{name} on {_data_label(result.scores)}", sections, subtitle), out)
+    write_report(Page(f"{name} on {_data_label(result.scores)}", sections, subtitle), out, notes(results))
 
 
 def write_comparison_report(results: Results, comparison: Mapping[str, Any], examples: Examples, out: RunDir) -> None:
@@ -68,7 +69,9 @@ def write_comparison_report(results: Results, comparison: Mapping[str, Any], exa
     findings = [*difference_findings(differences, times_of(results)), _DIFFERENCES]
     sections = _sections(results, findings, differences_tables(differences), examples)
     data = "; ".join(dict.fromkeys(_data_label(result.scores) for result in results.values()))
-    write_report(Page(f"{len(results)} results on {data}", sections, _subtitle(", ".join(results), results)), out)
+    write_report(
+        Page(f"{len(results)} results on {data}", sections, _subtitle(", ".join(results), results)), out, notes(results)
+    )
 
 
 def is_generated(dataset: str) -> bool:
@@ -95,7 +98,9 @@ def viewer(examples: Examples) -> list[Block]:
 def provenance(results: Results, recipes: Mapping[str, Mapping[str, Any]] | None = None) -> list[Block]:
     """Return the protocol, settings, recipes, versions and hardware. `recipes` add to those that the results record."""
     protocols = dict.fromkeys(result.scores["protocol"] for result in results.values())
-    blocks: list[Block] = [" ".join([*(_PROTOCOLS[protocol] for protocol in protocols), _INTERVALS])]
+    drawn = [label for result in results.values() for label in _resampling_labels(result)]
+    intervals = _INTERVALS.format(listing(list(dict.fromkeys(drawn)) or ["the images"]))
+    blocks: list[Block] = [" ".join([*(_PROTOCOLS[protocol] for protocol in protocols), intervals])]
     blocks += _facts("What was scored", {name: _inputs(result.scores) for name, result in results.items()})
     blocks += _facts("Settings of the scores", find_all(results, "settings"))
     recorded = {
@@ -108,6 +113,16 @@ def provenance(results: Results, recipes: Mapping[str, Mapping[str, Any]] | None
     return blocks + _facts("Versions and hardware", environments)
 
 
+def notes(results: Results) -> list[str]:
+    """Return what every table of these results must say, even where it is passed on alone."""
+    return list(dict.fromkeys(note for result in results.values() for note in depth_notes(result.scores["depth"])))
+
+
+def _resampling_labels(result: Result) -> Iterator[str]:
+    for task in filter(result.scores.get, TASKS):
+        yield resampling_label(result.scores[task].get("resampled") or resampled(result, task))
+
+
 def _sections(results: Results, findings: list[Block], differences: list[Block], examples: Examples) -> list[Section]:
     times = times_of(results)
     return [
@@ -116,7 +131,7 @@ def _sections(results: Results, findings: list[Block], differences: list[Block],
         Section("Differences", differences),
         Section("Quality against time", quality_against_time(times, lambda name, key: measured(results[name], key))),
         Section("Typical and worst frames", viewer(examples)),
-        Section("Calibration", calibration_curves(results) + coverage_table(results)),
+        Section("Calibration", calibration_curves(results) + coverage_table(results) + class_coverage_table(results)),
         Section("Finding the errors", ranking_curves(results)),
         Section("Thresholds", threshold_table(results) + percentile_curves(results)),
         Section("By class and distance", per_class(results) + per_distance(results)),
@@ -132,7 +147,7 @@ def _as_compared(name: str, result: Result, comparison: Mapping[str, Any]) -> Re
         if scores[task] and comparison[task]:
             values = {score: entry["values"].get(name) for score, entry in comparison[task]["scores"].items()}
             intervals = {score: value["interval"] for score, value in values.items() if value}
-            scores[task] = scores[task] | {"intervals": intervals}
+            scores[task] = scores[task] | {"intervals": intervals, "resampled": comparison[task]["resampled"]}
     return replace(result, scores=scores)
 
 
@@ -150,6 +165,7 @@ def _subtitle(subject: str, results: Results) -> str:
 
 
 def _cautions(results: Results) -> Iterator[str]:
+    yield from notes(results)
     if any(map(is_generated, find_all(results, "data/name").values())):
         yield "These are generated scenes, not real data. The scores say nothing of real images."
     for name, label in find_all(results, "shift/label").items():
@@ -161,6 +177,8 @@ def _cautions(results: Results) -> Iterator[str]:
             yield from _unseen_scores(name, results[name].scores)
     if (fewest := min(find_all(results, "images").values(), default=_FEW_FRAMES)) < _FEW_FRAMES:
         yield f"Only {fewest} frame{'s are' if fewest > 1 else ' is'} scored, which is too few for reliable intervals."
+    for name in find_all(results, "segmentation/only_labels"):
+        yield f"{name} has labels without probabilities, so its calibration cannot be scored."
     if find_all(results, "time") and not times_of(results):
         yield "The results were timed on different hardware or threads, so their times are left out."
     for task in TASKS:
@@ -178,7 +196,9 @@ def _unseen_scores(name: str, scores: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _inputs(scores: Mapping[str, Any]) -> dict[str, Any]:
-    facts = {key: scores[key] for key in ("model", "predictions", "data", "height", "shift") if scores.get(key)}
+    facts = {
+        key: scores[key] for key in ("model", "predictions", "data", "camera", "height", "shift") if scores.get(key)
+    }
     if time := scores.get("time"):
         facts["time"] = {key: round(value, 2) if isinstance(value, float) else value for key, value in time.items()}
     for task in filter(scores.get, TASKS):

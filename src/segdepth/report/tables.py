@@ -28,7 +28,7 @@ _HEADLINE = (
     *(f"depth/{name}" for name in ("rmse", "delta1", "auroc", "ause")),
 )
 _CLASSES_PER_PANEL, _CLASS_PANELS = 14, 3
-IMAGE_INTERVALS = "Below each score is its 95 % interval over images."
+IMAGE_INTERVALS = "Below each score is its 95 % bootstrap interval."
 THRESHOLD_DEFINITIONS = (
     "p(acc|cer) is the share of the certain pixels that are right, p(unc|inacc) the share of the wrong pixels that are "
     "uncertain, and PAvPU the share of all pixels that are right and certain, or wrong and uncertain."
@@ -188,6 +188,48 @@ def coverage_table(results: Results) -> list[Block]:
         "the calibration frames."
     )
     return finish_table(Table(columns, _rows_by_result(parts), caption, "promises"))
+
+
+class ClassOutcome(NamedTuple):
+    """What a calibrated model reached for one class: by true class, its `coverage`; by predicted class, the rest."""
+
+    name: str
+    coverage: Measured
+    risk: CalibrationOutcome
+    kept: Measured
+
+
+def class_outcomes(scores: Mapping[str, Any]) -> list[ClassOutcome]:
+    """Return a calibrated model's outcomes for each class that occurs or is predicted."""
+    block = find(scores, "segmentation/calibrated") or {}
+
+    def reached(key: str, index: int) -> Measured:
+        values, intervals = (find(block, f"per_class/{path}") for path in (key, f"intervals/{key}"))
+        return Measured(values[index] if values else None, interval=intervals[index] if intervals else None)
+
+    outcomes = []
+    for index, name in enumerate(find(scores, "segmentation/per_class/name") or ()):
+        coverage, risk, kept = (reached(key, index) for key in ("coverage", "risk", "kept"))
+        if coverage.value is not None or kept.value is not None:
+            outcomes.append(
+                ClassOutcome(name, coverage, CalibrationOutcome(name, risk, "≤", block["target_risk"]), kept)
+            )
+    return outcomes
+
+
+def class_coverage_table(results: Results) -> list[Block]:
+    """Return a folded table of each calibrated model's coverage, risk and share trusted by class."""
+    parts: dict[str, list[Row]] = {
+        name: [
+            [each.name, each.coverage, replace(each.risk.reached, remark=each.risk.verdict), each.kept]
+            for each in class_outcomes(result.scores)
+        ]
+        for name, result in results.items()
+    }
+    columns = [Column("class"), Column("coverage", "As the true class")]
+    columns += [Column(COVERAGE_LABELS[key][0], "As the predicted class") for key in ("risk", "kept")]
+    table = Table(columns, _rows_by_result(parts), name="calibration-by-class")
+    return folded("Coverage and risk by class", finish_table(table))
 
 
 def per_class(results: Results) -> list[Block]:

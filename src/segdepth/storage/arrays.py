@@ -7,16 +7,16 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import Any, cast, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from segdepth.core.errors import SegdepthError
+from segdepth.core.errors import SegdepthError, first_line
 from segdepth.core.limits import MAX_PROBABILITIES
-from segdepth.core.prediction import Prediction
+from segdepth.core.prediction import DepthKind, Prediction
 from segdepth.storage.files import atomic, check_format
 
 FORMAT = 1
@@ -30,14 +30,31 @@ def prediction_arrays(prediction: Prediction) -> dict[str, NDArray[Any]]:
     """Return the fused float32 maps of one image, without a batch axis, for `write_arrays`."""
     maps = {key: getattr(prediction, key) for key in _WRITTEN}
     arrays = {key: value.detach().float().cpu().numpy() for key, value in maps.items() if value is not None}
+    if prediction.depth_kind != "metric":
+        arrays["depth_kind"] = np.array(prediction.depth_kind)
     return {"format": np.array(FORMAT), **arrays}
 
 
-def read_prediction(path: Path, keys: Collection[str]) -> dict[str, Tensor]:
-    """Read those of `keys` that a saved prediction has. Their shapes and values are not checked."""
-    arrays = read_arrays(path, ["format", *keys])
+def read_prediction(path: Path, keys: Collection[str]) -> tuple[dict[str, Tensor], DepthKind]:
+    """Read those of `keys` that a saved prediction has, unchecked, and the kind of its depth."""
+    arrays = read_arrays(path, ["format", "depth_kind", *keys])
     check_format(_format_number(arrays.pop("format", np.array(FORMAT))), FORMAT, path)
-    return {key: to_tensor(array, f"{path}: {key}") for key, array in arrays.items()}
+    if (kind := str(arrays.pop("depth_kind", "metric"))) not in get_args(DepthKind):
+        raise SegdepthError(f"{path}: depth_kind is {kind!r:.40}. Give one of {', '.join(get_args(DepthKind))}.")
+    return {key: to_tensor(array, f"{path}: {key}") for key, array in arrays.items()}, cast(DepthKind, kind)
+
+
+def open_npy(path: Path) -> NDArray[Any]:
+    """Map an .npy file into memory, read-only."""
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except (OSError, ValueError, EOFError, OverflowError, TypeError, TokenError, SyntaxError) as error:
+        raise SegdepthError(
+            f"Cannot read {path} as an .npy file of numbers: {first_line(error)}. Write it again with numpy.save."
+        ) from error
+    if not 0 < array.nbytes <= _MAX_BYTES:
+        raise SegdepthError(f"{path} has the shape {array.shape}. Save one frame, of at most {_MAX_BYTES >> 30} GiB.")
+    return np.asarray(array)
 
 
 def to_tensor(array: NDArray[Any], source: str) -> Tensor:

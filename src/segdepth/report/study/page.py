@@ -13,7 +13,7 @@ from segdepth.report.labels import listing
 from segdepth.report.lookup import Results, with_protocol
 from segdepth.report.page import write_report
 from segdepth.report.paper import PAPER
-from segdepth.report.results import caution_box, is_generated, provenance, viewer
+from segdepth.report.results import caution_box, is_generated, notes, provenance, viewer
 from segdepth.report.study.conclusions import RULES_OF_JUDGING, Conclusion, checks_table, conclusions
 from segdepth.report.study.results import ACCURACY, ECE, KIND_LABELS, StudyResults, Variant
 from segdepth.report.study.tables import main_tables, member_curves, multi_task_table, threshold_tables, weather_tables
@@ -32,8 +32,9 @@ def write_study_report(study: Study, images: bool = True) -> list[Finding]:
     """Write the report of whatever is done, and return its verdicts on the paper. Generated scenes give none."""
     jobs = list_jobs(study, images)
     with open_study_dir(study) as folder:
-        page, verdicts = _page(StudyResults(study, jobs), jobs)
-        write_report(page, folder)
+        results = StudyResults(study, jobs)
+        page, verdicts = _page(results, jobs)
+        write_report(page, folder, notes(_first_results(results, results.variants())))
     return verdicts
 
 

@@ -103,7 +103,7 @@ def member_curves(results: StudyResults) -> list[Block]:
 
 def _finish(results: StudyResults, table: Table) -> list[Block]:
     seeds = len(results.study.plan.seeds)
-    over_seeds = f"Each score is the mean over up to {seeds} seeds, above its 95 % interval over images and seeds."
+    over_seeds = f"Each score is the mean over up to {seeds} seeds, above its 95 % interval over frames and seeds."
     return finish_table(table, over_seeds if seeds > 1 else IMAGE_INTERVALS)
 
 

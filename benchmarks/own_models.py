@@ -20,7 +20,7 @@ from segdepth.core.transforms import Transform
 from segdepth.data.check import open_split
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-STREET_SIZE, ROOM_SIZE = (96, 128), (126, 168)
+STREET_SIZE, ROOM_SIZE = (96, 128), (98, 126)
 BATCH = 8
 
 
@@ -150,6 +150,27 @@ def measure(predictor, calibration, scored):
     return {when: segdepth.evaluate(each, scored, images=False).scores[task] for when, each in predictors.items()}
 
 
+def table_row(name, before, after):
+    """Return the accuracy, then the ECE, coverage, risk, share kept and AUROC, as before → after where both exist."""
+
+    def change(first, second):
+        return " → ".join("none" if each is None else f"{each:.3f}" for each in (first, second))
+
+    is_depth, calibrated = "delta1" in after, after["calibrated"]
+    right, error = ("delta1", "calibration_error") if is_depth else ("pixel_accuracy", "ece")
+    curve = before.get("coverage")  # of Gaussian intervals, if the depth has a variance before calibration
+    covered = curve and dict(zip(curve["level"], curve["observed"], strict=True))[calibrated["level"]]
+    cells = [
+        f"{after['delta1' if is_depth else 'miou']:.3f}",
+        change(before.get(error), after[error]),
+        change(covered, calibrated["coverage_per_image"]),
+        change(1 - before[right], calibrated["risk"]),
+        f"{calibrated['kept']:.2f}",
+        change(before.get("auroc"), after["auroc"]),
+    ]
+    return f"| {name} | {' | '.join(cells)} |"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("camvid", "nyuv2", "folder"):
@@ -166,6 +187,8 @@ def main():
             passes = {"one pass": False, "flips": True}
             scores = {name: measure(predictor(flips), calibration, scored) for name, flips in passes.items()}
             file.write_text(json.dumps(scores))
+        for name, scores in json.loads(file.read_text()).items():
+            print(table_row(f"{make.__name__}, {name}", **scores), flush=True)
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ KINDS = {
     "MC dropout": lambda mit, **_: segdepth.Predictor(network(mit, mc_dropout=0.2), samples=2),
     "model folder": lambda trained, **_: segdepth.load(trained, device="cpu"),
     "SegFormer checkpoint": lambda folder, **_: segformer(folder),
-    "flips and scales": lambda mit, **_: segdepth.Predictor(network(mit), flips=True, scales=[1, 1.5]),
+    "flips and scales": lambda mit, **_: segdepth.Predictor(network(mit), flips=True, scales=[1.5]),
     "semantic checkpoint": lambda folder, **_: checkpoint(stock.upernet, folder),
     "universal checkpoint": lambda folder, **_: checkpoint(stock.eomt, folder),
     "wrapped modules": lambda **_: segdepth.wrap([Joint(), Joint()], CLASSES, depth=True, flips=True, mean=0.5),

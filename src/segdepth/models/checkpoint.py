@@ -34,7 +34,6 @@ _TASKS = {
     "depth": transformers.MODEL_FOR_DEPTH_ESTIMATION_MAPPING,
 }
 _MASK2FORMER_MASKS = (384, 384)  # the size at which transformers combines them, whatever the image's
-_UNUSED_IN_DPT = "neck.fusion_stage.layers.0.residual_layer1."  # it never runs, and a checkpoint may lack it
 
 
 class CheckpointMember(WrappedMember):
@@ -147,8 +146,7 @@ def read_checkpoint(name: str) -> Model:
     settings = {key: value for key, value in read_json(folder / hub.CONFIG).items() if key != "transformers_version"}
     files = tensors_digest(tensors, [settings, fingerprint(wrapping), fingerprint(processor)])
     with seeded(0):  # opening a model must not move the caller's random state
-        unused = _UNUSED_IN_DPT if config.model_type == "dpt" else ""
-        model = hub.instantiate(kind, config, tensors, name, fresh=unused, trial=False)  # the sizes it takes vary
+        model = hub.instantiate(kind, config, tensors, name, trial=False)  # the sizes it takes vary
     location = name if hub.is_hub_name(name) else str(folder.resolve())
     member = CheckpointMember(model.eval(), wrapping, processor, name, location, files)
     return Model(name, (member,), Domain("", classes, (), ANY_DEPTH if task == "depth" else None), preprocess)

@@ -41,6 +41,8 @@ _LIMITS = {"depth|layers|blocks|stages|num_labels": 100_000, "decoder_hidden_siz
 # Up to twice the stored weights and this much more may be built, so that the tensor that differs can be named.
 _SPARE_TENSORS, _SPARE_VALUES = 256, 2**22
 _USUAL_SIDE, _LARGEST_TRIAL = 224, 1024
+# Layers of a Swin backbone and of DPT whose output is never used. A checkpoint may lack them.
+_UNUSED_LAYERS = r"swin\.layernorm\.|fusion_stage\.layers\.0\.residual_layer1\."
 
 
 def is_hub_name(name: str) -> bool:
@@ -193,7 +195,8 @@ def building_for(tensors: Mapping[str, Tensor], source: object) -> Iterator[None
 
 def _check_loading(model: nn.Module, report: Mapping[str, Any], source: object, fresh: str) -> None:
     """Raise what transformers only warns of in its `report`. Names that start with `fresh` may be missing."""
-    missing = sorted(name for name in report["missing_keys"] if not (fresh and name.startswith(fresh)))
+    needed = (name for name in report["missing_keys"] if not re.search(_UNUSED_LAYERS, name))
+    missing = sorted(name for name in needed if not (fresh and name.startswith(fresh)))
     if missing:
         raise SegdepthError(f"{source} lacks {len(missing)} of its tensors, such as {missing[0]}. Restore its weights.")
     if report["mismatched_keys"]:

@@ -141,6 +141,7 @@ def test_a_size_that_the_architecture_cannot_take_is_named(tmp_path):
     stock.save(stock.dpt_depth, tmp_path)
     with pytest.raises(SegdepthError, match=r"64x96.*only squares.*size="):
         segdepth.load(tmp_path, size=(64, 96))(tiny.images()[0])
+    assert segdepth.load(tmp_path, scales=[0.8, 1.1])(tiny.images()[0]).depth_var.max() > 0
 
 
 def test_a_dpt_may_lack_the_layer_that_it_never_runs_and_may_be_declared_metric(tmp_path):
@@ -191,7 +192,10 @@ def test_the_command_line_calibrates_a_checkpoint_into_a_model_that_refers_to_it
     expected = segdepth.load(model)(image)
     assert expected.set_size is not None
     assert expected.unfamiliarity is not None
-    assert cli("evaluate", model, "--data", streets, "--out", tmp_path / "result", "--no-images").code == 0
+    assert (
+        cli("evaluate", model, "--data", streets, "--out", tmp_path / "result", "--no-images", "--scores", "ece").code
+        == 0
+    )
 
     shutil.copytree(model, tmp_path / "copy")  # alone
     torch.testing.assert_close(segdepth.load(tmp_path / "copy")(image).probs, expected.probs)

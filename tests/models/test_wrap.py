@@ -1,6 +1,7 @@
 """`segdepth.wrap`, against the wrapped model's own outputs."""
 
 import copy
+import json
 from functools import partial
 
 import numpy as np
@@ -274,6 +275,13 @@ def test_the_inverse_depth_of_a_model_of_transformers_is_not_taken_for_metres(tm
         segdepth.wrap(lambda pixels: model(pixels).predicted_depth, depth=True)
 
 
+def test_a_network_of_segdepth_is_a_module_like_any_other(mit):
+    built = tiny.network(mit)
+    found, expected = segdepth.wrap(built, flips=True)(IMAGE), segdepth.Predictor(built, flips=True)(IMAGE)
+    for name in ("probs", "depth", "depth_var"):
+        torch.testing.assert_close(getattr(found, name), getattr(expected, name))
+
+
 def red_depth(pixels):
     return 1 + pixels[:, 0] * 255 / 64
 
@@ -340,6 +348,15 @@ def test_a_calibration_is_saved_by_itself_and_brings_its_arguments(examples, tmp
             segdepth.wrap(models, calibration=folder, **changes)
     with pytest.raises(SegdepthError, match=r"segdepth\.wrap\(model, calibration="):
         segdepth.load(folder)
+
+
+@pytest.mark.parametrize("damage", [{"weights": 3}, {"checkpoint": ["\0"]}, {"wrapping": {"multiple": 0}}])
+def test_a_damaged_record_of_a_wrapped_model_is_named(tmp_path, damage):
+    segdepth.wrap(network(), 3).save(tmp_path)
+    file = tmp_path / "member-0.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | damage))
+    with pytest.raises(SegdepthError, match=r"member-0\.json"):
+        segdepth.wrap(network(), calibration=tmp_path)
 
 
 def test_a_calibration_is_not_saved_for_weights_that_have_changed_since(examples, tmp_path):

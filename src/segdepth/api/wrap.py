@@ -25,8 +25,8 @@ from segdepth.models.borrowing import layers_of, modules_of
 from segdepth.models.checkpoint import known_depth_kind
 from segdepth.models.folder import open_model, read_wrapping
 from segdepth.models.hub import class_names
-from segdepth.models.member import Member
 from segdepth.models.model import DEFAULT_SAMPLES, Model
+from segdepth.models.network import Network
 from segdepth.models.outputs import CLASS_KEYS, DEPTH_KEYS
 from segdepth.models.overrides import with_augmentation
 from segdepth.models.preprocess import FlipsAndScales, Preprocess, Side
@@ -146,8 +146,6 @@ class _Arguments(Wrapping, FlipsAndScales):
 def _functions(model: object) -> list[Function]:
     functions = list(model) if isinstance(model, list | tuple | torch.nn.ModuleList) else [model]
     for each in functions or [model]:
-        if isinstance(each, Member):
-            raise SegdepthError("A network from segdepth.build needs no wrapping: use segdepth.Predictor(network).")
         if isinstance(each, Predictor | str | os.PathLike):
             raise SegdepthError("wrap takes a module or function. For a saved model, use segdepth.load, with flips=.")
         if not callable(each) or isinstance(each, type):
@@ -225,8 +223,11 @@ def _normalisation(mean: Any, std: Any) -> dict[str, Any] | None:
 
 
 def _defaults(functions: Sequence[Function], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the arguments that a model of transformers implies."""
+    """Return the arguments that a model of transformers, or a network of segdepth, implies."""
     model = functions[0]
+    if isinstance(model, Network):
+        depth = "metric" if model.has_depth else None
+        return {"class_names": _class_names(model.classes), "depth": depth, "multiple": model.encoder.multiple}
     if not isinstance(model, transformers.PreTrainedModel):
         return {}
     if "normalisation" not in given:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
-from segdepth.core.sample import TINY
+from segdepth.core.sample import TINY, Sample
 from segdepth.core.transforms import upsample
 
 CLASS_KEYS = ("logits", "probs")
@@ -24,6 +24,9 @@ def read_maps(output: Any, pixels: Tensor, *, classes: bool, depth: bool, name: 
     """
     if isinstance(output, list | tuple) and len(output) == 1:  # as an ONNX Runtime session returns one output
         output = output[0]
+    if isinstance(output, Sample):  # from a network of segdepth.build
+        depths = () if output.depth is None else output.depth_at((pixels.shape[2], pixels.shape[3]))
+        output = output.maps | dict(zip(DEPTH_KEYS, depths, strict=False))
     if isinstance(output, Tensor | np.ndarray):
         if classes and depth:
             raise SegdepthError(

@@ -170,7 +170,10 @@ def read_processor(folder: Path, config: PreTrainedConfig, name: str) -> tuple[P
             settings["fit"] = "edges"
         else:
             preprocess |= {"mode": "resize" if file.keep_aspect_ratio else "stretch"}
-            preprocess["size"], settings["fit"] = file.height_and_width(source), "nearest"
+            preprocess["size"] = size = file.height_and_width(source)
+            settings["fit"], patch = "nearest", patch_size(config) or 1
+            if not file.keep_aspect_ratio and settings.get("multiple", 1) == 1 and math.gcd(*size) % patch == 0:
+                settings["multiple"] = patch  # for other sizes and scales
     return parse(Preprocess, preprocess, source), parse(Processor, settings, source), file.normalisation
 
 

@@ -4,6 +4,9 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from segdepth.core.config import Settings, parse
 from segdepth.core.errors import SegdepthError
@@ -26,7 +29,7 @@ class Reference(Settings):
 
     wrapping: Wrapping
     weights: str | None
-    checkpoint: tuple[str, ...]
+    checkpoint: tuple[Annotated[str, Field(pattern=r"^[^\x00]+$")], ...]
 
 
 def write_reference(folder: RunDir, index: int, member: WrappedMember) -> None:

@@ -151,9 +151,8 @@ class WrappedMember(Member):
         return f"MC dropout at {f'{100 * rate:g} %' if rate else 'its own rates'}, {draws} samples"
 
     def weights_digest(self) -> str | None:
-        """Return a hash of the tensors of its modules, without their names; None if it has none that can be seen."""
-        state = (each for module in self.borrowed for each in module.state_dict().values() if isinstance(each, Tensor))
-        hashes = sorted(tensors_digest({"": each.dequantize() if each.is_quantized else each}) for each in state)
+        """Return a hash of the tensors of its modules; None if it has none that can be seen."""
+        hashes = sorted(filter(None, map(_module_digest, self.borrowed)))
         return json_digest(hashes, 64) if hashes else None
 
     def digest(self) -> str:
@@ -259,6 +258,13 @@ class WrappedMember(Member):
             return None
         parts = [part for values in maps for part in (values.clamp(min=0), values.clamp(max=0))]
         return [f"{(part * torch.rand(part.shape, generator=generator)).double().mean():.4g}" for part in parts]
+
+
+def _module_digest(module: nn.Module) -> str | None:
+    """Hash a module's tensors by their order. Their names change under torch.compile, DDP and Lightning."""
+    tensors = [each for each in module.state_dict().values() if isinstance(each, Tensor)]
+    numbered = {str(index): each.dequantize() if each.is_quantized else each for index, each in enumerate(tensors)}
+    return tensors_digest(numbered) if numbered else None
 
 
 def _concatenate(passes: list[Maps]) -> Maps:

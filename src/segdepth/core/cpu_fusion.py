@@ -1,88 +1,158 @@
-"""The fusion of class probabilities, rearranged for a CPU's caches. `core.fusion.ClassAccumulator` defines it."""
+"""The fusion of class probabilities, rearranged for a CPU's caches. `core.fusion.ClassAccumulator` defines it.
 
-import math
+A few rows at a time go through every sample and the temperature, in three buffers that stay in the cache. Maps here
+have their rows first: (rows, B, C, W).
+"""
+
+from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from segdepth.core.devices import empty_float, row_chunks
-from segdepth.core.sample import LOWEST_LOGIT, TINY, Sample, entropy, top_class
-from segdepth.core.transforms import RowChunk
+from segdepth.core.devices import empty_float
+from segdepth.core.sample import LOWEST_LOGIT, TINY, Sample, top_class
+from segdepth.core.transforms import taps
 
-_CHUNK_FACTOR = 2  # twice the usual chunk, since each one takes many small operations
-_LEAST_BITS = -100  # keeps the products clear of slow subnormal numbers
+_VALUES_PER_THREAD = 2**17
+_MAX_WAITING_VALUES = 2**24
+_LEAST_LOGIT = -69  # keeps the products clear of slow subnormal numbers
 
 
 class ChunkedClassAccumulator:
-    """Sums of probabilities and entropies for `rows` of an image of `size`, updated in place a few rows at a time."""
+    """Sums of probabilities and entropies for `rows` of an image of `size`. Samples wait, and are added together."""
 
     def __init__(self, first: Sample, size: tuple[int, int], rows: slice) -> None:
         assert first.class_scores is not None
         (batch, classes, _, _), device = first.class_scores.shape, first.class_scores.device
         height, width = rows.stop - rows.start, size[1]
         self.size, self.rows, self.count = size, rows, 0
-        self.probs = empty_float((batch, classes, height, width), device).zero_()
-        self.entropy = self.probs.new_zeros(batch, height, width)
-        self.chunks = list(row_chunks(height, batch * classes * width // _CHUNK_FACTOR, device))
+        self.probs = empty_float((batch, classes, height, width), device)
+        self._entropy = self.probs.new_zeros(height, batch, 1, width)
+        self._step = min(height, max(1, _VALUES_PER_THREAD * torch.get_num_threads() // (batch * classes * width)))
+        self._waiting: list[_Scores] = []
 
     def add(self, sample: Sample) -> None:
+        scores = _Scores(sample, self.size, self.rows, _Entropy(self._entropy, self._step))
+        self._waiting.append(scores)
         self.count += 1
-        for chunk in self.chunks:
-            rows = slice(self.rows.start + chunk.start, self.rows.start + chunk.stop)
-            if sample.logits is None:
-                probs = sample.probs_at(self.size, rows)
-                self.probs[:, :, chunk] += probs
-                self.entropy[:, chunk] += entropy(probs)
-            else:
-                weights, factor, nats = _softmax(self._base_two_logits(sample.logits, rows))
-                self.probs[:, :, chunk].addcmul_(weights, factor)
-                self.entropy[:, chunk] += nats
+        held = sum(each.maps.numel() + 2 * self._entropy.numel() for each in self._waiting)
+        if not scores.is_copy or held > _MAX_WAITING_VALUES:
+            for _, target, sums, _, _ in self._sums():
+                target.copy_(sums)
 
     def finish(self, temperature: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return what `ClassAccumulator.finish` does. The sums are overwritten."""
-        total = self.entropy.div_(self.count)
-        epistemic = torch.zeros_like(total)
-        labels = torch.empty_like(total, dtype=torch.int64)
-        for chunk in self.chunks:
-            probs = self.probs[:, :, chunk]
+        mixture, tempered, labels = _Entropy(self._entropy, self._step), _Entropy(self._entropy, self._step), []
+        for index, target, probs, logits, spare in self._sums():
             if self.count > 1:
-                fused = entropy(probs.div_(self.count))
-                epistemic[:, chunk] = (fused - total[:, chunk]).clamp_(min=0)
-                total[:, chunk] = fused
+                mixture.of_probs(index, probs.mul_(1 / self.count), logits, spare)
+            elif temperature != 1:
+                torch.clamp(probs, min=TINY, out=logits).log_()
             if temperature != 1:
-                share = epistemic[:, chunk] / total[:, chunk].clamp(min=TINY)
-                bits = _subtract_max(probs.clamp(min=TINY).log2_().div_(temperature))
-                weights, factor, total[:, chunk] = _softmax(bits)
-                torch.mul(weights, factor, out=probs)
-                epistemic[:, chunk] = share.clamp_(max=1) * total[:, chunk]
-            labels[:, chunk] = top_class(probs)[1]
-        return self.probs, labels, total, epistemic
+                factor = tempered.of_logits(index, _subtract_max(logits.mul_(1 / temperature)), probs)
+                probs.mul_(factor)
+            labels.append(top_class(probs.flatten(0, 1).unsqueeze(2))[1])
+            target.copy_(probs)
+        total = mixture.nats() if self.count > 1 else self._entropy
+        epistemic = (total - self._entropy / self.count).clamp_(min=0)
+        if temperature != 1:
+            share, total = epistemic.div_(total.clamp(min=TINY)).clamp_(max=1), tempered.nats()
+            epistemic = share.mul_(total)
+        maps = torch.cat(labels).view(total.shape), total, epistemic
+        best, total, epistemic = (each[:, :, 0].transpose(0, 1).contiguous() for each in maps)
+        return self.probs, best, total, epistemic
 
-    def _base_two_logits(self, logits: Tensor, rows: slice) -> Tensor:
-        """Return some rows of the upsampled logits in base 2, shifted to lie between `_LEAST_BITS` and 0."""
-        chunk = RowChunk(logits.shape[2], self.size, rows)
-        part = logits[:, :, chunk.source].float().contiguous()
-        part = (part - part.amax(1, keepdim=True)).mul_(1 / math.log(2)).clamp_(min=LOWEST_LOGIT)
-        bits = chunk.resize(part)
-        if part.amin() >= _LEAST_BITS:  # interpolation stays within its sources' range
-            return bits
-        return _subtract_max(bits)
+    def _sums(self) -> Iterator[tuple[int, Tensor, Tensor, Tensor, Tensor]]:
+        """Yield each chunk's index, its part of `probs`, its summed probabilities, and two free buffers."""
+        waiting, self._waiting = self._waiting, []
+        targets = self.probs.permute(2, 0, 1, 3).split(self._step)
+        sums, values, weights = self.probs.new_empty(3, *targets[0].shape)
+        for index, target in enumerate(targets):
+            if len(target) < self._step:
+                sums, values, weights = (each[: len(target)] for each in (sums, values, weights))
+            is_empty = self.count == len(waiting)
+            if not is_empty:
+                sums.copy_(target)
+            for scores in waiting:
+                part, factor = scores.read(index, values, sums if is_empty else weights)
+                if is_empty:
+                    torch.mul(part, factor, out=sums)
+                else:
+                    sums.addcmul_(part, factor)
+                is_empty = False
+            yield index, target, sums, values, weights
+        for scores in waiting:
+            self._entropy += scores.entropy.nats()
 
 
-def _subtract_max(bits: Tensor) -> Tensor:
-    return bits.sub_(bits.amax(1, keepdim=True)).clamp_(min=_LEAST_BITS)
+class _Entropy:
+    """The entropies of a map shaped as `like`, (H, B, 1, W), whose sums are taken in chunks of `step` rows."""
+
+    def __init__(self, like: Tensor, step: int) -> None:
+        self.step, self._totals, self._products = step, torch.empty_like(like), torch.empty_like(like)
+        self._chunks = list(zip(self._totals.split(step), self._products.split(step), strict=True))
+
+    def of_logits(self, index: int, logits: Tensor, weights: Tensor) -> Tensor:
+        """Take a chunk from logits between `_LEAST_LOGIT` and 0, which are overwritten. It needs no logarithm of each.
+
+        Returns:
+            The factor (rows, B, 1, W) that makes probabilities of the exponentials, which are left in `weights`.
+        """
+        totals, products = self._chunks[index]
+        torch.sum(torch.exp(logits, out=weights), 2, keepdim=True, out=totals)
+        torch.sum(logits.mul_(weights), 2, keepdim=True, out=products)
+        return totals.reciprocal()
+
+    def of_probs(self, index: int, probs: Tensor, logarithms: Tensor, spare: Tensor) -> Tensor:
+        """Take a chunk from probabilities, leave their logarithms in `logarithms`, and return a factor of 1."""
+        totals, products = self._chunks[index]
+        torch.clamp(probs, min=TINY, out=logarithms).log_()
+        torch.sum(torch.mul(logarithms, probs, out=spare), 2, keepdim=True, out=products)
+        return totals.fill_(1)
+
+    def nats(self) -> Tensor:
+        return self._totals.log().addcdiv_(self._products, self._totals, value=-1).clamp_(min=0)
 
 
-def _softmax(bits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Compute a softmax and its entropy with one exponential and no logarithm per value. `bits` is overwritten.
+class _Scores:
+    """A sample's logits or probabilities, for `rows` of an image of `size`.
 
-    Args:
-        bits: Logits in base 2, (B, C, H, W), from `_LEAST_BITS` to 0.
-
-    Returns:
-        Weights (B, C, H, W), the factor (B, 1, H, W) that makes them probabilities, and the entropy (B, H, W) in nats.
+    Attributes:
+        is_copy: Whether `maps` are its own. They then have the image's width, and a product gives any of its rows.
     """
-    weights = bits.exp2()
-    total = weights.sum(1, keepdim=True)
-    in_bits = total.log2() - bits.mul_(weights).sum(1, keepdim=True) / total
-    return weights, total.reciprocal(), in_bits[:, 0].clamp_(min=0).mul_(math.log(2))
+
+    def __init__(self, sample: Sample, size: tuple[int, int], rows: slice, entropy: _Entropy) -> None:
+        assert sample.class_scores is not None
+        maps = sample.class_scores.detach().permute(2, 0, 1, 3)
+        self.entropy, self._are_logits, self._is_bounded = entropy, sample.logits is not None, False
+        self.is_copy = (maps.shape[0], maps.shape[3]) != size
+        if not self.is_copy:
+            self.maps = maps[rows]
+            self._chunks = self.maps.split(entropy.step)
+            return
+        sources, weights = (part[rows] for part in taps(len(maps), size[0]))
+        first, stop = int(sources[0, 0]), int(sources[-1, 1]) + 1
+        maps = maps[first:stop].float().contiguous()
+        if self._are_logits:
+            maps = (maps - maps.amax(2, keepdim=True)).clamp_(min=LOWEST_LOGIT)
+            self._is_bounded = bool(maps.amin() >= _LEAST_LOGIT)  # interpolation stays within its sources' range
+        self.maps = F.interpolate(maps.flatten(1, 2), size[1], mode="linear").flatten(1)
+        self._sources = (sources - first).tolist()
+        self._mixture = weights.new_zeros(len(sources), len(maps)).scatter_add_(1, sources - first, weights)
+
+    def read(self, index: int, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a chunk in one of the two buffers, and the factor that makes probabilities of it."""
+        if self.is_copy:
+            rows = slice(index * self.entropy.step, index * self.entropy.step + len(values))
+            sources = slice(self._sources[rows.start][0], self._sources[rows.stop - 1][1] + 1)
+            torch.mm(self._mixture[rows, sources], self.maps[sources], out=values.flatten(1))
+        else:
+            values.copy_(self._chunks[index])
+        if not self._are_logits:
+            return values, self.entropy.of_probs(index, values, weights, weights)
+        return weights, self.entropy.of_logits(index, values if self._is_bounded else _subtract_max(values), weights)
+
+
+def _subtract_max(logits: Tensor) -> Tensor:
+    return logits.sub_(logits.amax(2, keepdim=True)).clamp_(min=_LEAST_LOGIT)

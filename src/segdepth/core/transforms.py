@@ -11,7 +11,6 @@ from PIL import Image
 from torch import Tensor
 
 from segdepth.core.camera import Camera
-from segdepth.core.devices import suits_fast_paths
 from segdepth.core.example import VOID, Example, nearest
 
 BORDER_SHARE = 0.02  # of each side: enough to remove a border or a watermark at the very edge
@@ -109,47 +108,13 @@ def upsample(maps: Tensor, size: tuple[int, int], rows: slice | None = None) -> 
         return maps[..., rows or slice(None), :]
     if rows is None or rows.stop - rows.start == size[0]:
         return F.interpolate(maps, size, mode="bilinear", align_corners=False)
-    chunk = RowChunk(maps.shape[-2], size, rows)
-    return chunk.resize(maps[..., chunk.source, :])
-
-
-class RowChunk:
-    """Computes some rows of maps that are resized from `height` rows to `size`.
-
-    Attributes:
-        source: The input rows that they depend on.
-    """
-
-    def __init__(self, height: int, size: tuple[int, int], rows: slice) -> None:
-        sources, self._weights = (part[rows] for part in taps(height, size[0]))
-        self._size, self._whole, self._same_height = size, len(sources) == size[0], height == size[0]
-        first, stop = (0, height) if self._whole else (int(sources[0, 0]), int(sources[-1, 1]) + 1)
-        self.source, self._sources = rows if self._same_height else slice(first, stop), sources - first
-
-    def resize(self, part: Tensor) -> Tensor:
-        """Return the chunk, float (B, C, rows, W), from the `source` rows (B, C, k, w)."""
-        return self._resize_on_cpu(part) if suits_fast_paths(part) else self._resize_on_any_device(part)
-
-    def _resize_on_any_device(self, part: Tensor) -> Tensor:
-        if self._whole:  # the usual case on an accelerator: one operation, and nothing comes from the host
-            return upsample(part, self._size)
-        part = upsample(part, (part.shape[2], self._size[1]))
-        if self._same_height:
-            return part
-        above, below = (part.index_select(2, index) for index in self._sources.to(part.device).unbind(1))
-        return above.lerp_(below, self._weights[:, 1:].to(part.device, part.dtype))
-
-    def _resize_on_cpu(self, part: Tensor) -> Tensor:
-        (batch, channels, count, _), width = part.shape, self._size[1]
-        if part.shape[3] != width:
-            part = F.interpolate(part.flatten(1, 2), width, mode="linear").unflatten(1, (channels, count))
-        if self._same_height:
-            return part
-        # One pass over the result, in place of three.
-        starts = torch.arange(0, batch * channels * count, count, device=part.device).view(-1, 1, 1)
-        sources, weights = (starts + self._sources).view(-1, 2), self._weights.repeat(len(starts), 1)
-        mixed = F.embedding_bag(sources, part.flatten(0, 2), per_sample_weights=weights, mode="sum")
-        return mixed.view(batch, channels, -1, width)
+    if maps.shape[-2] == size[0]:
+        return upsample(maps[..., rows, :], (rows.stop - rows.start, size[1]))
+    sources, weights = (part[rows] for part in taps(maps.shape[-2], size[0]))
+    first, stop = int(sources[0, 0]), int(sources[-1, 1]) + 1
+    part = upsample(maps[..., first:stop, :], (stop - first, size[1]))
+    above, below = (part.index_select(2, index) for index in (sources - first).to(maps.device).unbind(1))
+    return above.lerp_(below, weights[:, 1:].to(maps.device, maps.dtype))
 
 
 @lru_cache(64)

@@ -1,7 +1,6 @@
 """Edge-aware upsampling and smoothing of the heads' maps."""
 
 from functools import cached_property
-from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -79,7 +78,7 @@ class Smoothing:
     def __init__(self, pixels: Tensor, size: tuple[int, int], radius: int) -> None:
         self.size, self.radius = size, radius
         guide = F.interpolate(pixels, size, mode="bilinear", align_corners=False, antialias=True)
-        colours = (torch.stack(self._shifted(guide.contiguous())) - guide).square().mean(2, keepdim=True)
+        colours = (torch.cat(self._shifted(guide.contiguous())) - guide).square().mean(2, keepdim=True)
         steps = (torch.arange(-radius, radius + 1, device=pixels.device) / radius).square()
         places = (steps[:, None] + steps).view(-1, 1, 1, 1, 1)
         self.weights = (-0.5 * (colours / _COLOUR_DEVIATION**2 + places)).softmax(0)  # (neighbours, B, 1, h, w)
@@ -90,19 +89,21 @@ class Smoothing:
             (sources, weights), cells = self._bags, channels_last(maps).contiguous()
             mixed = F.embedding_bag(sources, cells.flatten(0, 2), per_sample_weights=weights, mode="sum")
             return channels_first(mixed.view(cells.shape))
-        first, *others = self._shifted(maps.contiguous())
-        total = first * self.weights[0]
-        for other, weight in zip(others, self.weights[1:], strict=True):
-            total = total.addcmul(other, weight)
-        return total
+        rows, weights = self._shifted(maps.contiguous()), self.weights.chunk(2 * self.radius + 1)
+        total = rows[0] * weights[0]
+        for row, weight in zip(rows[1:], weights[1:], strict=True):
+            total = total.addcmul(row, weight)
+        return total.sum(0)
 
     @cached_property
     def _bags(self) -> tuple[Tensor, Tensor]:
         """The index and the weight of each pixel's neighbours, both (B · h · w, neighbours)."""
         indices = torch.arange(self.weights[0].numel(), dtype=torch.int32, device="cpu").view(self.weights.shape[1:])
-        return torch.stack(self._shifted(indices), -1).flatten(0, 3), self.weights.flatten(1).T.contiguous()
+        return torch.cat(self._shifted(indices)).flatten(1).T.contiguous(), self.weights.flatten(1).T.contiguous()
 
     def _shifted(self, maps: Tensor) -> list[Tensor]:
+        """Return the neighbours in each row of the filter, as (2 · radius + 1, B, C, h, w)."""
         padded, (height, width) = F.pad(maps, (self.radius,) * 4, mode="replicate"), self.size
-        corners = product(range(2 * self.radius + 1), repeat=2)
-        return [padded[..., top : top + height, left : left + width] for top, left in corners]
+        starts = range(2 * self.radius + 1)
+        columns = torch.stack([padded[..., left : left + width] for left in starts])
+        return [columns[..., top : top + height, :] for top in starts]

@@ -1,6 +1,6 @@
 """Times `predict` on a video against the network alone, and on one ten times as long, with the peak memory of each.
 
-python benchmarks/video.py FOLDER_OF_FRAMES [--model indoor-fast] [--frames 30] [--device cpu]
+python benchmarks/video.py FOLDER_OF_FRAMES [--model indoor-fast] [--frames 30] [--size HxW] [--device cpu]
 
 Each measurement has a process of its own. CPU time sums all threads, so it holds on a machine that is shared.
 """
@@ -17,6 +17,7 @@ from pathlib import Path
 import av
 
 from segdepth.cli.app import reuse_freed_memory
+from segdepth.cli.options import parse_size
 from segdepth.core.example import Example
 from segdepth.data.images import find_images, read_image
 from segdepth.inference.engine import open_engine
@@ -37,7 +38,7 @@ def write_video(path, files, count):
 def measure(options, video, whole):
     """Return the seconds on the clock and of CPU time, and the peak of resident memory in MB (on Linux)."""
     reuse_freed_memory()
-    engine = open_engine([options.model], device=options.device)
+    engine = open_engine([options.model], device=options.device, size=options.size)
     frames = itertools.islice(read_frames(video), 8 if whole else None)
     examples = [Example("", frame.image) for frame in frames]
 
@@ -60,6 +61,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="indoor-fast")
     parser.add_argument("--frames", type=int, default=30)
+    parser.add_argument("--size", type=parse_size)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
 

@@ -97,6 +97,11 @@ def test_no_points_fly_between_a_box_and_the_wall(size, blur):
     assert len(prediction.points()) > 0.9 * sharp.size
 
 
+def test_a_sensors_noise_is_not_taken_for_edges():
+    wall = 3 + 0.03 * torch.randn(480, 640, generator=torch.Generator().manual_seed(0))
+    assert len(prediction_of(wall).points()) > 0.999 * wall.numel()
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

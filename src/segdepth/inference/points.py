@@ -20,6 +20,7 @@ FORMAT = 1
 _PLY_START = "ply\nformat binary_little_endian 1.0\ncomment segdepth format"
 _PLY_TYPES = {"float32": "float", "int32": "int", "uint8": "uchar"}
 _STEEP = math.tan(math.radians(78))  # a surface that is turned further from the camera may be a blurred edge
+_LEAST_STEP = 0.06  # as a share of the depth; a sensor's noise is as steep as an edge, but smaller
 _BASELINE, _SHORTEST_BASELINE = 0.08, 12  # as a share of the image's side, and in pixels: wider than such a blur
 
 
@@ -165,10 +166,11 @@ def _on_ramp(inverse: Tensor, focal: float, baseline: int) -> Tensor:
 
     above, below = slope(-1), slope(1)
     steep = torch.minimum(above.abs(), below.abs()) * focal > _STEEP * inverse
-    local = (above + below) / 2
+    local, near = (above + below) / 2, baseline // 3
+    at_edge = torch.maximum(slope(near).abs(), slope(-near).abs()) * near > _LEAST_STEP * inverse
 
     def goes_on(offset: int) -> Tensor:
         return (slope(offset) / local - 1).abs() < 0.35
 
-    flat = (goes_on(baseline) & goes_on(baseline // 3)) | (goes_on(-baseline) & goes_on(-baseline // 3))
-    return steep & ~flat
+    flat = (goes_on(baseline) & goes_on(near)) | (goes_on(-baseline) & goes_on(-near))
+    return steep & at_edge & ~flat

@@ -168,7 +168,7 @@ EXPORTS = {
     "YOLO of CVAT": (
         ("train",),
         {
-            "data.yaml": "names:\n  0: cat\n  1: dog\npath: .\ntrain: train.txt\nval: train.txt",
+            "data.yaml": "names:\n  0: cat\n  1: dog\npath: .\ntest: train.txt\ntrain: train.txt",
             "train.txt": "data/images/train/a.jpg\n",
             "images/train/a.jpg": None,
             "labels/train/a.txt": YOLO,

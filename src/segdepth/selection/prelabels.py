@@ -35,7 +35,7 @@ def _reads_alike_everywhere(candidate: Candidate) -> bool:
     with Image.open(candidate.path) as picture:
         if picture.format not in ("JPEG", "MPO", "PNG") or picture.getexif().get(ExifTags.Base.Orientation, 1) != 1:
             return False
-        return np.array_equal(picture.convert("RGB"), candidate.example.image.numpy())
+        return np.array_equal(np.asarray(picture.convert("RGB")), candidate.example.image.numpy())
 
 
 @dataclass

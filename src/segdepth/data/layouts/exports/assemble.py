@@ -1,4 +1,4 @@
-"""From an export to a dataset: its classes, its splits, and the depth maps that are joined to it."""
+"""From an export to a dataset: its classes, its splits, and the ids of its frames."""
 
 import logging
 import os

@@ -110,8 +110,8 @@ def _shape(annotation: dict[str, Any], label: str) -> Shape:
         segmentation = [segmentation]
     if outlines := tuple(points for points in map(as_points, segmentation) if len(points) >= 3):
         return Polygons(label, outlines)
-    left, top, width, height = map(float, annotation["bbox"])
-    return Polygons.box(label, left, top, width, height)
+    left, top, box_width, box_height = map(float, annotation["bbox"])
+    return Polygons.box(label, left, top, box_width, box_height)
 
 
 def _image_folders(file: Path, split: str) -> list[Path]:

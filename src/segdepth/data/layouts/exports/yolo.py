@@ -63,13 +63,13 @@ def _list_images(config_file: Path, config: dict[str, Any]) -> dict[str, list[Pa
     base = resolve(config.get("path") or "", [root])
     folders = [base, root] if base else [root]
     splits: dict[str, list[Path]] = {}
-    for key in filter(split_in, config):
+    for key in sorted(filter(split_in, config), key=lambda key: split_in(key) != "train"):
         entries = config[key] if isinstance(config[key], list) else [config[key]]
         images = [image for entry in entries for image in _images_of(entry, folders)]
         if images in splits.values():  # YOLO demands a val, so people name train twice
             log.warning(f"{config_file}: {key} names the images of another split, and is left out.")
         elif images:
-            splits[key] = images
+            splits.setdefault(split_in(key), []).extend(images)
     if not splits:
         for image in _images_in(root / "images"):
             splits.setdefault(split_in(image.parent.relative_to(root)), []).append(image)

@@ -144,7 +144,7 @@ class _Arguments(Wrapping, FlipsAndScales):
 
 
 def _functions(model: object) -> list[Function]:
-    functions = list(model) if isinstance(model, list | tuple | torch.nn.ModuleList) else [model]
+    functions: list[Any] = list(model) if isinstance(model, list | tuple | torch.nn.ModuleList) else [model]
     for each in functions or [model]:
         if isinstance(each, Predictor | str | os.PathLike):
             raise SegdepthError("wrap takes a module or function. For a saved model, use segdepth.load, with flips=.")

@@ -28,7 +28,7 @@ from segdepth.models.wrapped import Maps, WrappedMember, Wrapping
 from segdepth.storage.files import read_json
 from segdepth.storage.fingerprint import fingerprint, tensors_digest
 
-_TASKS = {
+_TASKS: dict[str, Any] = {
     "semantic": transformers.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING,
     "universal": transformers.MODEL_FOR_UNIVERSAL_SEGMENTATION_MAPPING,
     "depth": transformers.MODEL_FOR_DEPTH_ESTIMATION_MAPPING,

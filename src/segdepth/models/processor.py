@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -40,7 +41,7 @@ PROCESSORS = {
     "upernet": "Segformer",
     "zoedepth": "ZoeDepth",
 }
-_ROUNDING = {"nearest": round, "down": math.floor, "up": math.ceil}
+_ROUNDING: dict[str, Callable[[float], int]] = {"nearest": round, "down": math.floor, "up": math.ceil}
 _PYRAMID_STRIDE = 32
 
 

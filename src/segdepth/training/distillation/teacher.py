@@ -81,7 +81,9 @@ class Teacher:
         each = []
         for index, length in enumerate(focal.tolist()):  # a batch has one camera
             camera = Camera(length, width=images.shape[2], height=images.shape[1]) if length else None
-            own = {encoder: [level[index : index + 1] for level in maps] for encoder, maps in known.items()}
+            own: dict[Encoder, Sequence[Tensor]] = {
+                encoder: [level[index : index + 1] for level in maps] for encoder, maps in known.items()
+            }
             each.append(vars(self._targets(Batch(images[index : index + 1], camera=camera), size, own)))
         present = [name for name, maps in each[0].items() if maps is not None]
         return Targets(**{name: torch.cat([one[name] for one in each]) for name in present})

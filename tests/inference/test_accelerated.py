@@ -1,7 +1,6 @@
 """The route that a GPU takes. The first tests prove on a CPU what can be proved there, and the others need CUDA."""
 
 import copy
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -18,7 +17,7 @@ from segdepth.core.camera import Camera
 from segdepth.core.devices import seeded
 from segdepth.core.example import Example
 from segdepth.core.ood import MahalanobisDetector
-from segdepth.inference.cuda_graph import MAX_SHAPES, WithoutHost, compile_whole, graph_maps
+from segdepth.inference.cuda_graph import MAX_SHAPES, WithoutHost, compile_whole, graph_maps, stacking_agrees
 from segdepth.inference.engine import Engine
 from segdepth.models.encoder import create_encoder
 from segdepth.models.model import Model
@@ -163,12 +162,14 @@ def on_cuda(model, **options):
 
 @needs_cuda
 @pytest.mark.parametrize("kind", KINDS | OTHER_KINDS)
+@torch.no_grad()
 def test_cuda_gives_the_cpus_answers_and_never_changes_one(encoders, kind):
     built = model(encoders, **(KINDS | OTHER_KINDS)[kind])
     engine, batches = on_cuda(built), [Batch(tiny.images(2, 50, 75, seed), camera=CAMERA) for seed in range(4)]
     found = [engine.predict(batch) for batch in batches]
     for batch, prediction in zip(batches, found, strict=True):
         torch.testing.assert_close(maps(prediction), maps(Engine([built]).predict(batch)), **CLOSE)
+    assert stacking_agrees(engine.graph, IMAGES.cuda())
     assert engine.replayer.captures or kind == "stretched"
 
 
@@ -226,7 +227,7 @@ def test_few_shapes_are_kept_and_threads_share_them(mit):
         found = [each.probs for each in pool.map(predictor, images * 3 + images[-1:] * 40)]
     torch.testing.assert_close(found, expected * 3 + expected[-1:] * 40)
     assert len(predictor.engine.replayer.captures) == MAX_SHAPES
-    torch.testing.assert_close(pickle.loads(pickle.dumps(predictor.engine.replayer)).captures, {})
+    torch.testing.assert_close(copy.deepcopy(predictor)(images[0]).probs, expected[0])
 
 
 @needs_cuda

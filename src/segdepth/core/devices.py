@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -68,6 +69,19 @@ def suits_fast_paths(tensor: torch.Tensor) -> bool:
     return plain and not torch.is_autocast_enabled("cpu")
 
 
+_STACKING = ContextVar("stacking", default=True)
+
+
+@contextmanager
+def stacking(allowed: bool) -> Iterator[None]:
+    """Allow or forbid, in this thread, what `suits_stacking` describes."""
+    token = _STACKING.set(allowed)
+    try:
+        yield
+    finally:
+        _STACKING.reset(token)
+
+
 def suits_stacking(tensor: Tensor) -> bool:
     """Return whether heads, members and dropout samples for `tensor` should run together, as batched products.
 
@@ -75,7 +89,7 @@ def suits_stacking(tensor: Tensor) -> bool:
     """
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return False
-    return tensor.device.type in ("cuda", "meta") or is_tracing()
+    return (tensor.device.type in ("cuda", "meta") or is_tracing()) and _STACKING.get()
 
 
 # A CPU is fastest when a chunk stays in its cache; an accelerator wants few, large operations.

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from segdepth.core.calibration import Calibration
 from segdepth.core.camera import Camera
+from segdepth.core.devices import seeded, stacking
 from segdepth.core.fusion import MAX_DENSE_VALUES
 from segdepth.core.prediction import Prediction
 from segdepth.inference.graph import Graph
@@ -92,11 +93,10 @@ class Replayer:
 
     def _can_capture(self, images: Tensor) -> bool:
         """Return False for large inputs, and for the user's own code, which a replay would not run."""
-        members = [member for model in self.graph.models for member in model.members]
-        classes = members[0].classes
+        classes = self.graph.models[0].members[0].classes
         if images[..., 0].numel() > _MAX_PIXELS or classes * images[0, ..., 0].numel() > MAX_DENSE_VALUES:
             return False
-        return all(member.is_capturable for member in members) and has_only_known_code(self.graph)
+        return _is_our_code(self.graph)
 
     def _capture(self, key: Hashable, images: Tensor, camera: Camera | None) -> Prediction:
         """Capture the graph, and keep the capture only if its first answer is that of the plain call."""
@@ -181,6 +181,23 @@ class Capture:
         return Prediction(**maps, calibration=self._calibration, _probs=None if probs is None else probs.detach)
 
 
+def stacking_agrees(graph: Graph, images: Tensor) -> bool:
+    """Return whether the batched products work here, and give the definitions' answer for a corner of an image."""
+    if not _is_our_code(graph):
+        return False
+    corner = images[:1, :256, :256]
+    with seeded(0, images.device):
+        with stacking(False):
+            expected = _maps_of(graph(corner))
+        try:
+            with stacking(True):
+                found = _maps_of(graph(corner))
+        except (RuntimeError, ValueError) as error:
+            log.debug("Heads and members run one by one: %s", error)
+            return False
+    return any(model.is_stochastic for model in graph.models) or _agree(found, expected)  # their draws differ
+
+
 def graph_maps(graph: Graph, camera: Camera | None, images: Tensor) -> Maps:
     """Return the tensors of a graph's prediction by name."""
     return _maps_of(graph(images, camera))
@@ -252,6 +269,11 @@ def _recording(recording: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     finally:
         if collects:
             gc.enable()
+
+
+def _is_our_code(graph: Graph) -> bool:
+    members = (member for model in graph.models for member in model.members)
+    return all(member.is_capturable for member in members) and has_only_known_code(graph)
 
 
 def _matmul_precision() -> object:

@@ -15,12 +15,20 @@ from torch import Tensor
 
 from segdepth.core.batch import Batch
 from segdepth.core.calibration import Calibration
-from segdepth.core.devices import choose_device, derive_seed, full_float32, image_checksums, is_out_of_memory, seeded
+from segdepth.core.devices import (
+    choose_device,
+    derive_seed,
+    full_float32,
+    image_checksums,
+    is_out_of_memory,
+    seeded,
+    stacking,
+)
 from segdepth.core.example import Example
 from segdepth.core.prediction import DepthKind, Prediction
 from segdepth.core.sample import Sample, concatenate
 from segdepth.data.loader import batches, read_ahead
-from segdepth.inference.cuda_graph import Replayer
+from segdepth.inference.cuda_graph import Replayer, stacking_agrees
 from segdepth.inference.graph import Graph, preprocess_for
 from segdepth.models.ensemble import joint_calibration, joint_domain, share_frozen_encoders, warn_of_identical_members
 from segdepth.models.folder import open_model
@@ -64,6 +72,7 @@ class Engine:
         self.domain = joint_domain(self.models)
         self.graph = Graph(self.models, joint_calibration(self.models), seed)
         self.replayer = Replayer(self.graph, compiles=fast)
+        self._stacks: bool | None = None
         warn_of_identical_members(self.models)
 
     @property
@@ -100,7 +109,7 @@ class Engine:
         for model in self.models:
             if preprocess_for(model, size) != model.preprocess:
                 log.info("%s takes images whole up to 16 megapixels, so this one is taken in windows.", model.name)
-        with self._running():
+        with self._running(batch):
             if device.type == "cuda":
                 prediction = _join(self._seeded(batch, lambda images: self.replayer(images, batch.camera, device)))
             else:
@@ -155,13 +164,13 @@ class Engine:
                 yield from stack.split()
 
         if self._seeds_the_device:
-            with self._running():
+            with self._running(batch):
                 each = self._seeded(batch, lambda images: list(stream(images)))
             yield from map(concatenate, zip(*each, strict=True))
             return
         samples = stream(batch.images)
         while True:
-            with self._running():  # not around the yield, or the caller's code would run without gradients too
+            with self._running(batch):  # not around the yield, or the caller's code would run without gradients too
                 sample = next(samples, None)
             if sample is None:
                 return
@@ -169,7 +178,7 @@ class Engine:
 
     def pooled_features(self, batch: Batch, cache: FeatureSource | None = None) -> Tensor | None:
         """Return float32 (B, C) features for out-of-distribution detection, or None if the model has none."""
-        with self._running():
+        with self._running(batch):
             inputs = Inputs(batch.images.to(self.device), cache=cache, camera=batch.camera)
             return self.graph.pooled_features(inputs, "last")
 
@@ -208,17 +217,23 @@ class Engine:
         return results
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, batch: Batch) -> Iterator[None]:
         """Turn gradients and TF32 off. Threads take turns if the members' modes or torch's global state must change."""
         device = self.device.type
         half = torch.autocast(device, torch.float16) if self.fast and device != "cpu" else nullcontext()
         with torch.no_grad(), half:
             with _LOCK:  # also held for the check: during another thread's turn, every member is in evaluation mode
                 if self._changes_shared_state():
-                    with full_float32():
+                    with full_float32(), stacking(self._may_stack(batch)):
                         yield
                     return
             yield
+
+    def _may_stack(self, batch: Batch) -> bool:
+        """Return whether to use batched products. On CUDA, their first answer is checked against the definitions."""
+        if self._stacks is None and self.device.type == "cuda":
+            self._stacks = stacking_agrees(self.graph, batch.images[:1].to(self.device))
+        return self._stacks is not False
 
     def _changes_shared_state(self) -> bool:
         if self.device.type == "cuda" or any(model.is_stochastic for model in self.models):

@@ -207,7 +207,8 @@ class Network(Member):
             features = shared or network.encoder(pixels)
             return network._decode_together(pixels, features, slice(heads), focal), {} if shared else _pool(features)
 
-        for group in stacks(len(networks), pixels, passes=heads):
+        weights = sum(tensor.numel() for tensor in (first.own_state().values() if shared else first.parameters()))
+        for group in stacks(len(networks), pixels, heads, weights):
             leader, *others = networks[group]
             if not others:
                 yield from leader.samples(inputs, draws=1, seed=0)

@@ -16,11 +16,17 @@ from segdepth.models.neck import channels_first, channels_last
 M = TypeVar("M", bound=nn.Module)
 
 _STACK_PIXELS = 3 * 2**20  # ten passes at 480×640, for which MiT-B2's heads need about 1.2 GB
+_STACK_WEIGHTS = 320_000_000  # ten such networks
 
 
-def stacks(count: int, pixels: Tensor, passes: int = 1) -> list[slice]:
-    """Split `count` parts, each with that many passes over images (B, 3, H, W), into groups of bounded memory."""
-    step = max(1, _STACK_PIXELS // (passes * pixels[:, 0].numel()))
+def stacks(count: int, pixels: Tensor, passes: int = 1, weights: int = 1) -> list[slice]:
+    """Split `count` parts into groups of bounded memory.
+
+    Args:
+        passes: How many each part makes over the images `pixels`, (B, 3, H, W).
+        weights: How many each part has. Stacking copies them.
+    """
+    step = max(1, min(_STACK_PIXELS // (passes * pixels[:, 0].numel()), _STACK_WEIGHTS // weights))
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 

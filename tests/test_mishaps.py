@@ -17,7 +17,10 @@ from PIL import Image
 import segdepth
 from segdepth.report.figures import Drawing, DrawnPanel
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and limits the size of files")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="it forks, and limits the size of files"),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA does not survive a fork; test_without_cuda.py runs it"),
+]
 
 KINDS = {
     "train": "a model",

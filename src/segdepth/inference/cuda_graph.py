@@ -166,6 +166,7 @@ class Capture:
         with torch.cuda.stream(self._stream), torch.random.fork_rng([images.device]):
             function(images)  # the libraries set up their workspaces for this stream
             self._stream.synchronize()
+            torch.cuda.empty_cache()  # the recording has a pool of its own, and cannot use what that call left
             with _recording(self._recording, sibling and sibling._recording.pool()):
                 self._maps = function(images)
 

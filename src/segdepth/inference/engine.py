@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from threading import RLock
 from typing import Any, Self, TypeVar
@@ -268,7 +268,7 @@ def _join(parts: Sequence[Prediction]) -> Prediction:
     first = parts[0]
     if len(parts) == 1:
         return first
-    names = [name for name, value in vars(first).items() if isinstance(value, Tensor)]
+    names = [field.name for field in fields(first) if isinstance(getattr(first, field.name), Tensor)]
     maps: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
     if first._chunks:  # the probabilities are too large to be held
         maps["_chunks"] = lambda: map(torch.cat, zip(*(part.prob_chunks() for part in parts), strict=True))

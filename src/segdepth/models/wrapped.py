@@ -83,8 +83,8 @@ class WrappedMember(Member):
         if wrapping.mc_dropout and not dropout_layers(self.borrowed, wrapping.dropout_rate):
             remedy = "Give a rate, as in mc_dropout=0.1" if dropout_layers(self.borrowed, 0.1) else "Use flips=True"
             raise SegdepthError(
-                f"mc_dropout= samples a module's own dropout layers, and {name} has none with a rate above 0, so all "
-                f"samples would be equal. {remedy}, or a list of models as an ensemble."
+                f"mc_dropout= samples a module's own dropout layers, and {name} has none with a rate above 0 that "
+                f"can be reached, as those inside TorchScript or ONNX cannot. {remedy}, or a list of models."
             )
 
     @property

@@ -222,6 +222,15 @@ def test_relative_depth_without_a_variance_is_written_and_never_as_metres(kind, 
     assert f"{kind.title()} depth (not metres)" in drawn and "m" not in drawn
 
 
+def test_negative_inverse_depth_is_shifted_and_not_clipped(model, out):
+    prediction = segdepth.load(model, device="cpu")(IMAGE)
+    values = prediction.depth - prediction.depth.median()
+    replace(prediction, depth=values, depth_kind="inverse", calibration=None).save(out, "a", overview=False)
+    picture = Image.open(out / "a.depth.png")
+    step = float(picture.text["step"])
+    np.testing.assert_allclose(np.asarray(picture) * step, values - values.min(), atol=step)
+
+
 def test_known_depths_give_a_checkpoint_of_inverse_depth_its_metres(predict, photo, out, tmp_path):
     stock.save(stock.depth_anything, checkpoint := tmp_path / "checkpoint")
     assert "Points need metres" in predict(photo, "--all-points", "--fov", 60, model=checkpoint).err

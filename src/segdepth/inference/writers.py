@@ -185,6 +185,8 @@ def _maps(name: str, prediction: Prediction, domain: Domain) -> dict[str, Output
         outputs["entropy"] = _quantised_png(f"The entropy of the image {name}", prediction.entropy, "nat", 1e-4)
     if domain.depth_range and prediction.depth is not None:
         depths = {"depth": prediction.depth}
+        if prediction.depth_kind == "inverse":  # its shift is arbitrary, and a PNG holds no negative value
+            depths["depth"] = prediction.depth - prediction.depth.min().clamp(max=0)
         if prediction.depth_var is not None:
             depths["depth_std"] = prediction.depth_var.sqrt()
         unit = depth_unit(prediction)

@@ -39,10 +39,9 @@ def predict_stream(
 
     if isinstance(source, str | os.PathLike):
         return _predict_file(engine, Video(Path(source)), read)
-    is_array = isinstance(source, np.ndarray | Tensor)
-    if not isinstance(source, Iterable) or (is_array and _is_one_image(source)):
+    if not isinstance(source, Iterable) or _is_one_image(source):
         raise SegdepthError("stream takes a video's path or an iterable of images. For one image, call the predictor.")
-    if is_array or isinstance(source, list | tuple):
+    if isinstance(source, list | tuple | np.ndarray | Tensor):
         return (prediction for _, prediction in engine.predict_each(read_ahead(read, source)))
     return (engine.predict(Batch.of([read(frame)]))[0] for frame in source)  # a batch is a copy
 
@@ -67,5 +66,7 @@ def _predict_file(engine: Engine, video: Video, to_example: Callable[[Tensor], E
     video.check_whole()
 
 
-def _is_one_image(array: np.ndarray | Tensor) -> bool:
-    return array.ndim < 3 or (array.ndim == 3 and array.shape[-1] in (1, 3, 4))
+def _is_one_image(source: object) -> bool:
+    if not isinstance(source, np.ndarray | Tensor):
+        return False
+    return source.ndim < 3 or (source.ndim == 3 and source.shape[-1] in (1, 3, 4))

@@ -40,7 +40,7 @@ def write_model(path, encoder, **architecture):
     )
     alarm = {"false_alarms": 0.1, "frames": 9, "threshold": 1, "reference": "training", "reference_frames": 9}
     parts = {"class_sets": cover, "depth_interval": cover, "class_trust": trust, "depth_trust": trust}
-    calibration = Calibration(**parts, familiarity=OodThreshold(**alarm, sha256=reference.digest()))
+    calibration = Calibration(**parts, familiarity=OodThreshold(**alarm, sha256=tensors_digest(vars(reference))))
     preprocess, frames = Preprocess(mode="resize", size=(32, 32)), SeenFrames(train={"a": "0" * 20})
     model = Model("", (network,), Model.of(network).domain, preprocess, 2, frames, calibration, reference)
     with open_run_dir(path, "train", {}) as folder:

@@ -63,7 +63,7 @@ def test_damaged_weights_are_an_error_and_never_a_random_start(model, pattern, h
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"format": 2}, "has format 2, and this segdepth reads up to 1. Upgrade"),
+        ({"format": 3}, "has format 3, and this segdepth reads up to 2. Upgrade"),
         ({"members": 3}, r"member-2\.json"),
         ({"classes": ["a"], "colours": []}, "names other classes"),
         ({"calibration": {"temperature": -1}}, r"calibration\.temperature = -1"),

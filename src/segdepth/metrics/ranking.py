@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from segdepth.metrics.order import Selection
 from segdepth.metrics.pixels import add_at, constant, on_host, pixel_chunks
-from segdepth.metrics.rows import Array, ratio
+from segdepth.metrics.rows import Array
 from segdepth.metrics.score import Score, Totals
 
 _MAX_BINS = 2**20
@@ -59,6 +60,10 @@ class FineHistogram:
         """Return the bins in use, ascending: their least keys, int64 (N,), and right and wrong pixels, int64 (N, 2)."""
         return self._content(self._counts[0].nonzero()[:, 0])
 
+    def ranks(self) -> Tensor:
+        """Return the counts of `filled` as float64."""
+        return self._right_and_wrong(self._counts[0].nonzero()[:, 0]).double()
+
     def merge(self, span: tuple[int, int], keys: Tensor, counts: Tensor) -> None:
         """Add what `filled` returned for another histogram with that span."""
         device = self._counts.device
@@ -85,9 +90,12 @@ class FineHistogram:
 
     def _content(self, bins: Tensor) -> tuple[Tensor, Tensor]:
         shift, first, knee = self._layout
-        pixels, wrong = (counts.index_select(0, bins) for counts in self._counts)
         merged = bins.minimum((knee >> shift) - first)
-        return (merged + first) * (1 << shift) + (bins - merged), torch.stack([pixels - wrong, wrong], 1)
+        return (merged + first) * (1 << shift) + (bins - merged), self._right_and_wrong(bins)
+
+    def _right_and_wrong(self, bins: Tensor) -> Tensor:
+        pixels, wrong = (counts.index_select(0, bins) for counts in self._counts)
+        return torch.stack([pixels - wrong, wrong]).T
 
     def _put(self, keys: Tensor, counts: Tensor) -> None:
         bins, (right, wrong) = self._bins(keys), counts.T
@@ -102,28 +110,33 @@ class FineHistogram:
         return bins if on_host(keys.device) else bins.remainder_(self._counts.shape[1])
 
 
-def auroc(counts: Array) -> Array:
+def auroc(counts: Tensor) -> Array:
     """Return the AUROC of counts as in `Totals.ranks`. Leading axes are kept."""
-    right, wrong = counts[..., 0], counts[..., 1]
-    beaten = right.cumsum(-1) - right / 2
-    return ratio((wrong * beaten).sum(-1), right.sum(-1) * wrong.sum(-1))
+    right, wrong = counts.unbind(-1)
+    beaten = right.cumsum(-1).sub_(right, alpha=0.5)
+    return (beaten.mul_(wrong).sum(-1) / (right.sum(-1) * wrong.sum(-1))).cpu().numpy()
 
 
 def _aupr(totals: Totals) -> dict[str, Any]:
-    wrong, pixels = totals.ranks[::-1, 1], totals.ranks[::-1].sum(1)
-    return {"aupr": ratio((wrong * wrong.cumsum() / pixels.cumsum()).sum(), wrong.sum())}
+    right, wrong = (counts.flip(0) for counts in totals.ranks.unbind(1))
+    precision = wrong.cumsum(0).div_(right.add_(wrong).cumsum_(0))
+    return {"aupr": float(precision @ wrong / wrong.sum())}
 
 
 def _aurc(totals: Totals) -> dict[str, Any]:
     """Return the AURC and its curve: the error rate of the most certain 1 %, 2 %, … of the pixels."""
-    wrong, pixels = totals.ranks[:, 1], totals.ranks.sum(1)
-    wrong_before, before = (np.append(0.0, each.cumsum()) for each in (wrong, pixels))
-    # The risk j pixels into a bin is (wrong_before + j·rate) / (before + j), whose sum over j has a closed form.
-    harmonic = np.diff(torch.digamma(torch.from_numpy(before + 1)).numpy())
-    risks = wrong + (wrong_before[:-1] - wrong / pixels * before[:-1]) * harmonic
-    kept = _COVERAGES * before[-1]
-    curve = {"coverage": _COVERAGES, "risk": ratio(np.interp(kept, before, wrong_before), kept)}
-    return {"aurc": ratio(risks.sum(), before[-1]), "risk_coverage": curve}
+    right, wrong = totals.ranks.unbind(1)
+    pixels = right + wrong
+    if len(pixels) == 0:
+        return {"aurc": np.nan, "risk_coverage": {"coverage": _COVERAGES, "risk": _COVERAGES * np.nan}}
+    rate, before = wrong / pixels, F.pad(pixels.cumsum(0), (1, 0))
+    # The risk j pixels into a bin is rate + excess / (before + j), whose sum over j has a closed form.
+    excess = wrong.cumsum(0).addcmul_(rate, before[1:], value=-1)
+    total = wrong.sum() + excess @ (before + 1).digamma_().diff()
+    kept = torch.from_numpy(_COVERAGES).to(before.device) * before[-1]
+    bins = torch.searchsorted(before[1:], kept)
+    risk = (rate[bins] + excess[bins] / kept).clamp_(0, 1).cpu().numpy()
+    return {"aurc": float(total / before[-1]), "risk_coverage": {"coverage": _COVERAGES, "risk": risk}}
 
 
 SCORES: tuple[Score[Any], ...] = (

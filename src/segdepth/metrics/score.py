@@ -60,13 +60,13 @@ class Totals:
     Attributes:
         tables, edges: As in `Counts`.
         ranks: float64 (bins, 2), the right and the wrong pixels from the most certain bin to the least. The pixels of
-            one bin are tied.
+            one bin are tied. There may be a million bins, so they stay on their device.
     """
 
     rows: Rows
     tables: dict[str, Array]
     edges: tuple[float, ...]
-    ranks: Array
+    ranks: Tensor
 
     @property
     def pixels(self) -> int:

@@ -54,10 +54,9 @@ class MetricState:
     histogram: FineHistogram = field(default_factory=FineHistogram)
 
     def totals(self, rows: Rows, edges: tuple[float, ...]) -> Totals:
-        """Return the counts on the host, as the formulas take them. `rows` are this state's rows, stacked."""
+        """Return the counts as the formulas take them. `rows` are this state's rows, stacked."""
         tables = {name: table.cpu().numpy() for name, table in self.tables.items()}
-        _, ranks = self.histogram.filled()
-        return Totals(rows, tables, edges, np.asfortranarray(ranks.cpu().numpy(), np.float64))
+        return Totals(rows, tables, edges, self.histogram.ranks())
 
     def require(self, basis: Basis | None, source: object) -> None:
         """Refuse counts that cannot be pooled with the images so far."""

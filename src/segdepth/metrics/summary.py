@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 
 from segdepth.metrics.coverage import coverage_scores
 from segdepth.metrics.ranking import auroc
@@ -50,7 +51,8 @@ def replicates(rows: Rows, scoring: Scoring, task: str, exact_auroc: float | Non
         parts.append(headline_scores(rows, pool, scoring, task))
         if coarse is not None:
             # Coarse bins lower every replicate by about the same amount, which the exact value reveals.
-            parts[-1]["auroc"] = (auroc(pool.total(coarse)) - auroc(coarse.sum(0)) + exact_auroc).clip(0, 1)
+            drawn, whole = (auroc(torch.from_numpy(each)) for each in (pool.total(coarse), coarse.sum(0)))
+            parts[-1]["auroc"] = (drawn - whole + exact_auroc).clip(0, 1)
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 

@@ -2,13 +2,18 @@
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from evaluation.scenes import read
 
 import segdepth
 from segdepth import SegdepthError
+from segdepth.core.devices import seeded
 from segdepth.core.example import valid_depth
 from segdepth.data.layouts import open_dataset
+from segdepth.models.encoder import create_encoder
+from segdepth.models.model import Model
+from segdepth.models.network import Architecture, Network
 
 QUICK = {"scores": ["miou", "rmse", "joint"]}
 
@@ -147,7 +152,11 @@ def test_relative_depth_needs_an_alignment_or_known_points():
         assert segdepth.evaluate(predictor, RAMPS, **remedy).flat()["depth/delta1"] > 0.9
 
 
-def test_a_camera_counts_only_for_a_model_that_uses_it(predictor, examples, tmp_path):
+def test_a_camera_counts_only_for_a_model_that_uses_it(mit, examples, tmp_path):
+    architecture = Architecture(classes=0, depth=True, neck={"width": 16}, focal_range=(20, 200))
+    with seeded(0):
+        predictor = segdepth.Predictor(Model.of(tiny.enliven(Network(create_encoder(str(mit), False), architecture))))
+    examples = [{"image": each["image"], "depth": each["depth"]} for each in examples]
     wanted = {"scores": "rmse", "images": False}
     unknown = segdepth.evaluate(predictor, examples, **wanted)
     wide = segdepth.evaluate(predictor, examples, out=tmp_path / "uses", fov=90, **wanted)

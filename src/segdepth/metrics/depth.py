@@ -82,6 +82,17 @@ class DepthPixels:
         """float64 (B, N), the error ÷ the truth."""
         return self.error / self.truth64
 
+    @cached_property
+    def variance64(self) -> Tensor:
+        """`variance` as float64, with a floor that allows a division."""
+        assert self.variance is not None
+        return self.variance.to(torch.float64, copy=True).clamp_(min=_LEAST_VARIANCE)
+
+    @cached_property
+    def z_squared(self) -> Tensor:
+        """float64 (B, N), the squared error ÷ the variance."""
+        return self.squared / self.variance64
+
 
 def fails_delta1(depth: Tensor, truth: Tensor) -> Tensor:
     """Return where a depth counts as wrong, as a bool tensor. Both inputs are metres of one shape."""
@@ -211,16 +222,14 @@ def _bands(totals: Totals) -> dict[str, Any]:
 
 def _count_nll(pixels: DepthPixels, counts: Counts) -> None:
     if pixels.variance is not None:
-        variance = pixels.variance.double().clamp(min=_LEAST_VARIANCE)
-        z_squared = pixels.squared / variance
-        counts.add("nll", (pixels.total(z_squared) + pixels.total(variance.mul_(2 * math.pi).log_())) / 2)
+        terms = pixels.variance64.log().add_(pixels.z_squared)
+        counts.add("nll", pixels.total(terms.add_(math.log(2 * math.pi))) / 2)
 
 
 def _count_coverage(pixels: DepthPixels, counts: Counts) -> None:
     table = counts.table("coverage", (_COVERAGE_LEVELS + 1,), torch.int64)
     if pixels.variance is not None:
-        z_squared = pixels.squared / pixels.variance.double().clamp(min=_LEAST_VARIANCE)
-        add_at(table, bucketize(z_squared, _LEVEL_CUTS), pixels.valid)
+        add_at(table, bucketize(pixels.z_squared, _LEVEL_CUTS), pixels.valid)
 
 
 def _coverage(totals: Totals) -> dict[str, Any]:

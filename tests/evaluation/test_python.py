@@ -11,6 +11,7 @@ from segdepth import SegdepthError
 from segdepth.core.devices import seeded
 from segdepth.core.example import valid_depth
 from segdepth.data.layouts import open_dataset
+from segdepth.evaluation.examples import stored_examples
 from segdepth.models.encoder import create_encoder
 from segdepth.models.model import Model
 from segdepth.models.network import Architecture, Network
@@ -138,7 +139,8 @@ def test_known_points_correct_the_depth_and_are_not_scored(tmp_path):
     assert helped.flat()["depth/rmse"] < plain.flat()["depth/rmse"] / 5
     assert helped.flat()["depth/rmse"] == again.flat()["depth/rmse"] != other.flat()["depth/rmse"]
     assert "known_points=20" in repr(helped) and "known_points" not in plain.scores["depth"]
-    helped.save(tmp_path)
+    segdepth.evaluate(predictor, RAMPS, known_points=20, scores="rmse").save(tmp_path)
+    assert {view.pixels for each in stored_examples(tmp_path) for view in each.views} == {24 * 32 - 20}
     assert "depth/known_points" in (tmp_path / "images.csv").read_text()
     for name in ("report.html", "tables/headline.csv", "tables/headline.tex"):
         assert "20 known points" in (tmp_path / name).read_text()

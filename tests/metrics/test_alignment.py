@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from metrics import brute_force
-from metrics.made_up import DEPTH_RANGE, only, predictions, scores
+from metrics.made_up import DEPTH_RANGE, only, predictions, scorer, scores
 from pytest import approx
 
 from segdepth import Prediction, SegdepthError
@@ -60,6 +60,13 @@ def test_depth_that_is_not_metric_needs_the_right_alignment(kind, align, suitabl
     with pytest.raises(SegdepthError, match=f'align="{suitable}"'):
         scores(batch, align=align)
     assert scores(batch, align=suitable)["depth"]["pixels"] == VALID.sum()
+
+
+def test_a_logger_learns_of_the_alignment():
+    for align, flag in (("scale", 1), (None, None)):
+        counting = scorer(align=align, scores="rmse")
+        counting.update(**BATCH)
+        assert counting.flat().get("depth/aligned") == flag
 
 
 def test_a_scale_does_not_hide_inverse_depth():

@@ -1,5 +1,6 @@
 """The coverage and risk of calibrated predictions, against their own masks."""
 
+import csv
 from dataclasses import replace
 
 import pytest
@@ -46,3 +47,14 @@ def test_a_lens_without_intervals_or_masks_has_no_coverage_and_keeps_nothing(ord
     assert only(found, *same) == approx(only(alone, *same))
     own, other = (valid_depth(batch["true_depth"], (0.5, 60)).sum() for batch in (full, bare))
     assert found["kept"] == approx(alone["kept"] * own / (own + other))
+
+
+def test_the_report_and_its_table_have_each_class(tmp_path):
+    counting = scorer(classes=list("abcde"), scores=["pixel_accuracy", "intervals"])
+    counting.update(**calibrated(AWKWARD), ids=range(6))
+    found = counting.save(tmp_path)["segmentation"]["calibrated"]["per_class"]
+    lines = list(csv.DictReader((tmp_path / "tables/calibration-by-class.csv").read_text().splitlines()))
+    assert [float(line["As the true class: coverage"]) for line in lines] == approx(found["coverage"])
+    assert [float(line["As the predicted class: share trusted"]) for line in lines] == approx(found["kept"])
+    riskiest = max("abcde", key=lambda name: found["risk"]["abcde".index(name)] or 0)
+    assert f"The riskiest trusted label is {riskiest}:" in (tmp_path / "report.html").read_text()

@@ -19,7 +19,7 @@ from segdepth.core.domain import Domain
 from segdepth.core.prediction import Prediction
 from segdepth.data.layouts import open_dataset
 from segdepth.evaluation.examples import ViewerExample, depth_view, stored_examples
-from segdepth.metrics.collection import MetricCollection
+from segdepth.metrics.counting import BatchCounter
 from segdepth.metrics.results import read_result
 from segdepth.metrics.settings import SCORES, Scoring
 from segdepth.report.labels import score_name
@@ -66,7 +66,7 @@ def test_examples_are_the_median_and_worst_frames_with_the_scorers_counts(score)
 def test_counts_are_of_the_full_size_and_the_scored_window():
     truth = torch.ones(480, 640)
     depth = truth + (torch.arange(640) == 100)
-    metrics = MetricCollection(Domain("", depth_range=(0.1, 10)), Scoring(eigen_crop=True))
+    metrics = BatchCounter(Domain("", depth_range=(0.1, 10)), Scoring(eigen_crop=True))
     view = depth_view(metrics, Prediction(depth=depth, depth_var=depth), truth, (3, 4))
     assert (view.pixels, view.right, view.kept[99], view.kept_right[99]) == (426 * 560, *[426 * 559] * 3)
 

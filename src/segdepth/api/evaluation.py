@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from segdepth.api.result import EvaluationResult
 from segdepth.core.config import parse
 from segdepth.core.errors import SegdepthError, argument
+from segdepth.core.example import Example
+from segdepth.core.prediction import Prediction
 from segdepth.data.cameras import CameraChoice, CameraLike
 from segdepth.data.check import open_split
 from segdepth.data.layouts import Data
@@ -174,9 +176,12 @@ def _kept_examples(evaluation: "Evaluation", result: Result, folder: RunDir) -> 
 
 def _examples(evaluation: "Evaluation", result: Result) -> list[ViewerExample]:
     """Return the typical and the worst frames of a result, for its report."""
-    return make_examples(
-        evaluation.split, lambda each: next(evaluation.predict([each]))[1][0], result, evaluation.shift
-    )
+
+    def predict(example: Example) -> Prediction:
+        _, batch = next(evaluation.predict([example]))
+        return batch[0]
+
+    return make_examples(evaluation.split, predict, result, evaluation.as_scored)
 
 
 def _parse_scoring(settings: Mapping[str, Any]) -> Scoring:

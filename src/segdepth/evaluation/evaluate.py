@@ -8,6 +8,7 @@ from typing import Any, overload
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from segdepth.core.camera import Camera
 from segdepth.core.devices import derive_seed
@@ -98,7 +99,13 @@ class ModelEvaluation:
                 yield scored, prediction
                 continue
             for index, example in enumerate(scored):
-                yield self._with_known_points(example, prediction[index])
+                rest, known = self._draw_known_points(example)
+                corrected = prediction[index] if known is None else apply_known_depth(prediction[index], known)
+                yield [rest], corrected[None]
+
+    def as_scored(self, example: Example) -> Example:
+        """Return an example under the shift, and without the truth at its known points."""
+        return self._draw_known_points(self.shift(example) if self.shift else example)[0]
 
     def score(self, state: Path | None = None, check: bool = True) -> Result:
         """Time the model and score it. The arguments are those of `score_split`."""
@@ -112,19 +119,18 @@ class ModelEvaluation:
             details["depth"] = result.scores["depth"] | {"known_points": self._known_points}
         return annotate(result, details)
 
-    def _with_known_points(self, example: Example, prediction: Prediction) -> tuple[list[Example], Prediction]:
-        """Correct a prediction with random pixels of the true depth, and remove those from the truth."""
-        if example.depth is None:
-            return [example], prediction[None]
+    def _draw_known_points(self, example: Example) -> tuple[Example, Tensor | None]:
+        """Return the example without some random pixels of its true depth, and (H, W) metres with only those."""
+        if example.depth is None or not self._known_points:
+            return example, None
         valid = np.flatnonzero(valid_depth(example.depth, self.split.domain.depth_range or ANY_DEPTH).numpy())
         if len(valid) <= self._known_points:
-            return [replace(example, depth=None)], prediction[None]  # nothing would be left to score
+            return replace(example, depth=None), None  # nothing would be left to score
         # The same order for any count, so that more points include the fewer.
         order = np.random.default_rng(derive_seed(self._seed, example.id)).permutation(valid)
         is_known = torch.zeros(example.depth.shape, dtype=torch.bool)
         is_known.view(-1)[order[: self._known_points]] = True
-        corrected = apply_known_depth(prediction, example.depth.masked_fill(~is_known, 0))
-        return [replace(example, depth=example.depth.masked_fill(is_known, 0))], corrected[None]
+        return replace(example, depth=example.depth.masked_fill(is_known, 0)), example.depth.masked_fill(~is_known, 0)
 
     def _describe_cameras(self, result: Result) -> dict[str, Any]:
         """Return whether the model uses a camera, for how many frames it had one, and the first of them."""

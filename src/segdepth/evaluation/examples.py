@@ -3,7 +3,7 @@
 import io
 import json
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,12 @@ from matplotlib import colormaps
 from torch import Tensor
 
 from segdepth.core.errors import SegdepthError
+from segdepth.core.example import Example
 from segdepth.core.prediction import Prediction
 from segdepth.core.progress import track
 from segdepth.data.dataset import Split
-from segdepth.data.shifts import Shift
 from segdepth.evaluation.loop import Predict
-from segdepth.metrics.collection import MetricCollection
+from segdepth.metrics.counting import BatchCounter
 from segdepth.metrics.results import Result
 from segdepth.metrics.rows import Pool
 from segdepth.metrics.score import PixelErrors
@@ -130,19 +130,23 @@ def stored_examples(folder: Path) -> list[ViewerExample]:
     return read_examples(folder / EXAMPLES_FILE) if (folder / EXAMPLES_FILE).is_file() else []
 
 
-def make_examples(split: Split, predict: Predict, result: Result, shift: Shift | None = None) -> list[ViewerExample]:
+def make_examples(
+    split: Split, predict: Predict, result: Result, as_scored: Callable[[Example], Example] | None = None
+) -> list[ViewerExample]:
     """Return each task's typical frame and its two worst, and the frame in the middle of the split.
 
-    `predict` is the function that made the result. If it shifts an image first, `shift` does the same for the photo.
+    `predict` is the function that made the result. If it shifts an image or withholds some truth, `as_scored`
+    does the same.
     """
-    metrics, examples = MetricCollection(split.domain, result.scoring), []
+    counter, examples = BatchCounter(split.domain, result.scoring), []
     for frame, reasons in track(_choose_frames(result).items(), "Drawing typical and worst frames"):
         example = split[split.ids.index(frame)]
         prediction = predict(example)
+        example = as_scored(example) if as_scored else example
         height, width = example.image.shape[:2]
         size = fit((height, width), (min(height, _LARGEST_SIZE[0]), min(width, _LARGEST_SIZE[1])))
         views = [
-            view(metrics, prediction, truth, size)
+            view(counter, prediction, truth, size)
             for task, view, truth in (
                 ("segmentation", class_view, example.labels),
                 ("depth", depth_view, example.depth),
@@ -150,20 +154,20 @@ def make_examples(split: Split, predict: Predict, result: Result, shift: Shift |
             if truth is not None and task in result.rows and frame in result.rows[task].ids
         ]
         jpeg = io.BytesIO()
-        photo((shift(example) if shift else example).image, size).save(jpeg, "JPEG", quality=82)
+        photo(example.image, size).save(jpeg, "JPEG", quality=82)
         examples.append(ViewerExample(frame, ", ".join(reasons), size, jpeg.getvalue(), views))
     return examples
 
 
 @torch.inference_mode()
-def class_view(metrics: MetricCollection, prediction: Prediction, labels: Tensor, size: Size) -> View:
+def class_view(counter: BatchCounter, prediction: Prediction, labels: Tensor, size: Size) -> View:
     """Return the maps of the classes at `size`, from int (H, W) true labels that are negative where void."""
-    errors, measure = metrics.pixel_errors("segmentation", prediction[None], labels[None])
+    errors, measure = counter.pixel_errors("segmentation", prediction[None], labels[None])
     top = prediction.labels
     if top is None:
         top = torch.cat([chunk.max(0).indices.cpu() for chunk in prediction.prob_chunks()])
     truth, predicted, wrong = (pick(each, size).long().numpy() for each in (labels, top, errors.wrong[0]))
-    names, colours = metrics.domain.classes, _hex_colours(np.array(metrics.domain.colours))
+    names, colours = counter.domain.classes, _hex_colours(np.array(counter.domain.colours))
     layers = [
         _layer("truth", truth, names, colours),
         _layer("prediction", predicted, names, colours, hides=True),
@@ -176,11 +180,11 @@ def class_view(metrics: MetricCollection, prediction: Prediction, labels: Tensor
 
 
 @torch.inference_mode()
-def depth_view(metrics: MetricCollection, prediction: Prediction, depth: Tensor, size: Size) -> View:
+def depth_view(counter: BatchCounter, prediction: Prediction, depth: Tensor, size: Size) -> View:
     """Return the maps of the depth at `size`, from float (H, W) true depths in metres."""
-    prediction = metrics.aligned(prediction[None], depth[None])
+    prediction = counter.aligned(prediction[None], depth[None])
     assert prediction.depth is not None
-    errors, measure = metrics.pixel_errors("depth", prediction, depth[None])
+    errors, measure = counter.pixel_errors("depth", prediction, depth[None])
     truth = np.where(pick(errors.valid[0], size).numpy(), pick(depth, size).float().numpy(), np.nan)
     predicted = pick(prediction.depth[0], size).float().numpy()
     scale = scale_for([truth, predicted], DEPTH_COLOURS, "m")
@@ -195,7 +199,7 @@ def depth_view(metrics: MetricCollection, prediction: Prediction, depth: Tensor,
         _error_layer(np.where(np.isnan(truth), -1, sides), _DEPTH_ERRORS),
     ]
     view = _view(
-        "Depth, aligned to the truth" if metrics.scoring.align else "Depth",
+        "Depth, aligned to the truth" if counter.scoring.align else "Depth",
         layers,
         errors,
         "are within a factor of 1.25",

@@ -40,7 +40,7 @@ class SavedEvaluation:
         identity: A digest of the predictions' content, as JSON.
     """
 
-    shift = None
+    as_scored = None
 
     def __init__(self, folder: Path, split: Split, scoring: Scoring, depth_unit: float | None = None) -> None:
         if depth_unit is not None and not 0 < depth_unit < math.inf:

@@ -26,6 +26,7 @@ _CACHE_SLICES_PER_CHUNK = 5
 _TABLE_COPIES = 4
 _ACCELERATOR_COPIES, _COPIED_CELLS = 256, 2**20
 _LEAST_PIXELS = 2**20  # on fewer, two threads lose more at the interpreter's lock than they gain
+_FEW_THREADS = 2  # NumPy has one, so more make up for torch's extra work
 _SUBSAMPLE = 4096
 
 T = TypeVar("T")
@@ -101,6 +102,13 @@ def count_true(mask: Tensor) -> Tensor:
 def dot(first: Tensor, second: Tensor) -> Tensor:
     """Return the (B,) scalar products of two float (B, N) tensors."""
     return (first[0] @ second[0])[None] if on_host(first.device) else (first * second).sum(1)
+
+
+def sum_in_float64(values: Tensor) -> Tensor:
+    """Sum float32 (B, K, N) over K, as float64 (B, N)."""
+    if on_host(values.device) and torch.get_num_threads() <= _FEW_THREADS:  # torch first copies all to float64
+        return torch.from_numpy(values.numpy().sum(1, dtype=np.float64))
+    return values.sum(1, dtype=torch.float64)
 
 
 def extract(values: Tensor, mask: Tensor) -> Tensor:

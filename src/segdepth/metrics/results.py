@@ -81,7 +81,8 @@ def flat_scores(scores: Mapping[str, Any]) -> dict[str, float]:
     Curves, intervals, settings and undefined scores are left out.
     """
     blocks = {name: scores.get(name) for name in (*SCORES, "unfamiliar")}
-    return dict(_numbers(blocks, ""))
+    flags = {"depth/aligned": 1.0} if "aligned" in depth_conditions(scores.get("depth")) else {}
+    return dict(_numbers(blocks, "")) | flags
 
 
 def _numbers(block: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, float]]:

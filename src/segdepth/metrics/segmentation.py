@@ -14,7 +14,17 @@ from segdepth.core.prediction import Prediction
 from segdepth.core.sample import TINY, top_class
 from segdepth.metrics import ranking
 from segdepth.metrics.order import select
-from segdepth.metrics.pixels import BackgroundWorker, add_at, chunks, class_chunks, compare, dot, on_host, sum_at
+from segdepth.metrics.pixels import (
+    BackgroundWorker,
+    add_at,
+    chunks,
+    class_chunks,
+    compare,
+    dot,
+    on_host,
+    sum_at,
+    sum_in_float64,
+)
 from segdepth.metrics.rows import Array, Pool, Rows, ratio
 from segdepth.metrics.score import Counts, Formula, PixelErrors, Score, Totals, count_scores, finish_scores, per_pixel
 from segdepth.metrics.validation import check_class_count
@@ -176,7 +186,7 @@ def _uncertainty(measure: str | None, pixels: ClassPixels, given: Tensor | None)
 
 def _entropy(probs: Tensor) -> Tensor:
     # Summed in float32, the same probabilities in another order or place would differ in the last bit and not tie.
-    return probs.clamp(min=TINY).log_().mul_(probs).sum(1, dtype=torch.float64).neg_().float()
+    return sum_in_float64(probs.clamp(min=TINY).log_().mul_(probs)).neg_().float()
 
 
 def _finish_miou(counts: Counts) -> None:

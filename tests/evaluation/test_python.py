@@ -167,6 +167,7 @@ def test_a_camera_counts_only_for_a_model_that_uses_it(mit, examples, tmp_path):
     assert wide.flat()["depth/rmse"] != unknown.flat()["depth/rmse"]
     with pytest.raises(SegdepthError, match="camera"):
         segdepth.evaluate(predictor, examples, out=tmp_path / "uses", fov=60, **wanted)
+    plain = segdepth.wrap(ramp, depth=True)
     for fov in (90, 60):
-        ignoring = segdepth.evaluate(segdepth.wrap(ramp, depth=True), RAMPS, out=tmp_path / "not", fov=fov, **wanted)
+        ignoring = segdepth.evaluate(plain, RAMPS, out=tmp_path / "not", fov=fov, **wanted)
         assert not ignoring.scores["camera"]["used"]

@@ -12,7 +12,7 @@ import segdepth
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     encoder, path = tmp_path_factory.mktemp("resnet"), tmp_path_factory.mktemp("model")
-    tiny.checkpoint(encoder, "ResNet")
+    tiny.checkpoint(encoder, "ResNet", hidden_sizes=[8], depths=[1])
     segdepth.Predictor(tiny.network(encoder)).save(path)
     return path
 
@@ -20,10 +20,10 @@ def model(tmp_path_factory):
 @pytest.mark.filterwarnings("error")
 def test_an_earlier_export_is_replaced_only_on_request(cli, model, tmp_path):
     file = tmp_path / "new/model.onnx"
-    command = ("export", model, "--out", file, "--size", "40x50")
+    command = ("export", model, "--out", file, "--size", "40x50", "--fov", "70")
     done = cli(*command)
     assert (done.code, done.out.count("\n")) == (0, 1)
-    assert all(line.startswith(("Exporting: ", "Input of ")) for line in done.err.splitlines())
+    assert all(line.startswith(("Exporting: ", "Input of ", "Camera: 70.0°")) for line in done.err.splitlines())
     before = file.stat().st_ino, file.read_bytes()
     assert "already there" in cli(*command, "--device", "cpu").out
     assert "The device 'gpu' is unknown" in cli(*command, "--device", "gpu").err
@@ -58,11 +58,11 @@ def test_a_bad_size_is_named(cli, model, tmp_path, size):
     assert done.code == 1 and f"--size {size} " in done.err
 
 
-@pytest.mark.parametrize("package", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("package", ["onnx", "onnxruntime", "onnxscript"])
 def test_without_the_extra_it_says_what_to_install(cli, model, tmp_path, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     done = cli("export", model, "--out", tmp_path / "model.onnx")
-    assert done.code == 1 and "pip install onnx onnxruntime" in done.err
+    assert done.code == 1 and "pip install onnx onnxruntime onnxscript" in done.err
 
 
 def test_a_checkpoint_that_works_in_windows_is_exported_whole_on_request(cli, tmp_path):

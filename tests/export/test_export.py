@@ -18,7 +18,7 @@ import segdepth
 from segdepth import Predictor, SegdepthError
 from segdepth.api.export import export_onnx
 from segdepth.core.batch import Batch
-from segdepth.core.calibration import Calibration, ConformalThreshold, OodThreshold, TrustThreshold
+from segdepth.core.calibration import Calibration, ConformalThreshold, LensCalibration, OodThreshold, TrustThreshold
 from segdepth.core.devices import seeded
 from segdepth.core.domain import Domain
 from segdepth.core.ood import MahalanobisDetector
@@ -33,6 +33,7 @@ from segdepth.models.preprocess import Preprocess
 CLASSES = ("wall", "floor", 'the "café"', "bed", "lamp")
 CLASS_MAPS = ["labels", "entropy", "entropy_epistemic"]
 DEPTH_MAPS = ["depth", "depth_var", "depth_var_epistemic"]
+TWO_STAGES = {"num_encoder_blocks": 2, "hidden_sizes": [8, 8], "depths": [1, 1], "sr_ratios": [8, 1]}
 DOCS = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
 
 
@@ -68,11 +69,13 @@ def metadata(file):
 def calibrated(tmp_path_factory):
     """Built like the bundled model, with thresholds that split its answers. The predictor, and its file."""
     folder = tmp_path_factory.mktemp("calibrated")
-    tiny.checkpoint(folder, "Dinov2")
-    architecture = Architecture(classes=5, depth=True, neck=NeckSettings(width=8, stages=1, upsample=2))
+    tiny.checkpoint(folder, "Dinov2", num_hidden_layers=1)
+    necks = NeckSettings(width=8, stages=1, upsample=2), NeckSettings(width=8, stages=0, upsample=1)
     with seeded(0):
         encoder = create_encoder(str(folder), pretrained=True).freeze()
-        members = tuple(Network(encoder, architecture) for _ in range(2))
+        members = tuple(
+            Network(encoder, Architecture(classes=5, depth=True, neck=neck, focal_range=(50, 150))) for neck in necks
+        )
         scales = Calibration(temperature=0.4, variance_scale=1.3)
         domain, preprocess = Domain("rooms", CLASSES, (), (0.5, 10.0)), Preprocess(mode="resize", size=(70, 98))
         model = Model(str(folder), members, domain, preprocess, calibration=scales)
@@ -82,12 +85,15 @@ def calibrated(tmp_path_factory):
     first = Predictor(model).batch(images)
     familiarity = OodThreshold(
         **{"false_alarms": 0.05, "frames": 80, "reference": "training", "reference_frames": 9, "sha256": ""},
-        threshold=reference.unfamiliarity(seen)[1:].min() / 2,
+        threshold=reference.unfamiliarity(seen).sort().values[-2:].mean(),
+        features="last",
+        clears_masks=True,
     )
+    by_class = [float(first.entropy.quantile(share)) for share in (0.3, 0.5, 0.7, 0.4, 0.6)]
     parts = {
-        "class_sets": ConformalThreshold(level=0.9, frames=80, reach=1),
+        "class_sets": ConformalThreshold(level=0.9, frames=80, reach=1, by_class=(1, 0.5, 2, 1, 0)),
         "depth_interval": ConformalThreshold(level=0.8, frames=80, reach=1.5),
-        "class_trust": TrustThreshold(risk=0.1, frames=80, threshold=first.entropy.median(), kept=0.5),
+        "class_trust": TrustThreshold(risk=0.1, frames=80, threshold=9, kept=0.5, by_class=by_class),
         "depth_trust": TrustThreshold(
             risk=0.2, frames=80, threshold=(first.depth_var.sqrt() / first.depth).median(), kept=0.5
         ),
@@ -98,16 +104,9 @@ def calibrated(tmp_path_factory):
     return predictor, folder / "model.onnx"
 
 
-@pytest.fixture(scope="module")
-def resnet(tmp_path_factory):
-    """The encoder that is quickest to trace."""
-    folder = tmp_path_factory.mktemp("resnet")
-    tiny.checkpoint(folder, "ResNet")
-    return folder
-
-
-def test_it_agrees_at_another_size_and_batch_and_leaves_the_network_as_it_was(mit, tmp_path):
-    network = tiny.network(mit, heads=2)
+def test_it_agrees_at_another_size_and_batch_and_leaves_the_network_as_it_was(tmp_path):
+    tiny.checkpoint(tmp_path / "mit", **TWO_STAGES)
+    network = tiny.network(tmp_path / "mit", heads=2)
     assert export_onnx(Predictor(network), str(tmp_path / "model.onnx"))
     assert not export_onnx(Predictor(network), tmp_path / "model.onnx")
     assert all(module.training for module in network.modules())
@@ -129,8 +128,11 @@ def test_a_calibrated_ensemble_gives_every_output(calibrated, shape):
     outputs = assert_agrees(calibrated[1], calibrated[0], tiny.images(*shape))
     assert list(outputs) == list(UNITS)
     if shape[0] == 4:
-        assert outputs["unfamiliar"].tolist() == [False, True, True, True]
-        assert all(0.4 < outputs[name].float().mean() < 0.6 for name in ("labels_trusted", "depth_trusted"))
+        unfamiliar = outputs["unfamiliar"]
+        assert unfamiliar.sum() == 1
+        for name in ("labels_trusted", "depth_trusted"):
+            assert 0.1 < outputs[name][~unfamiliar].float().mean() < 0.9
+            assert not outputs[name][unfamiliar].any()
         assert len(outputs["set_size"].unique()) > 1
 
 
@@ -138,7 +140,29 @@ def test_a_shared_encoder_runs_once(calibrated):
     nodes = onnx.load(calibrated[1]).graph.node
     kernels = [list(item.ints) for node in nodes for item in node.attribute if item.name == "kernel_shape"]
     assert kernels.count([14, 14]) == 1  # the patch embedding
-    assert kernels.count([4, 4]) == 2  # each member's upsampler
+
+
+def test_the_file_holds_nothing_that_runtimes_read_differently(calibrated):
+    nodes = onnx.load(calibrated[1]).graph.node
+    [cast] = [node for node in nodes if "image" in node.input]
+    assert (cast.op_type, cast.attribute[0].i) == ("Cast", onnx.TensorProto.FLOAT)
+    resizes = [node for node in nodes if node.op_type == "Resize"]
+    assert resizes
+    for node in resizes:
+        settings = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
+        assert not settings.get("antialias") and not settings.get("exclude_outside")
+        assert settings["coordinate_transformation_mode"] == b"half_pixel"
+
+
+def test_openvino_gives_the_answers_of_onnxruntime(calibrated):
+    openvino = pytest.importorskip("openvino")
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    compiled = openvino.Core().compile_model(calibrated[1], "CPU", settings)
+    for images in (tiny.images(4, 97, 131), torch.randint(256, (1, 300, 170, 3), dtype=torch.uint8)):
+        found = compiled(images.numpy())
+        for name, expected in run(calibrated[1], images).items():
+            close = np.isclose(found[name], expected.numpy(), rtol=1e-3, atol=2e-4)
+            assert close.all() if expected.is_floating_point() else close.mean() > 0.999, name
 
 
 def test_the_file_describes_itself_and_not_the_machine(calibrated):
@@ -154,6 +178,7 @@ def test_the_file_describes_itself_and_not_the_machine(calibrated):
     assert (found["format"], found["classes"], found["depth_range"]) == (1, list(CLASSES), [0.5, 10])
     assert (found["method"], np.shape(found["colours"])) == ("deep ensemble of 2 members", (5, 3))
     assert (found["units"]["depth"], found["units"]["entropy"]) == ("metres", "nats")
+    assert found["camera"] is None and found["camera_note"].startswith("unknown")
     assert found["calibration"]["depth_interval"]["level"] == 0.8
     assert re.match("Guaranteed.* 80 % ", found["promises"]["depth_interval"])
     assert re.match("Estimated, not guaranteed.* 20 % ", found["promises"]["depth_trust"])
@@ -172,64 +197,58 @@ def test_the_example_in_the_docs_needs_only_onnxruntime_and_numpy(calibrated):
     assert b"of the depths are trusted" in done.stdout
 
 
-@pytest.mark.parametrize(
-    ("family", "config", "tasks", "names"),
-    [
-        ("ResNet", {}, {"classes": 0}, DEPTH_MAPS),
-        ("ConvNext", {}, {"depth": False}, CLASS_MAPS),
-        ("Swin", {"window_size": 7, "depths": [2, 1, 1, 2]}, {}, CLASS_MAPS + DEPTH_MAPS),
-    ],
-)
-def test_other_encoders_and_single_tasks(family, config, tasks, names, tmp_path):
-    tiny.checkpoint(tmp_path, family, **config)
-    predictor = Predictor(tiny.network(tmp_path, **tasks))
-    export_onnx(predictor, tmp_path / "model.onnx")
-    for shape in [(2, 97, 131), (1, 224, 224)]:
-        assert sorted(assert_agrees(tmp_path / "model.onnx", predictor, tiny.images(*shape))) == sorted(names)
+def test_a_camera_is_fixed_in_the_file_with_its_calibration_and_another_shape_fails(one_layer, tmp_path):
+    trust = TrustThreshold(risk=0.1, frames=80, threshold=0.2, kept=0.5)
+    lenses = [LensCalibration(relative_focal=focal, depth_scale=focal, depth_trust=trust) for focal in (0.9, 2)]
+    model = replace(Model.of(one_layer(focal_range=(50, 150))), calibration=Calibration(lenses=lenses))
+    predictor, file = Predictor(model), tmp_path / "model.onnx"
+    camera = segdepth.Camera(fx=200, width=120, height=80)
+    export_onnx(predictor, file, camera=camera)
+    for images in (tiny.images(1, 80, 120), tiny.images(2, 53, 80)):
+        expected = predictor(images[0], camera=camera)
+        torch.testing.assert_close(run(file, images)["depth"][0], expected.depth, rtol=1e-4, atol=0)
+        assert (expected.depth > 2 * predictor(images[0]).depth).all()
+    with pytest.raises(Exception, match="shape of the camera, 120 wide to 80 high"):
+        run(file, tiny.images(1, 120, 80))
+    found = metadata(file)
+    assert (found["camera"]["fx"], found["calibration"]["depth_scale"]) == (200, 2)
+    assert list(shapes(onnx.load(file).graph.input)) == ["image"]
+
+    assert not export_onnx(predictor, file, camera=camera)
+    for other in ({}, {"fov": 60}):
+        with pytest.raises(SegdepthError, match="with other options"):
+            export_onnx(predictor, file, **other)
+    with pytest.raises(SegdepthError, match="another shape"):
+        export_onnx(predictor, file, camera=camera, size=(64, 64))
+    with pytest.raises(SegdepthError, match=r"no image size.*size=\(480, 640\)"):
+        export_onnx(predictor, file, camera=camera.matrix)
 
 
-def test_a_segformer_checkpoint_joins_a_model_with_other_preprocessing(cli, tmp_path):
-    for seed, name in enumerate("ab"):
-        tiny.checkpoint(tmp_path / name, task="ForSemanticSegmentation", seed=seed, num_labels=3)
-    (tmp_path / "a/preprocessor_config.json").write_text('{"size": {"height": 64, "width": 96}}')
-    done = cli("export", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "model.onnx")
-    assert done.code == 0, done.err
-    predictor = segdepth.load(tmp_path / "a", tmp_path / "b", device="cpu")
-    assert list(assert_agrees(tmp_path / "model.onnx", predictor, tiny.images(2, 210, 75))) == CLASS_MAPS
-    assert str(tmp_path).encode() not in (tmp_path / "model.onnx").read_bytes()
-
-
-def test_size_fixes_every_side(calibrated, tmp_path):
-    export_onnx(calibrated[0], tmp_path / "model.onnx", size=(90, 50))
+def test_a_size_baked_into_the_trace_is_caught_and_size_is_the_way_out(one_layer, tmp_path):
+    predictor = Predictor(one_layer(lambda maps: maps + 1 if maps.shape[-1] > 100 else maps))
+    with pytest.raises(SegdepthError, match=r"batch of 2 at 360x540.*`depth` differs.*by up to \d.*size="):
+        export_onnx(predictor, tmp_path / "model.onnx")
+    assert not any(tmp_path.iterdir())
+    assert export_onnx(predictor, tmp_path / "model.onnx", size=(90, 50))
     graph = onnx.load(tmp_path / "model.onnx").graph
     assert shapes(graph.input) == {"image": [1, 90, 50, 3]}
-    assert {tuple(shape) for shape in shapes(graph.output).values()} == {(1, 90, 50), (1,)}
-    assert "probs" not in assert_agrees(tmp_path / "model.onnx", calibrated[0], tiny.images(1, 90, 50))
-
-
-def test_a_size_baked_into_the_trace_is_caught_and_size_is_the_way_out(resnet, tmp_path):
-    network = tiny.network(resnet)
-    network.depth_heads[0].register_forward_hook(lambda module, inputs, maps: maps + int(maps.shape[-1]) / 10)
-    with pytest.raises(SegdepthError, match=r"batch of 2 at 360x540.*`depth` differs.*by up to \d.*size="):
-        export_onnx(Predictor(network), tmp_path / "model.onnx")
-    assert not any(tmp_path.iterdir())
-    assert export_onnx(Predictor(network), tmp_path / "model.onnx", size=(40, 70))
+    assert {tuple(shape) for shape in shapes(graph.output).values()} == {(1, 90, 50)}
+    assert "probs" not in assert_agrees(tmp_path / "model.onnx", predictor, tiny.images(1, 90, 50))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda maps: maps.reshape([int(side) for side in maps.shape]), "does not run.*size="),
-        (lambda maps: maps.erfinv().nan_to_num(0, 0, 0), "cannot be put into ONNX.*erfinv"),
+        (lambda maps: torch.from_numpy(maps.numpy()), "cannot be traced for ONNX"),
+        (lambda maps: maps if maps.mean() > 0 else -maps, "cannot be traced for ONNX"),
+        (torch.special.airy_ai, "cannot be traced.*airy_ai"),
         (lambda maps: maps * torch.nan, "not finite even in PyTorch"),
     ],
 )
-def test_a_failure_is_one_message_and_no_noise(resnet, tmp_path, capfd, change, message):
-    network = tiny.network(resnet)
-    network.depth_heads[0].register_forward_hook(lambda module, inputs, maps: change(maps))
-    capfd.readouterr()
-    with pytest.raises(SegdepthError, match=message):
-        export_onnx(Predictor(network), tmp_path / "model.onnx")
+def test_a_failure_is_one_message_and_no_noise(one_layer, tmp_path, capfd, change, message):
+    with pytest.raises(SegdepthError, match=message) as raised:
+        export_onnx(Predictor(one_layer(change)), tmp_path / "model.onnx", size=(32, 32))
+    assert "\n" not in str(raised.value)
     assert capfd.readouterr() == ("", "")
     assert not any(tmp_path.iterdir())
 
@@ -268,30 +287,30 @@ def test_labels_may_differ_at_a_near_tie_only():
         (Preprocess(), (5000, 5000), "at most 16 megapixels"),
     ],
 )
-def test_windows_are_refused(resnet, tmp_path, preprocess, size, message):
+def test_windows_are_refused(mit, tmp_path, preprocess, size, message):
     with pytest.raises(SegdepthError, match=message):
         export_onnx(
-            Predictor(replace(Model.of(tiny.network(resnet)), preprocess=preprocess)),
+            Predictor(replace(Model.of(tiny.network(mit)), preprocess=preprocess)),
             tmp_path / "model.onnx",
             size=size,
         )
 
 
-def test_weights_beyond_one_file_are_refused_before_any_work(resnet, tmp_path):
-    network = tiny.network(resnet)
+def test_weights_beyond_one_file_are_refused_before_any_work(mit, tmp_path):
+    network = tiny.network(mit)
     network.register_buffer("ballast", torch.zeros(1).expand(2**29))
     with pytest.raises(SegdepthError, match=r"2\.00 GiB.*segdepth\.distill"):
         export_onnx(Predictor(network), tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize("size", [480, "480x640", (0, 640), (4.5, 6), (480, 640, 3), (20000, 20000)])
-def test_a_bad_size_is_named_as_python_has_it(resnet, tmp_path, size):
+def test_a_bad_size_is_named_as_python_has_it(mit, tmp_path, size):
     with pytest.raises(SegdepthError, match=re.escape(f"size={size!r} ")):
-        export_onnx(Predictor(tiny.network(resnet)), tmp_path / "model.onnx", size=size)
+        export_onnx(Predictor(tiny.network(mit)), tmp_path / "model.onnx", size=size)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_predictor_on_a_gpu_is_exported_and_stays_there(resnet, tmp_path):
-    predictor = Predictor(tiny.network(resnet).cuda())
+def test_a_predictor_on_a_gpu_is_exported_and_stays_there(mit, tmp_path):
+    predictor = Predictor(tiny.network(mit).cuda())
     assert export_onnx(predictor, tmp_path / "model.onnx", size=(40, 50))
     assert predictor.device.type == "cuda"

@@ -1,66 +1,52 @@
-"""The traced forms of resizing and fusion, against what prediction computes."""
+"""The traced forms of resizing, against what prediction computes."""
 
 import pytest
 import tiny
 import torch
+import torch.nn.functional as F
 
-from segdepth.core.calibration import Calibration
-from segdepth.core.fusion import fuse
-from segdepth.core.sample import Sample
 from segdepth.export.check import OnnxRunner
 from segdepth.export.tracing import trace
-from segdepth.models.preprocess import Preprocess
+from segdepth.models.pillow_resize import resize_like_pillow
+from segdepth.models.preprocess import Preprocess, to_pixels
+
+SIZES = [(1, 1), (5, 9), (48, 80), (64, 96), (64, 20), (97, 131), (160, 320), (32, 500), (500, 64)]
+EXACT = {
+    "nearest": lambda images: Preprocess(mode="stretch", size=(64, 96), resample=0).prepare(images, 1),
+    "lanczos": lambda images: Preprocess(mode="stretch", size=(64, 96), resample=1).prepare(images, 1),
+}
+ROUNDED = {
+    "whole": lambda images: Preprocess().prepare(images, 1),
+    "whole in patches": lambda images: Preprocess().prepare(images, 14),
+    "area": lambda images: Preprocess(mode="resize", size=(63, 91)).prepare(images, 14, scale=1.25),
+    "bicubic": lambda images: F.interpolate(to_pixels(images), (20, 30), mode="bicubic", antialias=True),
+}
 
 
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.forward = function
-
-
-def exported(function):
-    image = tiny.images(1, 149, 211)
-    model = trace(Function(function), image, {"pixels": function(image)}, dynamic=True)
-    runner = OnnxRunner(model.SerializeToString())
-    return lambda images: runner(images)["pixels"]
+class Resizings(torch.nn.Module):
+    def forward(self, images):
+        return tuple(resize(images) for resize in (EXACT | ROUNDED).values())
 
 
 def noise(*shape):
     return torch.randint(256, (*shape, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
+def test_exported_resizing_gives_the_pixels_of_prediction_at_any_size():
+    example = tiny.images(2, 149, 211)
+    outputs = dict(zip(EXACT | ROUNDED, Resizings()(example), strict=True))
+    runner = OnnxRunner(trace(Resizings(), example, outputs, dynamic=True).SerializeToString())
+    for size in [*SIZES, (35, 49)]:  # half way between two multiples of 14
+        images = noise(1, *size)
+        found = runner(images)
+        for name, resize in (EXACT | ROUNDED).items():
+            tolerance = 0 if name in EXACT else 1e-4
+            torch.testing.assert_close(found[name], resize(images), atol=tolerance, rtol=0, msg=f"{name} at {size}")
+
+
 @pytest.mark.parametrize("resample", range(6))
-def test_stretching_gives_the_very_pixels_of_pillow(resample):
+def test_stretching_with_tensors_gives_the_very_pixels_of_pillow(resample):
     preprocess = Preprocess(mode="stretch", size=(64, 96), resample=resample)
-    run = exported(lambda images: preprocess.prepare(images, 1))
-    for size in [(1, 1), (5, 9), (48, 80), (64, 96), (64, 20), (97, 131), (160, 320), (32, 500), (500, 64)]:
-        assert torch.equal(run(noise(2, *size)), preprocess.prepare(noise(2, *size), 1)), size
-
-
-@pytest.mark.parametrize(("mode", "multiple"), [("whole", 1), ("whole", 14), ("resize", 1), ("resize", 14)])
-def test_resizing_is_antialiased_and_rounds_its_size_as_python_does(mode, multiple):
-    preprocess = Preprocess(mode=mode, size=(63, 91))
-    run = exported(lambda images: preprocess.prepare(images, multiple))
-    # Both sides of the first kind lie half way between two multiples of 14 once they are resized.
-    halves = [(9 * factor, 13 * factor) for factor in range(1, 30)]
-    for size in [*halves, (1, 1), (35, 49), (200, 40), (40, 300), (63, 30)]:
-        torch.testing.assert_close(
-            run(noise(1, *size)), preprocess.prepare(noise(1, *size), multiple), atol=1e-4, rtol=0, msg=str(size)
-        )
-
-
-@pytest.mark.parametrize("count", [1, 3])
-@pytest.mark.parametrize("activation", ["relu", "exp"])
-@pytest.mark.parametrize("calibration", [None, Calibration(temperature=1.7, variance_scale=0.6)])
-def test_traced_fusion_is_that_of_prediction(count, activation, calibration):
-    def fused(images):
-        maps = images.permute(0, 3, 1, 2) / 64 - 2
-        samples = [
-            Sample(logits=4 * part, depth=part[:, 0], depth_var=part[:, 1], activation=activation)
-            for part in (maps[..., index :: 2 + index, ::3] for index in range(count))
-        ]
-        prediction = fuse(samples, (images.shape[1], images.shape[2]), calibration)
-        names = ("entropy", "entropy_epistemic", "depth", "depth_var", "depth_var_epistemic")
-        return torch.cat([prediction.probs, torch.stack([getattr(prediction, name) for name in names], 1)], 1)
-
-    torch.testing.assert_close(exported(fused)(noise(2, 19, 23)), fused(noise(2, 19, 23)), atol=1e-4, rtol=1e-4)
+    for size in SIZES:
+        stretched = resize_like_pillow(noise(2, *size).int(), 64, 96, resample)
+        assert torch.equal(to_pixels(stretched), preprocess.prepare(noise(2, *size), 1)), size

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from segdepth.core import calibration as bounds
+from segdepth.core.calibration import ConformalThreshold
 from segdepth.core.errors import SegdepthError
 from segdepth.core.prediction import Prediction
 from segdepth.export.tracing import INPUT
@@ -16,7 +17,7 @@ from segdepth.export.tracing import INPUT
 TOLERANCE = 1e-3
 _ROUNDING = 1e-6  # relative: two libraries may round a root differently
 # The outputs from which the masks, sets and intervals are derived.
-_PRIMARY = ("probs", "entropy", "entropy_epistemic", "depth", "depth_var", "depth_var_epistemic", "unfamiliarity")
+PRIMARY = ("probs", "entropy", "entropy_epistemic", "depth", "depth_var", "depth_var_epistemic", "unfamiliarity")
 
 
 class OnnxRunner:
@@ -41,11 +42,13 @@ def find_mismatch(outputs: Mapping[str, Tensor], prediction: Prediction) -> str 
         expected = getattr(prediction, name)
         if (found.shape, found.dtype) != (expected.shape, expected.dtype):
             return f"`{name}` is {_dtype_and_shape(found)} where PyTorch gives {_dtype_and_shape(expected)}"
-        if name in _PRIMARY and not expected.isfinite().all():
+        if name in PRIMARY and not expected.isfinite().all():
             raise SegdepthError(f"The model's `{name}` is not finite even in PyTorch. Restore it or train it again.")
     # Masks and intervals magnify the rounding of the maps that they follow from, so they are held to the file's own.
-    primary: dict[str, Any] = {name: outputs[name] for name in _PRIMARY if name in outputs}
+    primary: dict[str, Any] = {name: outputs[name] for name in PRIMARY if name in outputs}
     derived = replace(prediction, **{name: maps for name, maps in primary.items() if name != "probs"})
+    if "labels_trusted" in outputs and "labels" in outputs and _agrees("labels", outputs["labels"], prediction).all():
+        derived = replace(derived, labels=outputs["labels"])  # the threshold may be that of the predicted class
     for name, found in (primary | dict(outputs)).items():
         reference = prediction if name in primary else derived
         if (wrong := ~_agrees(name, found, reference)).any():
@@ -65,16 +68,12 @@ def _agrees(name: str, found: Tensor, prediction: Prediction) -> Tensor:
     if name in ("set_size", "class_sets"):
         conformal = prediction.calibration.class_sets if prediction.calibration else None
         assert conformal is not None
-        least, most = (
-            getattr(bounds, name)(probs, conformal.model_copy(update={"reach": max(0, conformal.reach + margin)}))
-            for margin in (-TOLERANCE, TOLERANCE)
-        )
+        least, most = (getattr(bounds, name)(probs, _widened(conformal, margin)) for margin in (-TOLERANCE, TOLERANCE))
         return (found >= least) & (found <= most)
     if name == "depth_trusted":
-        trust = prediction.calibration.depth_trust if prediction.calibration else None
-        assert trust is not None and prediction.depth is not None and prediction.depth_var is not None
+        assert prediction.depth_var is not None
         least, most = (
-            bounds.depth_trusted(prediction.depth, prediction.depth_var * (1 + margin), trust)
+            replace(prediction, depth_var=prediction.depth_var * (1 + margin)).depth_trusted
             for margin in (_ROUNDING, -_ROUNDING)
         )
         return (found >= least) & (found <= most)
@@ -83,13 +82,22 @@ def _agrees(name: str, found: Tensor, prediction: Prediction) -> Tensor:
     return (found - expected).abs() <= TOLERANCE * (expected.abs() + _typical_value(name, prediction))
 
 
+def _widened(threshold: ConformalThreshold, margin: float) -> ConformalThreshold:
+    by_class = tuple(max(0, reach + margin) for reach in threshold.by_class)
+    return threshold.model_copy(update={"reach": max(0, threshold.reach + margin), "by_class": by_class})
+
+
 def _typical_value(name: str, prediction: Prediction) -> Tensor | float:
     """Return the scale against which a value near 0 is judged. Depths may be millimetres or kilometres."""
     if not name.startswith("depth"):
         return 1.0
-    assert prediction.depth is not None and prediction.depth_var is not None
-    variance = prediction.depth_var.mean()
-    return variance if name.startswith("depth_var") else prediction.depth.mean() + variance.sqrt()
+    assert prediction.depth is not None
+    depth = prediction.depth.abs().mean()
+    if prediction.depth_var is None:
+        return depth
+    # A variance that is only the samples' disagreement may be nothing but rounding.
+    variance = prediction.depth_var.mean() + (TOLERANCE * depth).square()
+    return variance if name.startswith("depth_var") else depth + variance.sqrt()
 
 
 def _dtype_and_shape(maps: Tensor) -> str:

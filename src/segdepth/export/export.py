@@ -1,23 +1,29 @@
 """Exporting an engine to ONNX. The file is written only if it agrees with PyTorch."""
 
 import copy
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from segdepth.core.batch import Batch
+from segdepth.core.camera import Camera
 from segdepth.core.errors import SegdepthError, argument, command, first_line, on_command_line, setting
 from segdepth.core.limits import check_pixels, check_probabilities
 from segdepth.core.progress import task
+from segdepth.data.dataset import Split
 from segdepth.data.streets.dataset import MAX_SIDE, street_example
 from segdepth.export.check import OnnxRunner, find_mismatch
-from segdepth.export.metadata import export_digest, stored_digest, write_metadata
-from segdepth.export.tracing import ExportedGraph, trace
+from segdepth.export.frames import compare_on_frames, read_examples
+from segdepth.export.metadata import ExportOptions, export_digest, stored_digest, uses_camera, write_metadata
+from segdepth.export.precision import lower_precision
+from segdepth.export.tracing import ExportedGraph, drop_class_outputs, trace
 from segdepth.inference.engine import Engine
 from segdepth.inference.graph import preprocess_for
 from segdepth.models.model import Model
@@ -25,29 +31,45 @@ from segdepth.storage.files import atomic, remove_partial
 
 _MAX_BYTES = 2**31 - 1  # of a protobuf message
 # Primes, so that no map happens to have the image's size: the trace would leave out its resizing for every image.
-_TRACED_SIZE = (149, 211)
+_TRACED_SHAPE = (2, 149, 211)
 # Batch, height and width: one that is usually scaled down, an odd portrait, and one too low for any encoder.
 _CHECKED_SHAPES = ((2, 360, 540), (3, 131, 97), (1, 23, 61))
+_ONLY_TORCH = (
+    "Nothing was written. Only a model made of torch operations that ONNX has, with no branch on a tensor's values, "
+    "can be exported. Use this one from Python, or export a student that is distilled from it."
+)
 
 
-def export_engine(engine: Engine, file: Path, *, size: tuple[int, int] | None, probs: bool, overwrite: bool) -> bool:
-    """Write one ONNX file, as `segdepth.export_onnx` describes. Return False if it held this very export already."""
-    if size:
-        check_pixels(*size, f"An image of {_size_argument(size)}")
+def export_engine(engine: Engine, file: Path, options: ExportOptions, frames: Split | None, overwrite: bool) -> bool:
+    """Write one ONNX file, as `segdepth.export_onnx` describes. Return False if it held this very export already.
+
+    Args:
+        frames: Held-out frames, on which a file of lower precision is compared.
+    """
+    if options.size:
+        check_pixels(*options.size, f"An image of {_size_argument(options.size)}")
     for model in engine.models:
-        _check_exportable(model, size)
+        _check_exportable(model, options.size)
     # A frozen encoder that members share is listed once.
     _check_file_size(sum(tensor.nbytes for tensor in (*engine.graph.parameters(), *engine.graph.buffers())))
-    digest = export_digest(engine, size, probs)
+    digest = export_digest(engine, options)
     if _check_destination(file, digest, overwrite):
         return False
+    examples = [] if frames is None else read_examples(frames, options.size, _fixed_camera(engine, options))
     try:
         remove_partial(file)
         with atomic(file) as temporary:
             temporary.touch()  # fails now rather than after the work
-            # A copy, since tracing needs the CPU and switches the modules' modes.
-            on_cpu = copy.deepcopy(engine).to(torch.device("cpu"))
-            temporary.write_bytes(_trace_and_compare(on_cpu, size, probs, digest))
+            with _explain_failure("The model cannot be copied for tracing", _ONLY_TORCH):
+                on_cpu = copy.deepcopy(engine).to(torch.device("cpu"))  # tracing also switches the modules' modes
+            exported, comparison = _trace_and_compare(on_cpu, options), None
+            if frames is not None:
+                lower_precision(exported, options.precision)
+                comparison = compare_on_frames(exported, on_cpu, options, examples, frames.domain)
+                if not options.probs:
+                    drop_class_outputs(exported)
+            write_metadata(exported, on_cpu, options, comparison)
+            temporary.write_bytes(exported.SerializeToString())
             _check_destination(file, digest, overwrite)  # a file may have appeared meanwhile
     except OSError as error:
         raise SegdepthError(f"Cannot write {file}: {error.strerror}. Make room, or choose another place.") from error
@@ -101,35 +123,54 @@ def _check_destination(file: Path, digest: str, overwrite: bool) -> bool:
     return not overwrite
 
 
-def _trace_and_compare(engine: Engine, size: tuple[int, int] | None, probs: bool, digest: str) -> bytes:
-    """Return the content of the file, after comparing its outputs with the engine's on generated images."""
-    shapes = [(1, *size), (1, *size)] if size else _CHECKED_SHAPES
+def _fixed_camera(engine: Engine, options: ExportOptions) -> Camera | None:
+    """Return the camera whose shape every image must have."""
+    return options.camera if uses_camera(engine) else None
+
+
+def _trace_and_compare(engine: Engine, options: ExportOptions) -> onnx.ModelProto:
+    """Return the float32 model, after comparing its outputs with the engine's on generated images."""
+    size, shapes = options.size, _checked_shapes(options.size, _fixed_camera(engine, options))
     with task("Exporting", 1 + len(shapes)) as advance:
-        advance(0, "tracing")
-        content = _trace_engine(engine, size, probs, digest)
-        with _explain_failure("onnxruntime cannot load the exported model", size):
-            runner = OnnxRunner(content)
+        advance(0, "tracing" if size else "tracing for any size, which can take minutes")
+        model = _trace_engine(engine, options)
+        with _explain_failure("onnxruntime cannot load the exported model", _remedy(size)):
+            runner = OnnxRunner(model.SerializeToString())
         for index, (batch, height, width) in enumerate(shapes, 1):
             where = f"For a batch of {batch} at {height}x{width}"
             advance(1, f"comparing with PyTorch at {height}x{width}")
             images = _street_images(batch, (height, width), seed=10 * index)
-            with _explain_failure(f"{where}, the exported model does not run", size):
+            with _explain_failure(f"{where}, the exported model does not run", _remedy(size)):
                 outputs = runner(images)
-            if difference := find_mismatch(outputs, engine.predict(Batch(images))):
+            if difference := find_mismatch(outputs, engine.predict(Batch(images, camera=options.camera))):
                 raise SegdepthError(f"{where}, the exported {difference}. {_remedy(size)}")
         advance()
-    return content
+    return model
 
 
-def _trace_engine(engine: Engine, size: tuple[int, int] | None, probs: bool, digest: str) -> bytes:
-    graph = ExportedGraph(engine, size, probs).eval()
-    image = _street_images(1, size or _TRACED_SIZE, seed=0)
-    outputs = graph.outputs(engine.predict(Batch(image)))
-    with _explain_failure("The model cannot be put into ONNX", size):
-        model = trace(graph, image, outputs, dynamic=size is None)
-    write_metadata(model, engine, digest)
+def _checked_shapes(size: tuple[int, int] | None, camera: Camera | None) -> list[tuple[int, int, int]]:
+    if size:
+        return [(1, *size), (1, *size)]
+    if camera is None:
+        return list(_CHECKED_SHAPES)
+    shapes = []
+    for batch, *sides in _CHECKED_SHAPES:
+        scale = max(sides) / max(camera.height, camera.width)
+        shapes.append((batch, math.ceil(scale * camera.height), math.ceil(scale * camera.width)))
+    return shapes
+
+
+def _trace_engine(engine: Engine, options: ExportOptions) -> onnx.ModelProto:
+    size = options.size
+    # The comparison at a lower precision needs the probabilities.
+    graph = ExportedGraph(engine, options.camera, probs=options.probs or options.precision != "float32").eval()
+    batch, height, width = (1, *size) if size else _TRACED_SHAPE
+    images = _street_images(batch, (height, width), seed=0)
+    outputs = graph.outputs(engine.predict(Batch(images, camera=options.camera)))
+    with _explain_failure("The model cannot be traced for ONNX", _remedy(size)):
+        model = trace(graph, images, outputs, dynamic=size is None, camera=_fixed_camera(engine, options))
     _check_file_size(model.ByteSize())
-    return model.SerializeToString()
+    return model
 
 
 def _street_images(count: int, size: tuple[int, int], seed: int) -> Tensor:
@@ -140,19 +181,22 @@ def _street_images(count: int, size: tuple[int, int], seed: int) -> Tensor:
 
 
 @contextmanager
-def _explain_failure(problem: str, size: tuple[int, int] | None) -> Iterator[None]:
+def _explain_failure(problem: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:
         raise
     except Exception as error:  # onnxruntime's errors have no other common class, and any encoder's code runs here
-        raise SegdepthError(f"{problem}: {first_line(error)}. {_remedy(size)}") from error
+        cause = error
+        while isinstance(cause.__cause__, Exception):  # the exporter wraps it in pages of advice
+            cause = cause.__cause__
+        raise SegdepthError(f"{problem}: {first_line(cause)}. {remedy}") from error
 
 
 def _remedy(size: tuple[int, int] | None) -> str:
     if size:
-        return f"Nothing was written. Use {command('distill')} to train a student on another encoder, and export that."
-    return f"Nothing was written. The encoder's code may hold for one size only: try {_size_argument((480, 640))}."
+        return _ONLY_TORCH
+    return f"Nothing was written. The model's code may hold for one size only: try {_size_argument((480, 640))}."
 
 
 def _size_argument(size: tuple[int, int]) -> str:

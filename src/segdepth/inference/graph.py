@@ -41,17 +41,11 @@ class Graph(nn.Module):
         self.members = nn.ModuleList(member for model in models for member in model.members)
         self.detector = models[0].detector if calibration and calibration.familiarity else None
 
-    def forward(
-        self,
-        images: Tensor,
-        camera: Camera | None = None,
-        cache: FeatureSource | None = None,
-        fixed_size: tuple[int, int] | None = None,
-    ) -> Prediction:
+    def forward(self, images: Tensor, camera: Camera | None = None, cache: FeatureSource | None = None) -> Prediction:
         """Return the batched prediction for uint8 (B, H, W, 3). The other arguments are as in `Inputs`."""
         if self.calibration and self.calibration.ignores_camera:
             camera = None
-        inputs = Inputs(images, cache=cache, camera=camera, fixed_size=fixed_size)
+        inputs = Inputs(images, cache=cache, camera=camera)
         calibration = self.calibration and self.calibration.for_camera(camera)
         fused = fuse(self.samples(inputs, in_order=False), inputs.size, calibration)
         unfamiliarity = None

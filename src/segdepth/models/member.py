@@ -32,7 +32,6 @@ class Inputs:
         images: uint8 (B, H, W, 3), on the members' device.
         preprocess: That of the model whose member is asked.
         camera: That of all the images; None if it is unknown.
-        fixed_size: (H, W), in a trace that is for one size only.
         scale: Multiplies both sides of the working size.
     """
 
@@ -40,7 +39,6 @@ class Inputs:
     preprocess: Preprocess = field(default_factory=Preprocess)
     cache: FeatureSource | None = None
     camera: Camera | None = None
-    fixed_size: tuple[int, int] | None = None
     scale: float = 1
     _shared: dict[Hashable, Any] = field(default_factory=dict)  # large, and dropped with the inputs
     _summaries: dict[Hashable, Any] = field(default_factory=dict)  # small, and kept for each window too
@@ -48,13 +46,11 @@ class Inputs:
     @property
     def size(self) -> tuple[int, int]:
         """The height and width of the images."""
-        return self.fixed_size or (self.images.shape[1], self.images.shape[2])
+        return self.images.shape[1], self.images.shape[2]
 
     def pixels(self, multiple: int) -> Tensor:
         """Return float32 (B, 3, h, w) from 0 to 1 at the working size, whose sides are multiples of `multiple`."""
-        return self.shared(
-            multiple, lambda: self.preprocess.prepare(self.images, multiple, self.fixed_size, self.scale)
-        )
+        return self.shared(multiple, lambda: self.preprocess.prepare(self.images, multiple, self.scale))
 
     def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Return `compute()`, which runs only for the first member that asks for `key`."""

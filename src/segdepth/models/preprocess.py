@@ -1,7 +1,7 @@
 """Preprocessing: the size at which a network sees an image, and the flips and scales at test time."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
 from segdepth.core.config import Settings
-from segdepth.models.pillow_resize import as_double, resize_like_pillow
+from segdepth.core.devices import is_tracing
+from segdepth.models.pillow_resize import resize_like_pillow
 
 MIN_SIDE = 32  # the coarsest stage of a pyramid has one cell for this many pixels
 MAX_SIDE = 8192
@@ -46,23 +47,16 @@ class Preprocess(Settings):
         if self.size is not None and self.mode == "stretch":
             height, width = self.size
         if self.size and self.mode == "resize":
-            scale *= math.sqrt(math.prod(self.size) / (height * width))
+            scale *= torch.sym_sqrt(math.prod(self.size) / (height * width))
         return round_side(height * scale, multiple), round_side(width * scale, multiple)
 
-    def prepare(self, images: Tensor, multiple: int, size: tuple[int, int] | None = None, scale: float = 1) -> Tensor:
-        """Convert uint8 (B, H, W, 3) to float32 (B, 3, h, w) from 0 to 1, at the working size.
-
-        Args:
-            size: (H, W), to fix it in a trace. Otherwise a trace computes the working size from the image.
-            scale: Multiplies both sides of the working size.
-        """
-        size = size or (images.shape[1], images.shape[2])
+    def prepare(self, images: Tensor, multiple: int, scale: float = 1) -> Tensor:
+        """Convert uint8 (B, H, W, 3) to float32 (B, 3, h, w) from 0 to 1, at the working size times `scale`."""
+        size = images.shape[1], images.shape[2]
+        target = self.working_size(*size, multiple, scale)
         if self.mode == "stretch":
-            return to_pixels(self._stretch(images, *self.working_size(1, 1, multiple, scale)))
-        target: Any = (
-            self._traced_size(size, multiple, scale) if _is_traced(size) else self.working_size(*size, multiple, scale)
-        )
-        if not _is_traced(size) and target == size:
+            return to_pixels(self._stretch(images, *target))
+        if not isinstance(size[0], torch.SymInt) and target == size:  # an export for any size always resizes
             return to_pixels(images)
         return F.interpolate(to_pixels(images), target, mode="bilinear", align_corners=False, antialias=True)
 
@@ -76,18 +70,10 @@ class Preprocess(Settings):
     def _stretch(self, images: Tensor, height: int, width: int) -> Tensor:
         """Resize with Pillow's arithmetic, which gives the pixels that such a checkpoint was tested on."""
         resample = Image.Resampling(self.resample)
-        if torch.jit.is_tracing():
+        if is_tracing() or images.is_cuda:
             return resize_like_pillow(images.int(), height, width, resample)
         resized = [Image.fromarray(image).resize((width, height), resample) for image in images.cpu().numpy()]
         return torch.from_numpy(np.stack([np.asarray(image) for image in resized])).to(images.device)
-
-    def _traced_size(self, size: tuple[int, int], multiple: int, scale: float) -> tuple[Tensor, ...]:
-        """Compute `working_size` with tensors, in float64 and in the same order, so that ties round the same way."""
-        sides = torch.cat([as_double(size[0]), as_double(size[1])])
-        factor = as_double(scale)
-        if self.size and self.mode == "resize":
-            factor = factor * (as_double(math.prod(self.size)) / (sides[:1] * sides[1:])).sqrt()
-        return ((sides * factor / multiple).round() * multiple).clamp(min=round_side(0, multiple)).long().unbind()
 
 
 class FlipsAndScales(Settings):
@@ -119,10 +105,6 @@ class FlipsAndScales(Settings):
         return " and ".join(parts)
 
 
-def _is_traced(size: tuple[int, int]) -> bool:
-    return isinstance(size[0], Tensor)
-
-
 def to_pixels(images: Tensor) -> Tensor:
     """Convert uint8 (B, H, W, 3) to float32 (B, 3, H, W) from 0 to 1."""
     return images.permute(0, 3, 1, 2).float().div_(255)
@@ -130,4 +112,4 @@ def to_pixels(images: Tensor) -> Tensor:
 
 def round_side(side: float, multiple: int) -> int:
     """Return the nearest length that an encoder takes."""
-    return multiple * max(round(side / multiple), math.ceil(MIN_SIDE / multiple))
+    return multiple * torch.sym_max(round(side / multiple), math.ceil(MIN_SIDE / multiple))

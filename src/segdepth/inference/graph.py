@@ -17,6 +17,7 @@ from segdepth.core.fusion import fuse
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
 from segdepth.inference.samplers import Augmented, Sampler, Windows, tiles
+from segdepth.models.fast.members import can_stack, stacked_samples
 from segdepth.models.member import FeatureSource, Inputs, Member
 from segdepth.models.model import Model
 from segdepth.models.network import Network
@@ -85,17 +86,17 @@ class Graph(nn.Module):
             seed = derive_seed(self.seed, count - len(waiting))
             model, member = waiting.popleft()
             group = [member]
-            while together and waiting and _can_stack(model, member, *waiting[0]):
+            while together and waiting and _run_together(model, member, *waiting[0]):
                 group.append(waiting.popleft()[1])
             if len(group) > 1:
-                yield model, partial(Network.samples_together, cast(list[Network], group))
+                yield model, partial(stacked_samples, cast(list[Network], group))
             else:
                 yield model, partial(member.samples, draws=model.samples, seed=seed)
 
 
-def _can_stack(model: Model, member: Member, other_model: Model, other: Member) -> bool:
+def _run_together(model: Model, member: Member, other_model: Model, other: Member) -> bool:
     same_input = (model.preprocess, model.augmentation) == (other_model.preprocess, other_model.augmentation)
-    return same_input and isinstance(member, Network) and member.stacks_with(other)
+    return same_input and can_stack(member, other)
 
 
 def _one_by_one(sampler: Sampler, inputs: Inputs) -> Iterator[Sample]:

@@ -38,6 +38,11 @@ def channels_first(cells: Tensor) -> Tensor:
     return cells.permute(0, 3, 1, 2)
 
 
+def normalised(features: Sequence[Tensor]) -> list[Tensor]:
+    """Return maps (B, C, h, w) with each cell's channels at a mean of 0 and a variance of 1."""
+    return [channels_first(F.layer_norm(channels_last(maps), (int(maps.shape[1]),))) for maps in features]
+
+
 class Neck(nn.Module):
     """Projects the encoder's maps to one width, adds positions, and mixes them locally and globally."""
 
@@ -54,7 +59,7 @@ class Neck(nn.Module):
             nn.init.zeros_(parameter)  # so that a neck that is fine-tuned starts with the outputs that it had
 
     def forward(self, features: Sequence[Tensor], lens: Tensor | None = None) -> Tensor:
-        """Turn maps (B, channels[i], h, w), finest first, into cells (B, h, w, width) at the finest one's size.
+        """Turn `normalised` maps (B, channels[i], h, w), finest first, into cells (B, h, w, width) of the first's size.
 
         Args:
             lens: float32 (B, 4), for a neck that uses the camera: the tangents of half the vertical and horizontal
@@ -67,8 +72,7 @@ class Neck(nn.Module):
             angles = (positions[..., :2] * lens[:, None, None, :2]).atan()  # of each cell's ray, from the optical axis
             cells = cells + self.camera(torch.cat([angles, lens[:, None, None, 2:].expand_as(angles)], -1))
         for feature, projection in zip(features, self.projections, strict=True):
-            normed = F.layer_norm(channels_last(feature), (int(feature.shape[1]),))  # a trace needs a constant
-            cells = cells + _resize(projection(channels_last(self.dropout(channels_first(normed)))), cells)
+            cells = cells + _resize(projection(channels_last(self.dropout(feature))), cells)
         return self.blocks(cells)
 
 

@@ -1,10 +1,10 @@
 """The network: an encoder, optionally a neck, and heads for classes, for depth, or for both."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from pydantic import Field, PositiveFloat, model_validator
@@ -22,15 +22,16 @@ from segdepth.models.fast.decoder import FastDecoder, is_foldable, is_pyramid
 from segdepth.models.fast.stacked import are_alike, map_modules, run_decoders, stacks
 from segdepth.models.hub import building_for
 from segdepth.models.member import Inputs, Member
-from segdepth.models.neck import LightHead, Neck, NeckSettings, channels_first, channels_last
+from segdepth.models.neck import LightHead, Neck, NeckSettings, normalised
 from segdepth.models.upsampler import Smoothing, Upsampler
 from segdepth.storage.fingerprint import fingerprint, tensors_digest
+
+T = TypeVar("T")
 
 MAX_HEADS = 256
 _DEPTH_HEAD_WIDTH = 64
 _FIRST_RELATIVE_VARIANCE = 0.05
 _DROPOUT_LAYERS = (nn.Dropout, nn.Dropout2d)
-_STACKED_ENCODERS = ("segformer", "dinov2")  # known to run under torch.vmap
 
 
 def set_dropout(network: nn.Module, rate: float) -> None:
@@ -169,60 +170,22 @@ class Network(Member):
 
     def samples(self, inputs: Inputs, draws: int, seed: int) -> Iterator[Sample]:
         """Yield one sample for each head or, with MC dropout, for each draw. On CUDA they come in stacks."""
-        pixels, focal = self._pixels_and_focal(inputs)
+        pixels, focal = self.pixels_and_focal(inputs)
         with predicting(self, dropout=self.is_stochastic):
             if self.is_stochastic:
                 yield from self._dropout_samples(inputs, draws, seed)
                 return
-            features, heads = self._features(inputs), self.architecture.heads
+            features, heads = self.features_for(inputs), self.architecture.heads
             if not suits_stacking(pixels):
                 yield from self.decode(pixels, features, range(heads), focal, inputs)
                 return
             for group in stacks(heads, pixels):
-                yield self._stack(self._decode_together(pixels, features, group, focal))
-
-    def stacks_with(self, other: Member) -> bool:
-        """Return whether `samples_together` can run both: they differ only in their weights, and draw nothing."""
-        if type(self) is not Network or type(other) is not Network:
-            return False
-        if self.is_stochastic or other.architecture != self.architecture:
-            return False
-        if self.encoder is other.encoder and self.encoder.frozen:
-            parts = zip(self.children(), other.children(), strict=True)
-            return all(are_alike(pair) for pair in parts if pair[0] is not self.encoder)
-        config = self.encoder.backbone.config
-        if self.encoder.frozen or config.model_type not in _STACKED_ENCODERS:
-            return False
-        return config == other.encoder.backbone.config and are_alike([self, other])
-
-    @staticmethod
-    def samples_together(networks: Sequence["Network"], inputs: Inputs) -> Iterator[Sample]:
-        """Yield the samples of networks that `stacks_with` the first, as batched products."""
-        first = networks[0]
-        pixels, focal = first._pixels_and_focal(inputs)
-        heads = first.architecture.heads
-        shared = first._features(inputs) if first.encoder.frozen else None
-
-        def run(network: Network) -> tuple[dict[str, Tensor], dict[FeatureLevel, Tensor]]:
-            features = shared or network.encoder(pixels)
-            return network._decode_together(pixels, features, slice(heads), focal), {} if shared else _pool(features)
-
-        weights = sum(tensor.numel() for tensor in (first.own_state().values() if shared else first.parameters()))
-        for group in stacks(len(networks), pixels, heads, weights):
-            leader, *others = networks[group]
-            if not others:
-                yield from leader.samples(inputs, draws=1, seed=0)
-                continue
-            with predicting(leader):  # its layers run with everyone's weights
-                maps, pooled = map_modules(run, networks[group])
-            if pooled:
-                inputs.summary(leader.encoder, partial(_firsts, pooled))
-            yield first._stack({name: each.flatten(0, 1) for name, each in maps.items()})
+                yield self.stacked_sample(self.decode_together(pixels, features, group, focal))
 
     def pooled_features(self, inputs: Inputs, level: FeatureLevel) -> Tensor:
         """Return the spatial mean of the encoder's first or last map, without dropout."""
         with predicting(self.encoder):
-            return inputs.summary(self.encoder, lambda: _pool(self._features(inputs)))[level]
+            return inputs.summary(self.encoder, lambda: pool_features(self.features_for(inputs)))[level]
 
     def describe_sampling(self, draws: int) -> str:
         heads, rate = self.architecture.heads, self.architecture.mc_dropout
@@ -267,7 +230,7 @@ class Network(Member):
     def digest(self) -> str:
         return tensors_digest(self.own_state(), [self.encoder.digest(), fingerprint(self.architecture)])
 
-    def _pixels_and_focal(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    def pixels_and_focal(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Return the arguments of `forward` that have those names."""
         if (dtype := self.encoder.mean.dtype).itemsize < 4:
             raise SegdepthError(f"The network is in {dtype}. Keep it in float32, and predict inside torch.autocast.")
@@ -277,27 +240,25 @@ class Network(Member):
             focal = focal + inputs.camera.relative_focal * (pixels.shape[2] * pixels.shape[3]) ** 0.5
         return pixels, focal
 
-    def _features(self, inputs: Inputs) -> Sequence[Tensor]:
+    def features_for(self, inputs: Inputs) -> Sequence[Tensor]:
         """Return the encoder's maps. A frozen encoder runs once for all members that share it, or not at all."""
         encoder, cache, pixels = self.encoder, inputs.cache, inputs.pixels(self.encoder.multiple)
         if encoder.frozen:
-            return inputs.shared(
-                encoder, lambda: cache.features(encoder, pixels) if cache else _encode(encoder, pixels)
-            )
+            return inputs.shared(encoder, lambda: cache.features(encoder, pixels) if cache else encoder(pixels))
         features = encoder(pixels)
-        inputs.summary(encoder, lambda: _pool(features))  # saves `pooled_features` a second pass
+        inputs.summary(encoder, lambda: pool_features(features))  # saves `pooled_features` a second pass
         return features
 
     def _dropout_samples(self, inputs: Inputs, draws: int, seed: int) -> Iterator[Sample]:
-        (pixels, focal), heads = self._pixels_and_focal(inputs), self.architecture.heads
-        features = self._features(inputs) if self.encoder.frozen else None
+        (pixels, focal), heads = self.pixels_and_focal(inputs), self.architecture.heads
+        features = self.features_for(inputs) if self.encoder.frozen else None
         if suits_stacking(pixels):  # the engine has seeded the device
             for group in stacks(draws, pixels) if heads == 1 else [slice(draw, draw + 1) for draw in range(draws)]:
                 count, head = group.stop - group.start, group.start % heads
                 copies = pixels.repeat(count, 1, 1, 1)
                 maps = [level.repeat(count, 1, 1, 1) for level in features] if features else self.encoder(copies)
-                outputs = self._decode_together(copies, maps, slice(head, head + 1), focal.repeat(count))
-                yield self._stack({name: each[0].unflatten(0, (count, -1)) for name, each in outputs.items()})
+                outputs = self.decode_together(copies, maps, slice(head, head + 1), focal.repeat(count))
+                yield self.stacked_sample({name: each[0].unflatten(0, (count, -1)) for name, each in outputs.items()})
             return
         checksums = image_checksums(inputs.images)
         for draw in range(draws):
@@ -309,12 +270,12 @@ class Network(Member):
                     samples.append(self(pixels[one], draw % heads, own, focal[one]))
             yield concatenate(samples)
 
-    def _decode_together(
+    def decode_together(
         self, pixels: Tensor, features: Sequence[Tensor], heads: slice, focal: Tensor
     ) -> dict[str, Tensor]:
         """Run `heads` as batched products, and return the maps of a `Sample` by name, each (heads, B, ...)."""
         lens, log_zoom = self._lens(pixels, focal)
-        source = self.neck(features, lens) if self.neck else features
+        source = self.neck(normalised(features), lens) if self.neck else features
         upsample = self._upsampling(source, pixels) if isinstance(source, Tensor) else lambda maps: maps
 
         def run(task: nn.ModuleList) -> Tensor:
@@ -329,7 +290,7 @@ class Network(Member):
         outputs = [run(task) if task else None for task in (self.class_heads, self.depth_heads)]
         return _name_maps(outputs[0], outputs[1], log_zoom)
 
-    def _stack(self, maps: Mapping[str, Tensor]) -> Sample:
+    def stacked_sample(self, maps: Mapping[str, Tensor]) -> Sample:
         """Return the sample for maps (samples, B, ...)."""
         flat: dict[str, Any] = {name: each.flatten(0, 1) for name, each in maps.items()}
         return Sample(**flat, activation=self.activation, count=len(next(iter(maps.values()))))
@@ -351,7 +312,7 @@ class Network(Member):
     ) -> Callable[[nn.Module], Tensor]:
         """Return a function that runs a head, and gives its maps (B, outputs, h, w)."""
         if self.neck:
-            cells = self.neck(features, lens)
+            cells = self.neck(self._once(inputs, "normalised", partial(normalised, features)), lens)
             upsample = self._upsampling(cells, pixels, inputs)
             return lambda head: upsample(head(cells))
         if suits_fast_paths(features[0]) and is_pyramid(features):
@@ -366,8 +327,12 @@ class Network(Member):
         if self.training:  # smoothing has nothing to learn, and would slow every step
             return lambda maps: upsampler.mix(maps, weights)
         make = partial(Smoothing, pixels, (factor * cells.shape[1], factor * cells.shape[2]), radius=factor // 2)
-        smooth = inputs.shared((self.encoder, factor), make) if inputs and self.encoder.frozen else make()
+        smooth = self._once(inputs, ("smoothing", factor), make)
         return lambda maps: smooth(upsampler.mix(maps, weights))
+
+    def _once(self, inputs: Inputs | None, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return `compute()`, which has no weights, and so runs once for the members that share a frozen encoder."""
+        return inputs.shared((self.encoder, key), compute) if inputs and self.encoder.frozen else compute()
 
     def _heads(self, outputs: int, light_width: int) -> nn.ModuleList:
         def head() -> nn.Module:
@@ -388,16 +353,8 @@ def _name_maps(logits: Tensor | None, depth: Tensor | None, log_zoom: Tensor | N
     return maps
 
 
-def _encode(encoder: Encoder, pixels: Tensor) -> list[Tensor]:
-    """Return the encoder's maps with their channels last in memory, which spares each member a copy."""
-    return [channels_first(channels_last(maps).contiguous()) for maps in encoder(pixels)]
-
-
-def _firsts(stacked: Mapping[FeatureLevel, Tensor]) -> dict[FeatureLevel, Tensor]:
-    return {level: each[0] for level, each in stacked.items()}
-
-
-def _pool(features: Sequence[Tensor]) -> dict[FeatureLevel, Tensor]:
+def pool_features(features: Sequence[Tensor]) -> dict[FeatureLevel, Tensor]:
+    """Return the spatial means, float32 (B, C), of an encoder's first and last map."""
     return {"first": features[0].float().mean((2, 3)), "last": features[-1].float().mean((2, 3))}
 
 

@@ -59,7 +59,7 @@ def test_all_conclusions_hold_where_they_are_true(streets):
 
 def test_they_fail_where_the_opposite_is_true(streets):
     ensembles, *others = judged(streets, -1)
-    assert [part.verdict for part in ensembles.parts] == ["did not hold"] * 3 + ["not tested"]
+    assert [part.verdict for part in ensembles.parts] == ["did not hold"] * 4 + ["not tested"]
     held = [part.claim for each in others for part in each.parts if part.verdict != "did not hold"]
     assert held == ["Every method puts the four rules in the same order"]
 
@@ -67,8 +67,18 @@ def test_they_fail_where_the_opposite_is_true(streets):
 def test_gains_that_go_on_do_not_end_near_ten(streets, monkeypatch):
     monkeypatch.setattr(MadeUp, "gain", lambda self, members: members / 10)
     ensembles = judged(streets, 1)[0]
-    assert (ensembles.verdict, ensembles.parts[3].verdict) == ("partly held", "did not hold")
-    assert ensembles.parts[3].checks[0].value.value == pytest.approx(10 / 19)
+    assert (ensembles.verdict, ensembles.parts[4].verdict) == ("partly held", "did not hold")
+    assert ensembles.parts[4].checks[0].value.value == pytest.approx(10 / 19)
+
+
+def test_the_claims_out_of_domain_follow_the_plans_shifts(streets):
+    shifts = ["fog={}", "rain={}", "shifts.dark.simulated=[1, 5]", "shifts.city.splits=[train]"]
+    best, grows = judged(streets, 1, *shifts, "shifted=all")[0].parts[2:4]
+    assert best.verdict == grows.verdict == "held" and "MC dropout" in best.checks[2].what
+    assert [check.score for check in grows.checks if "mIoU" in check.score] == ["mIoU under dark", "mIoU under city"]
+    assert ["unpaired" in check.what for check in grows.checks] == [False] * 3 + [True] * 3
+    assert "level 5" in grows.checks[0].what
+    assert {part.verdict for part in judged(streets, 1, *shifts[:2])[0].parts[2:4]} == {"not tested"}
 
 
 def test_a_conclusion_fails_with_most_of_its_claims():

@@ -26,6 +26,12 @@ def test_a_difference_is_paired_and_takes_the_seeds_that_both_have():
     assert not first - BootstrapScore() and (first - BootstrapScore()).cell is None
 
 
+def test_on_other_frames_equal_draws_do_not_cancel():
+    score = BootstrapScore({0: np.append(0, np.random.default_rng(0).normal(size=1000))})
+    assert (score - score.unpaired()).value == 0
+    assert (score - score.unpaired()).interval == pytest.approx(stats.norm(scale=2**0.5).interval(0.95), abs=0.25)
+
+
 def test_a_rule_is_set_against_the_percentile_that_keeps_as_many_pixels():
     generator, metrics = (
         torch.Generator().manual_seed(0),

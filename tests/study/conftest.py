@@ -44,7 +44,7 @@ def tables(monkeypatch):
     """Those of the last report, by name. It is computed but not drawn, which would take most of a test's time."""
     found = {}
 
-    def keep(report, folder):
+    def keep(report, *_):
         found.clear()
         found.update({block.name: block for block in report.blocks() if isinstance(block, Table)})
 

@@ -47,7 +47,7 @@ def test_a_mistake_names_the_plans_key(brief, cli, tmp_path):
         "data.test=": "no split 'test'. It has: train, val. Choose one with --set data.test=NAME",
         "data.train=fit": "--set data.train=NAME",
         "fog.splits=[mist]": "--set fog.folder=DIR, or leave it out with --set 'fog.splits=[]'",
-        "rain.simulated=[4]": "rain.simulated has 4, but rain:4 is no shift. It takes 1, 2 or 3",
+        "rain.simulated=[4]": "rain.simulated has 4, but rain:4 is no shift. Choose fog:GRADE",
     }
     for change, message in mistakes.items():
         ended = cli(*command(data, [*brief, "data.test=val", change], tmp_path / "out"))
@@ -63,7 +63,7 @@ def test_rain_and_its_clear_rows_keep_the_same_scenes(tmp_path):
             for pattern in (1, 2):
                 builders.weather(tmp_path, f"{frame}_leftImg8bit_rain_{level}_pattern_{pattern}", scene)
     study = open_study("paper-cityscapes", tmp_path, tmp_path / "out", ["rain.every=2"], "cpu")
-    rain = [study.sources.test(each).split for each in study.matrix.conditions() if each.weather == "rain"]
+    rain = [study.sources.test(each).split for each in study.matrix.conditions() if each.table == "rain"]
     assert ["".join(id[12] for id in split.ids) for split in rain] == ["024", *["002244"] * 3]
 
 

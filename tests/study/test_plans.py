@@ -9,7 +9,7 @@ from segdepth import SegdepthError
 from segdepth.storage.resources import shipped_plans
 from segdepth.study.folder import open_study
 from segdepth.study.jobs import Score, Train, list_jobs
-from segdepth.study.plan import Plan, read_plan
+from segdepth.study.plan import OtherRecipe, OutOfDomain, Plan, Subset, read_plan
 from segdepth.study.run import Selection
 
 
@@ -17,7 +17,7 @@ def jobs_of(plan, data, *changes):
     return list_jobs(open_study(plan, data, Path("unused"), changes, "cpu"))
 
 
-@pytest.mark.parametrize("name", ["demo", "nyuv2-cpu-study", "paper-cityscapes", "paper-nyuv2"])
+@pytest.mark.parametrize("name", shipped_plans())
 def test_a_shipped_plan_reads_the_same_from_a_copy(name, cli, tmp_path):
     (tmp_path / "copy.toml").write_text(cli("show", f"plan/{name}").out)
     assert read_plan(tmp_path / "copy.toml") == read_plan(name)
@@ -78,14 +78,42 @@ def test_no_two_splits_share_a_job(streets):
     assert len({job.condition for job in jobs if isinstance(job, Score) and job.condition.split}) == 4
 
 
+def test_fog_is_the_same_under_either_name(streets):
+    short, long = (jobs_of("demo", streets, "fog={}", f"{key}.simulated=[0.25]") for key in ("fog", "shifts.fog"))
+    assert short == long and "scores/seed-0/joint-single-simulated-fog-0.25" in {job.name for job in long}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (["shifts.a.splits=[b-c]", "shifts.a-b.splits=[c]"], "Two jobs would be called .*a-b-c"),
+        (["methods.recipes.mine={recipe = 'tiny', label = 'single pass'}"], "Two methods are labelled"),
+        (["methods.recipes.mine={recipe = 'tiny', training.epoch = 1}"], r"\[methods.recipes.mine.training\]: epoch"),
+    ],
+)
+def test_clashing_names_and_a_wrong_further_recipe_are_refused(streets, changes, message):
+    with pytest.raises(SegdepthError, match=message):
+        jobs_of("demo", streets, *changes)
+
+
+@pytest.mark.parametrize("name", sorted(shipped_plans().keys() - {"demo"}))
+def test_only_the_papers_plans_let_the_heads_take_turns(name):
+    recipe = read_plan(name)[1]
+    assert recipe.loss.every_head != name.startswith("paper") and not recipe.optimizer.catch_up
+
+
 def test_paths_are_beside_the_plan_and_those_of_set_beside_the_user(tmp_path, monkeypatch, cli):
     (tmp_path / "plans").mkdir()
     (tmp_path / "plans" / "mine.toml").write_text(cli("show", "tiny").out)
     text = "\ufeffrecipe = 'mine.toml'\r\n[data]\r\nfolder = 'data\\city'\r\n[training]\r\ninput.size = [32, 64]\r\n"
     (tmp_path / "plans" / "plan.toml").write_bytes(text.encode())
     monkeypatch.chdir(tmp_path)
-    plan, recipe = read_plan("plans/plan.toml", ["fog.folder=2024", "slurm.account=0815", "training.epochs=7"])
+    changes = ["fog.folder=2024", "slurm.account=0815", "training.epochs=7"]
+    changes += ["shifts.night.folder=7", "methods.recipes.a.recipe=plans/mine.toml"]
+    plan, recipe = read_plan("plans/plan.toml", changes)
     assert (plan.data.folder, plan.fog.folder) == (str(tmp_path / "plans/data/city"), str(tmp_path / "2024"))
+    assert plan.shifts["night"].folder == str(tmp_path / "7")
+    assert plan.methods.recipes["a"].recipe == str(tmp_path / "plans/mine.toml")
     assert (plan.slurm.account, recipe.epochs, recipe.input.size, recipe.encoder) == ("0815", 7, (32, 64), "mit-b0")
 
 
@@ -101,6 +129,10 @@ def test_paths_are_beside_the_plan_and_those_of_set_beside_the_user(tmp_path, mo
         ("student.distill.k=4", r"with \[student\]: distill.k is no setting"),
         ("recipe=absent", "The recipe absent is no file"),
         ("seeds=[]", "seeds"),
+        ("shifts.fog.every=2", r"write only \[fog\]"),
+        ("shifts./up.every=2", "shifts./up"),
+        ("subsets.day.ids=[a]", "subsets.day.splits is missing"),
+        ("methods.recipes.mine={recipe = 'tiny', training.seed = 3}", "the plan decides seed"),
         ("format=2", "Upgrade segdepth"),
     ],
 )
@@ -158,7 +190,9 @@ def test_every_key_of_a_plan_is_documented():
     keys = [
         key
         for key in keys_of(Plan)
-        if not key.startswith(("scoring.", "slurm.", "rain.")) and key not in ("format", "data")
+        if not key.startswith(("scoring.", "slurm.", "fog.", "rain.")) and key not in ("format", "data")
     ]
+    for prefix, table in {"shifts": OutOfDomain, "subsets": Subset, "methods.recipes": OtherRecipe}.items():
+        keys = [*(key for key in keys if key != prefix), *keys_of(table, f"{prefix}.NAME.")]
     assert [key for key in keys if f"`{key}`" not in manual and f"[{key}]" not in manual] == []
     assert all(f"`{name}`" in manual for name in shipped_plans())

@@ -89,8 +89,6 @@ def score_many(
     last_save = time.monotonic()
     with task("Scoring", len(done) + len(remaining), len(done)) as advance:
         for examples, predictions in predict(remaining):
-            if isinstance(examples, Example):
-                examples, predictions = [examples], (each[None] for each in predictions)
             for collection, prediction in zip(collections, predictions, strict=True):
                 check_finite(prediction, [frame_source(example.id) for example in examples])
                 for batch in _with_truth(examples, prediction):

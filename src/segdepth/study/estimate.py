@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -23,10 +24,10 @@ from segdepth.metrics.collection import MetricCollection
 from segdepth.models.encoder import Encoder
 from segdepth.storage.run_dir import open_run_dir
 from segdepth.study.jobs import Distill, Job, Pictures, Score, Train, recipe_of
-from segdepth.study.matrix import CLEAR, SINGLE, Entry
+from segdepth.study.matrix import CLEAR, SINGLE, Entry, Method
 from segdepth.study.study import Study
 from segdepth.training.data import steps_per_epoch
-from segdepth.training.holdout import divide
+from segdepth.training.holdout import divide, without_fold
 from segdepth.training.recipe import Recipe
 from segdepth.training.train import train
 
@@ -58,7 +59,7 @@ class Timings:
 
     Attributes:
         read, encode, score: Reading a frame, running the encoder on it, and scoring its prediction.
-        step: One training step.
+        step: One training step of one member.
         decode: From the encoder's features to the fused prediction.
         head_bytes: What one more head for each task adds to `model_bytes`.
         row_bytes: What a frame adds to a result.
@@ -75,56 +76,66 @@ class Timings:
     row_bytes: int
     feature_values: int
 
-    def predict(self, entry: Entry, members: int, cached: bool = False) -> float:
+    def predict(self, recipe: Recipe, method: Method, models: int, cached: bool = False) -> float:
         """Return the seconds for one image. Heads share an encoder pass, and all samples share a frozen encoder's."""
-        passes = members * (entry.method.samples or 1)
-        encoder_passes = passes
+        samples = (method.samples or recipe.samples) if recipe.mc_dropout else 1
+        encoder_passes = passes = models * recipe.members * samples
         if self.feature_values:
             encoder_passes = 0 if cached else 1
-        cost = entry.method.augmentation.cost if entry.method.augmentation else 1
-        return cost * (encoder_passes * self.encode + passes * entry.method.heads * self.decode)
+        cost = method.augmentation.cost if method.augmentation else 1
+        return cost * (encoder_passes * self.encode + passes * recipe.heads * self.decode)
 
 
 def forecast(study: Study, jobs: Sequence[Job]) -> Forecast:
     """Time a few steps of each kind of model that `jobs` use, in a temporary folder, and extrapolate."""
     if not jobs:
         return Forecast({}, Cost())
-    kinds = {job.entry.kind for job in jobs}
-    singles = [entry for entry in study.matrix.entries(0) if entry.kind in kinds and entry.method.name == SINGLE]
     timings = {}
-    for entry in track(singles, "Measuring a few steps"):
+    for entry in track(list(dict.fromkeys(_measured_entry(job.entry) for job in jobs)), "Measuring a few steps"):
         with tempfile.TemporaryDirectory() as scratch, _quiet():
-            timings[entry.kind] = _measure(study, recipe_of(study, entry), Path(scratch))
-    costs = {job.name: _job_cost(study, job, timings[job.entry.kind]) for job in jobs}
-    return Forecast(costs, _feature_cache_cost(study, jobs, timings[jobs[0].entry.kind]))
+            timings[entry] = _measure(study, recipe_of(study, entry), Path(scratch))
+    costs = {job.name: _job_cost(study, job, timings[_measured_entry(job.entry)]) for job in jobs}
+    features = Cost()
+    for name in dict.fromkeys(job.entry.method.recipe for job in jobs):  # the models of a recipe share its features
+        own = [job for job in jobs if job.entry.method.recipe == name]
+        features += _feature_cache_cost(study, own, timings[_measured_entry(own[0].entry)])
+    return Forecast(costs, features)
+
+
+def _measured_entry(entry: Entry) -> Entry:
+    """Return the entry whose measurements serve this one: the single pass of its kind, unless it has its own recipe."""
+    return Entry(entry.kind, entry.method if entry.method.recipe else Method(SINGLE, ""), seed=0)
 
 
 def _job_cost(study: Study, job: Job, timings: Timings) -> Cost:
-    entry, train_split = job.entry, study.sources.train.split
+    method, recipe, train_split = job.entry.method, recipe_of(study, job.entry), study.sources.train.split
+    predict = partial(timings.predict, recipe, method)
     if isinstance(job, Train):
-        recipe, views = job.recipe, job.recipe.augment.views
-        frames = len(divide(train_split, recipe.holdout, recipe.calibration).train)
-        steps = recipe.epochs * steps_per_epoch(frames, recipe.batch_size)
-        seconds = len(train_split) * timings.read * (1 + views) + steps * timings.step
+        views, step = recipe.augment.views, timings.step
+        if recipe.heads > 1 and recipe.loss.every_head:
+            with tempfile.TemporaryDirectory() as scratch, _quiet():
+                step = _time_training_step(study, recipe, Path(scratch))
+        frames = len(without_fold(divide(train_split, recipe.holdout, recipe.calibration).train, recipe.folds, 0))
+        steps = recipe.members * recipe.epochs * steps_per_epoch(frames, recipe.batch_size)
+        seconds = len(train_split) * timings.read * (1 + views) + steps * step
         if isinstance(job, Distill):  # the teacher predicts once for each cached view, or else for every crop
-            seconds += (views or recipe.epochs) * len(train_split) * timings.predict(entry, len(job.needs), cached=True)
-        return Cost(seconds, timings.model_bytes + (recipe.heads - 1) * timings.head_bytes)
+            seconds += (views or recipe.epochs) * len(train_split) * predict(len(job.needs), cached=True)
+        return Cost(seconds, recipe.members * (timings.model_bytes + (recipe.heads - 1) * timings.head_bytes))
     if isinstance(job, Score):
         frames, results = len(job.source(study).split), len(job.sizes)
-        seconds = timings.predict(entry, job.sizes[-1], cached=True) + results * timings.score
+        seconds = predict(job.sizes[-1], cached=True) + results * timings.score
         return Cost(frames * seconds, frames * results * timings.row_bytes)
     if isinstance(job, Pictures):
-        return Cost(_PICTURES * (timings.predict(entry, entry.method.members) + timings.score))
-    seconds = timings.predict(entry, entry.method.members) + timings.encode + timings.decode  # with the baseline
+        return Cost(_PICTURES * (predict(method.members) + timings.score))
+    seconds = predict(method.members) + timings.encode + timings.decode  # with the baseline
     return Cost(seconds * rounds_for(seconds / 2))
 
 
 def _feature_cache_cost(study: Study, jobs: Sequence[Job], timings: Timings) -> Cost:
     if not timings.feature_values:
         return Cost()
-    views = 0
-    if any(isinstance(job, Train) for job in jobs):
-        views = study.recipe.augment.views * len(study.sources.train.split)
+    views = max((job.recipe.augment.views for job in jobs if isinstance(job, Train)), default=0)
+    views *= len(study.sources.train.split)
     conditions = {job.condition for job in jobs if isinstance(job, Score)}
     tests = sum(len(study.sources.test(condition).split) for condition in conditions)
     return Cost((views + tests) * timings.encode, (2 * views + 4 * tests) * timings.feature_values)  # float16, float32
@@ -135,7 +146,8 @@ def _measure(study: Study, recipe: Recipe, scratch: Path) -> Timings:
     device, train_split = choose_device(study.device), study.sources.train.split
     frames = iter(train_split[:_FRAMES])
     read = _fastest(lambda: next(frames), device, min(_FRAMES, len(train_split)))
-    step = _time_training_step(study, recipe, scratch / "model")
+    single = recipe.model_copy(update={"heads": 1, "mc_dropout": 0, "samples": 1})
+    step = _time_training_step(study, single, scratch / "model")
 
     engine = open_engine([scratch / "model"], device=device)
     test_split = study.sources.test(CLEAR).split[:_FRAMES]
@@ -166,7 +178,7 @@ def _measure(study: Study, recipe: Recipe, scratch: Path) -> Timings:
 def _time_training_step(study: Study, recipe: Recipe, out: Path) -> float:
     """Train a few steps into `out`, and return the seconds for one step of the recipe on one of its devices."""
     device, split = choose_device(study.device), study.sources.train.split
-    changes = {"devices": 1, "tensorboard": False, "holdout": {}, "keep": "last"}
+    changes = {"members": 1, "folds": 0, "devices": 1, "tensorboard": False, "holdout": {}, "keep": "last"}
     batch_size = timed_batch_size = recipe.batch_size // recipe.devices
     if device.type == "cpu":
         timed_batch_size, changes["accumulate"] = min(batch_size, _CPU_BATCH), 1

@@ -13,8 +13,8 @@ from segdepth.metrics.results import SCORES_FILE
 from segdepth.storage.files import PARTIAL_PREFIX, read_json, write_json
 from segdepth.storage.locks import hold
 from segdepth.storage.run_dir import RunDir, check_run_dir, open_run_dir, require_apart
-from segdepth.study.matrix import check_job_count
-from segdepth.study.plan import read_plan
+from segdepth.study.matrix import check_jobs
+from segdepth.study.plan import read_other_recipes, read_plan
 from segdepth.study.state import JOBS, is_damage
 from segdepth.study.study import STREETS, Study
 
@@ -27,17 +27,20 @@ _REMEDY = "Wait for it, or choose another --out."
 def open_study(plan_name: str, data: Path | None, out: Path, changes: Sequence[str], device: str) -> Study:
     """Read the plan and return the study, without opening the data or writing to `out`."""
     plan, recipe = read_plan(plan_name, changes)
-    check_job_count(plan)
+    check_jobs(plan)
     if data is None and not plan.data.folder and not plan.data.generate:
         raise SegdepthError(f"The plan {plan_name} names no dataset. Pass --data, or set data.folder in the plan.")
-    study = Study(plan, recipe, Path(data or plan.data.folder or out / STREETS).resolve(), out.resolve(), device)
+    others = read_other_recipes(plan, f"The plan {plan_name}")
+    dataset = Path(data or plan.data.folder or out / STREETS).resolve()
+    study = Study(plan, recipe, dataset, out.resolve(), device, others)
     if (study.out / SCORES_FILE).exists():  # the manifest of a result that a study made also says "study"
         raise SegdepthError(f"--out {out} holds a result, which a study cannot replace. Choose another --out.")
-    datasets = [Path(folder) for folder in (plan.fog.folder, plan.rain.folder) if folder]
+    datasets = [Path(shift.folder) for shift in plan.all_shifts.values() if shift.folder]
     if not study.generates_data:
         datasets.append(study.data)
     folders = [each.parent if os.path.isfile(each) else each for each in datasets]  # noqa: PTH113 (any length)
-    require_apart(out, [recipe.init, recipe.encoder, *folders])
+    weights = [path for each in study.recipes for path in (each.init, each.encoder)]
+    require_apart(out, [*weights, *folders])
     return study
 
 

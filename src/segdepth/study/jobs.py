@@ -83,7 +83,7 @@ class Train(Job):
     result = model_folder.MODEL_FILE
 
     def settings(self, study: Study) -> dict[str, Any]:
-        return {"recipe": self.recipe.fingerprint()}
+        return {"recipe": self.recipe.fingerprint()} | _camera_settings([self], self.source(study))
 
     def source(self, study: Study) -> Source:
         return study.sources.train
@@ -131,11 +131,13 @@ class Score(Job):
         return "" if size == self.entry.method.members else f"members-{size:02}"
 
     def settings(self, study: Study) -> dict[str, Any]:
-        return {
+        source = self.source(study)
+        settings = {
             "scoring": fingerprint(study.plan.scoring, without=["protocol"]),  # a result has the counts of both
             "sizes": {self.part(size): size for size in self.sizes},
             "samples": self.entry.method.samples,
         }
+        return settings | source.grouping | _camera_settings(self.needs, source)
 
     def source(self, study: Study) -> Source:
         return study.sources.test(self.condition)
@@ -160,15 +162,15 @@ class Score(Job):
         source = self.source(study)
         cache = FeatureCache(len(source.split))
 
-        def predict(split: Split) -> Iterator[tuple[Example, Iterable[Prediction]]]:
+        def predict(split: Split) -> Iterator[tuple[Sequence[Example], Iterable[Prediction]]]:
             examples = shifted(split, source.shift)
             if len(self.sizes) == 1:
-                yield from ((example, [each]) for example, each in engine.predict_each(examples, cache))
+                yield from ((batch.examples, [each]) for batch, each in engine.predict_batches(examples, cache))
                 return
             for example in read_ahead(examples.__getitem__, range(len(examples))):
-                samples = engine.samples(Batch(example.image[None]), cache)
+                samples = engine.samples(Batch.of([example]), cache)
                 size = example.image.shape[0], example.image.shape[1]
-                yield example, (each[0] for each in fuse_growing(samples, size, self.sizes))
+                yield [example], fuse_growing(samples, size, self.sizes)
 
         states = [folder.file(STATE_FILE) for folder in folders]
         uses = frame_uses([model.frames for model in engine.models])
@@ -191,7 +193,7 @@ class Pictures(Job):
 
         def predict(example: Example) -> Prediction:
             shown = source.shift(example) if source.shift else example
-            return engine.predict(Batch(shown.image[None]))[0]
+            return engine.predict(Batch.of([shown]))[0]
 
         with open_run_dir(out, "study", {}, overwrite=overwrite) as folder:
             examples = make_examples(source.split, predict, read_result(study.out / self.score.name), source.shift)
@@ -235,10 +237,9 @@ def list_jobs(study: Study, pictures: bool = True) -> list[Job]:
     for seed in study.plan.seeds:
         for entry in matrix.entries(seed):
             for condition in matrix.conditions(entry):
-                name = f"scores/{entry.name}-{condition.name}" if condition.name else f"scores/{entry.name}"
                 sizes = matrix.sizes(entry, condition)
                 models = _model_jobs(study, entry, sizes[-1])
-                jobs += [*models, Score(name, entry, models, condition, sizes)]
+                jobs += [*models, Score(entry.score(condition), entry, models, condition, sizes)]
     for score in [job for job in jobs if isinstance(job, Score)]:
         if pictures and matrix.is_pictured(score.entry, score.condition):
             name = score.name.replace("scores/", "pictures/", 1)
@@ -252,8 +253,9 @@ def list_jobs(study: Study, pictures: bool = True) -> list[Job]:
 
 def recipe_of(study: Study, entry: Entry, member: int = 0) -> Recipe:
     """Return the recipe of one of an entry's models."""
-    content = study.recipe.model_dump() | entry.recipe_keys(member)
-    if entry.method.heads == 1:
+    recipe = study.other_recipes[entry.method.recipe] if entry.method.recipe else study.recipe
+    content = recipe.model_dump() | entry.recipe_keys(member)
+    if content["heads"] == 1:
         content["optimizer"]["catch_up"] = False  # it has no effect here, so changing it must not retrain the model
     apply_changes(content, entry.method.changes, entry.method.name)
     return parse(Recipe, content, f"The recipe of {entry.model(member)}")
@@ -264,6 +266,12 @@ def _model_jobs(study: Study, entry: Entry, members: int) -> tuple[Job, ...]:
         teachers = _model_jobs(study, replace(entry, method=Method(SINGLE, "")), study.plan.methods.members)
         return (Distill(entry.model(), entry, teachers, recipe_of(study, entry)),)
     return tuple(Train(entry.model(member), entry, (), recipe_of(study, entry, member)) for member in range(members))
+
+
+def _camera_settings(models: Sequence[Job], source: Source) -> dict[str, str]:
+    """Return a hash of the cameras that the dataset names, or nothing if it names none or the models use none."""
+    uses_camera = any(isinstance(job, Train) and job.recipe.augment.zoom > 1 for job in models)
+    return {"cameras": source.cameras} if uses_camera and source.cameras else {}
 
 
 def _open_engine(study: Study, models: Sequence[Job], method: Method) -> Engine:

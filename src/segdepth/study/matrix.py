@@ -1,6 +1,7 @@
 """The experiments of a plan: models × methods × seeds, and the conditions under which they are scored."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from segdepth.core.domain import Domain
 from segdepth.core.errors import SegdepthError
 from segdepth.models.preprocess import FlipsAndScales
 from segdepth.storage.fingerprint import json_digest
-from segdepth.study.plan import MAX_MEMBERS, Kind, Methods, Plan, Weather
+from segdepth.study.plan import MAX_MEMBERS, WEATHER, Kind, Methods, OutOfDomain, Plan
 from segdepth.training.recipe import tasks_of
 
 SINGLE, SUB_ENSEMBLE, DEEP_ENSEMBLE, STUDENT = "single", "sub-ensemble", "deep-ensemble", "student"
@@ -31,6 +32,7 @@ class Method:
         rate, samples: The dropout rate and the number of passes of MC dropout.
         changes: Further changes to the recipe of its models, each as after --set.
         augmentation: Its flips and scales at test time.
+        recipe: Its name under [methods.recipes], if it has a recipe of its own. One model holds all its members.
     """
 
     name: str
@@ -41,11 +43,12 @@ class Method:
     members: int = 1
     changes: tuple[str, ...] = ()
     augmentation: FlipsAndScales | None = None
+    recipe: str = ""
 
     @property
     def has_own_models(self) -> bool:
         """Whether it trains models of its own. Otherwise it uses the first members of the deep ensemble."""
-        return bool(self.rate or self.heads > 1 or self.changes or self.name == STUDENT)
+        return bool(self.rate or self.heads > 1 or self.changes or self.recipe or self.name == STUDENT)
 
 
 def methods_of(asked: Methods, is_main: bool) -> Iterator[Method]:
@@ -63,6 +66,8 @@ def methods_of(asked: Methods, is_main: bool) -> Iterator[Method]:
         yield Method(DEEP_ENSEMBLE, "deep ensemble", members=asked.members if is_main else single_task_members(asked))
     if asked.student and is_main:
         yield Method(STUDENT, "student")
+    for name, other in asked.recipes.items() if is_main else ():
+        yield Method(f"recipe-{name}", other.label or name, recipe=name)
 
 
 def single_task_members(asked: Methods) -> int:
@@ -90,29 +95,38 @@ class Entry:
 
     def recipe_keys(self, member: int) -> dict[str, Any]:
         """Return the keys of the recipe that distinguish this member from the study's other models."""
-        own = {"tasks": TASKS_OF[self.kind], "heads": self.method.heads, "mc_dropout": self.method.rate}
-        return own | {"seed": self.seed * (MAX_MEMBERS + 1) + member}
+        keys = {"tasks": TASKS_OF[self.kind], "seed": self.seed * (MAX_MEMBERS + 1) + member}
+        return keys if self.method.recipe else keys | {"heads": self.method.heads, "mc_dropout": self.method.rate}
+
+    def score(self, condition: "Condition") -> str:
+        """Return the name of the job that scores it under a condition."""
+        return f"scores/{self.name}-{condition.name}" if condition.name else f"scores/{self.name}"
 
 
 @dataclass(frozen=True)
 class Condition:
-    """The frames that a model is scored on: the test split, or a version with fog or rain.
+    """The frames that a model is scored on: the test split, or frames under a distribution shift.
 
     Attributes:
         name: Names its folders; empty for the plain test split.
-        weather: "fog" or "rain": the table of the plan that it comes from.
+        table: The name of the plan's shift that it belongs to, such as "fog".
         folder, split: Empty for the study's own dataset and its test split.
         shift: As after --shift, if it is simulated.
-        clear: Whether it has no fog or rain.
+        clear: Whether it is free of the shift.
     """
 
     name: str = ""
-    weather: str = ""
+    table: str = ""
     folder: str = ""
     split: str = ""
     shift: str = ""
     every: int = 1
     clear: bool = False
+
+    @property
+    def needs_depth(self) -> bool:
+        """Whether it is simulated from the frames' depth."""
+        return self.shift.partition(":")[0].strip().lower() in WEATHER
 
 
 CLEAR = Condition(clear=True)
@@ -123,7 +137,7 @@ class Matrix:
     """The experiments of a plan that a dataset allows.
 
     Attributes:
-        kinds: The kinds of model. The last is the main one, which has the curve, the student, and fog and rain.
+        kinds: The kinds of model. The last is the main one, which has the curve, the student, and the shifts.
         simulates: Whether the data has the depth from which fog and rain are simulated.
     """
 
@@ -168,42 +182,58 @@ class Matrix:
             return [CLEAR]
         if entry and plan.shifted == "ensemble" and entry.method.name not in (SINGLE, DEEP_ENSEMBLE):
             return [CLEAR]
-        asked = [CLEAR, *_conditions("fog", plan.fog), *_conditions("rain", plan.rain)]
-        return [each for each in asked if self.simulates or not each.shift]
+        return [each for each in _planned_conditions(plan) if self.simulates or not each.needs_depth]
+
+    @property
+    def lacks_depth(self) -> bool:
+        """Whether simulated fog or rain is left out because the data has no depth."""
+        return self.conditions() != _planned_conditions(self.plan)
 
     def is_pictured(self, entry: Entry, condition: Condition) -> bool:
-        """Return whether the viewer shows it: the main model alone, and its ensemble also in the worst weather."""
-        heaviest = {each.weather: each for each in self.conditions()}.values()
+        """Return whether the viewer shows it: the main model alone, and its ensemble also at each shift's worst."""
+        heaviest = {each.table: each for each in self.conditions()}.values()
         largest = DEEP_ENSEMBLE if self.plan.methods.members else SINGLE
         shown = entry.method.name == largest or (entry.method.name == SINGLE and condition == CLEAR)
         return shown and condition in heaviest and (entry.kind, entry.seed) == (self.main, self.plan.seeds[0])
 
 
-def check_job_count(plan: Plan) -> None:
-    """Refuse a plan with too many jobs, before any data is read or generated."""
+def check_jobs(plan: Plan) -> None:
+    """Refuse a plan with too many jobs or with two of one name, before any data is read or generated."""
     matrix = Matrix(plan, _planned_kinds(plan), simulates=True)
     entries = matrix.entries(0)
     models = {entry.model(member) for entry in entries for member in range(matrix.sizes(entry, CLEAR)[-1])}
-    scores = sum(len(matrix.conditions(entry)) for entry in entries)
-    if (count := len(plan.seeds) * (len(models) + scores)) > MAX_JOBS:
+    conditions = {entry: matrix.conditions(entry) for entry in entries}
+    if (count := len(plan.seeds) * (len(models) + sum(map(len, conditions.values())))) > MAX_JOBS:
         raise SegdepthError(
             f"The plan has {count:,} jobs that train or score, and the limit is {MAX_JOBS:,}. "
             "Choose fewer seeds, models or methods.members."
         )
+    labels = Counter(method.label for method in matrix.methods(matrix.main))
+    if repeated := [label for label, count in labels.items() if count > 1]:
+        raise SegdepthError(f"Two methods are labelled {repeated[0]!r}. Change a label under [methods.recipes].")
+    names = Counter(entry.score(condition) for entry in entries for condition in conditions[entry])
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise SegdepthError(f"Two jobs would be called {repeated[0]}. Rename a shift or a method of the plan.")
+
+
+def _planned_conditions(plan: Plan) -> list[Condition]:
+    """Return the test split and the conditions of every shift, in the plan's order."""
+    return [CLEAR, *(each for name, table in plan.all_shifts.items() for each in _conditions(name, table))]
 
 
 def _planned_kinds(plan: Plan) -> tuple[Kind, ...]:
     return tuple(kind for kind in TASKS_OF if kind in plan.models or not plan.models)
 
 
-def _conditions(kind: str, weather: Weather) -> Iterator[Condition]:
-    for split in dict.fromkeys(filter(None, (weather.clear, *weather.splits))):
-        name = _folder_name(split if re.findall("fog|rain", split) == [kind] else f"{kind}-{split}")
-        yield Condition(name, kind, weather.folder, split, every=weather.every, clear=split == weather.clear)
-    strengths = (f"{each:g}" if isinstance(each, float) else each for each in weather.simulated)
-    for strength in dict.fromkeys(each.removeprefix(f"{kind}:") for each in strengths):
-        name = _folder_name(f"simulated-{kind}-{strength}")
-        yield Condition(name, kind, shift=f"{kind}:{strength}", every=weather.every)
+def _conditions(name: str, table: OutOfDomain) -> Iterator[Condition]:
+    for split in dict.fromkeys(filter(None, (table.clear, *table.splits))):
+        names_the_shift = split == name or re.findall("fog|rain", split) == [name]
+        folder_name = _folder_name(split if names_the_shift else f"{name}-{split}")
+        yield Condition(folder_name, name, table.folder, split, every=table.every, clear=split == table.clear)
+    texts = (f"{each:g}" if isinstance(each, float) else each for each in table.simulated)
+    for text in dict.fromkeys(each.removeprefix(f"{name}:") for each in texts):
+        folder_name = _folder_name(f"simulated-{name}-{text.replace(':', '-')}")
+        yield Condition(folder_name, name, shift=text if ":" in text else f"{name}:{text}", every=table.every)
 
 
 def _folder_name(name: str) -> str:

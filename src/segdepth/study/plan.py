@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,7 @@ from pydantic import Field, NonNegativeInt, field_validator, model_validator
 from segdepth.core.config import Settings, apply_change, as_changes
 from segdepth.core.errors import SegdepthError
 from segdepth.core.limits import MAX_SAMPLES
+from segdepth.data.description import GroupsKey
 from segdepth.metrics.settings import Scoring
 from segdepth.models.model import DEFAULT_SAMPLES
 from segdepth.models.network import MAX_HEADS
@@ -31,6 +33,8 @@ Kind = Literal["segmentation", "depth", "joint"]
 Members = Annotated[int, Field(ge=2, le=MAX_MEMBERS)]
 FrameCount = Annotated[int, Field(ge=1, le=MAX_GENERATED)]
 Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
+Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,39}$")]  # it becomes part of the names of files
+WEATHER = ("fog", "rain")  # the paper's shifts
 # A study decides these keys, whatever the recipe says: some alike for all models, and the others for each.
 PLAIN_RECIPE = {"members": 1, "folds": 0, "samples": DEFAULT_SAMPLES, "calibrate": False}
 PLANNED_KEYS = ("tasks", "heads", "mc_dropout", "seed", *PLAIN_RECIPE)
@@ -44,6 +48,7 @@ class Data(Settings):
         generate: Without a dataset, how many street scenes to generate for training and for the test.
         train, test: The names of the splits. An empty `test` is the dataset's default.
         height: Taller frames are scaled down to this many rows, for training and for scoring; 0 for no limit.
+        groups: As in a dataset.toml, and in place of the dataset's own: the frames that intervals draw together.
     """
 
     folder: str = ""
@@ -51,6 +56,39 @@ class Data(Settings):
     train: str = "train"
     test: str = ""
     height: NonNegativeInt = 0
+    groups: GroupsKey = None
+
+
+class Subset(Settings):
+    """A table [subsets.NAME]: frames of the study's dataset, which serve wherever the plan takes a split's name.
+
+    Attributes:
+        splits: The stored splits that they come from.
+        ids: Glob patterns. A frame is taken if its id matches any.
+    """
+
+    splits: tuple[str, ...] = Field(min_length=1, max_length=MAX_LIST)
+    ids: tuple[str, ...] = Field(("*",), min_length=1, max_length=MAX_LIST)
+
+
+class OtherRecipe(Settings):
+    """A table [methods.recipes.NAME]: a method that is a recipe of its own, with its members, heads and dropout.
+
+    Attributes:
+        label: Names it in the report, in place of NAME.
+        training: Changes to that recipe. The plan's own [training] does not apply to it.
+    """
+
+    recipe: str
+    label: str = ""
+    training: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("training")
+    @classmethod
+    def _without_planned_keys(cls, training: dict[str, Any]) -> dict[str, Any]:
+        if found := [key for key in ("tasks", "seed", "calibrate") if key in training]:
+            raise ValueError(f"the plan decides {found[0]} for each model; leave it out")
+        return training
 
 
 class Methods(Settings):
@@ -64,6 +102,7 @@ class Methods(Settings):
         single_task_members: The size of the deep ensembles for one task, if it differs.
         curve: Further sizes at which the main model's deep ensemble is scored.
         student: Whether that deep ensemble is distilled into a single pass.
+        recipes: Further methods of the main model, by name.
     """
 
     flips: bool = False
@@ -75,6 +114,7 @@ class Methods(Settings):
     single_task_members: Members | None = None
     curve: tuple[Members, ...] = Field((), max_length=MAX_LIST)
     student: bool = False
+    recipes: dict[Name, OtherRecipe] = Field(default_factory=dict, max_length=MAX_LIST)
 
     @field_validator("mc_dropout", "curve")
     @classmethod
@@ -93,14 +133,14 @@ class Methods(Settings):
         return self
 
 
-class Weather(Settings):
-    """The table [fog] or [rain]. Each list runs from the lightest to the heaviest.
+class OutOfDomain(Settings):
+    """A table [shifts.NAME]: one kind of distribution shift. Each list runs from the lightest to the heaviest.
 
     Attributes:
         folder: The dataset that has `splits`, if it is not the study's own.
-        splits: The splits whose frames are stored with fog or rain.
-        clear: A split with the same scenes in clear weather, where the test split has others.
-        simulated: Strengths as after `--shift fog:` or `rain:`, applied to the test split.
+        splits: The splits whose frames are stored with the shift.
+        clear: A split with the same scenes without it, where the test split has others.
+        simulated: Shifts as after --shift, applied to the test split. A strength alone is one of the kind NAME.
         every: Only every n-th scene is scored, with all its frames.
     """
 
@@ -151,10 +191,28 @@ class Plan(Settings):
 
     data: Data = Data()
     methods: Methods = Methods()
-    fog: Weather = Weather()
-    rain: Weather = Weather()
+    subsets: dict[Name, Subset] = Field(default_factory=dict, max_length=MAX_LIST)
+    shifts: dict[Name, OutOfDomain] = Field(default_factory=dict, max_length=MAX_LIST)
+    fog: OutOfDomain = OutOfDomain()
+    rain: OutOfDomain = OutOfDomain()
     scoring: Scoring = Scoring()
     slurm: Slurm = Slurm()
+
+    @property
+    def all_shifts(self) -> dict[str, OutOfDomain]:
+        """The shifts by name. [fog] and [rain] are short for [shifts.fog] and [shifts.rain]."""
+        return {"fog": self.fog, "rain": self.rain} | self.shifts
+
+    def key_of(self, shift: str) -> str:
+        """Return the dotted key of a shift's table, for messages."""
+        return f"shifts.{shift}" if shift in self.shifts else shift
+
+    @model_validator(mode="after")
+    def _check_shifts(self) -> "Plan":
+        for name in WEATHER:
+            if name in self.shifts and getattr(self, name) != OutOfDomain():
+                raise ValueError(f"[{name}] is short for [shifts.{name}], and the plan has both; write only [{name}]")
+        return self
 
     @field_validator("models", "seeds")
     @classmethod
@@ -169,9 +227,12 @@ class Plan(Settings):
         return training
 
 
-_FOLDERS = ("data.folder", "fog.folder", "rain.folder")
-_PATHS = ("recipe", "training.encoder", "training.init", *_FOLDERS)
-_TEXTS = (*_PATHS, "data.train", "data.test", "fog.clear", "rain.clear", "slurm.partition", "slurm.account")
+# Glob patterns for dotted keys.
+_FOLDERS = ("*.folder",)
+_RECIPES = ("recipe", "methods.recipes.*.recipe")
+_PATHS = (*_RECIPES, *_FOLDERS, "*training.encoder", "*training.init")
+_TEXTS = (*_PATHS, "data.train", "data.test", "*.clear", "*.label", "slurm.partition", "slurm.account")
+_DEEPEST_KEY = 5
 
 
 def read_plan(name: str | Path, changes: Sequence[str] = ()) -> tuple[Plan, Recipe]:
@@ -182,7 +243,8 @@ def read_plan(name: str | Path, changes: Sequence[str] = ()) -> tuple[Plan, Reci
     content = read_toml(file)
     _resolve_paths(content, file.parent, always=() if file in shipped_plans().values() else _FOLDERS)
     for change in changes:
-        apply_change(content, change, _TEXTS)
+        key = change.partition("=")[0].strip()
+        apply_change(content, change, [key] if _is_among(key, _TEXTS) else [])
     _resolve_paths(content, Path(), always=_FOLDERS)
     check_format(content.get("format", FORMAT), FORMAT, file)
     if "recipe" not in content and {"encoder", "epochs"} & content.keys():
@@ -198,6 +260,15 @@ def read_plan(name: str | Path, changes: Sequence[str] = ()) -> tuple[Plan, Reci
     return plan, recipe
 
 
+def read_other_recipes(plan: Plan, source: str) -> dict[str, Recipe]:
+    """Return the recipe of each table under [methods.recipes], with its changes. No model of a study is calibrated."""
+    recipes = {}
+    for name, other in plan.methods.recipes.items():
+        with _errors_in_table(source, f"methods.recipes.{name}.training"):
+            recipes[name] = read_recipe(other.recipe, list(as_changes(other.training | {"calibrate": False})))
+    return recipes
+
+
 @contextmanager
 def _errors_in_table(source: str, table: str) -> Iterator[None]:
     """Reword an error in the recipe so that it names the table of the plan that caused it."""
@@ -208,12 +279,18 @@ def _errors_in_table(source: str, table: str) -> Iterator[None]:
         raise SegdepthError(f"{source}: {message}") from None
 
 
-def _resolve_paths(content: dict[str, Any], base: Path, always: Sequence[str]) -> None:
-    """Make paths absolute. A value that names nothing below `base` stays a name, unless its key is in `always`."""
-    for key in _PATHS:
-        table, _, last = key.rpartition(".")
-        parent = content.get(table) if table else content
-        if isinstance(parent, dict) and isinstance(text := parent.get(last), str) and text and "\0" not in text:
-            path = base / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (Path's raises on ~unknown)
-            if key in always or (os.path.isfile if key == "recipe" else os.path.isdir)(path):
-                parent[last] = str(path.resolve())
+def _resolve_paths(table: dict[str, Any], base: Path, always: Sequence[str], outer: Sequence[str] = ()) -> None:
+    """Make paths absolute. A value that names nothing below `base` stays a name, unless its key is among `always`."""
+    for name, value in table.items():
+        key = ".".join([*outer, name])
+        if isinstance(value, dict) and len(outer) < _DEEPEST_KEY and key not in ("slurm", "student"):
+            _resolve_paths(value, base, always, [*outer, name])
+        elif _is_among(key, _PATHS) and isinstance(value, str) and value and "\0" not in value:
+            path = base / os.path.expanduser(value.replace("\\", "/"))  # noqa: PTH111 (Path's raises on ~unknown)
+            exists = os.path.isfile if _is_among(key, _RECIPES) else os.path.isdir
+            if _is_among(key, always) or exists(path):
+                table[name] = str(path.resolve())
+
+
+def _is_among(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)

@@ -23,12 +23,12 @@ from segdepth.report.study.results import (
     BootstrapScore,
     StudyResults,
     Variant,
-    change_in_weather,
+    change_under_shift,
     joint_against_single_task,
     paper_keys,
 )
 from segdepth.report.table import Column, Heading, Measured, Row, Table, Value
-from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE, STUDENT, SUB_ENSEMBLE
+from segdepth.study.matrix import CLEAR, DEEP_ENSEMBLE, SINGLE, STUDENT, SUB_ENSEMBLE, Condition
 
 Change = Literal["better", "worse", "not better", "not worse"]
 Verdict = Literal["held", "did not hold", "undecided", "partly held", "not tested"]
@@ -38,10 +38,10 @@ _MARGIN, _RELATIVE_RMSE_MARGIN = 0.01, 0.02
 _NEAR_TEN = range(8, 13)
 _LITTLE_LEFT = 0.1  # of the whole gain
 RULES_OF_JUDGING = (
-    "A check holds if its paired 95 % interval lies on the side that the claim says, does not hold if it lies on the "
+    "A check holds if its 95 % interval lies on the side that the claim says, does not hold if it lies on the "
     "other, and is otherwise undecided. A claim of no loss or no gain holds only if the interval also rules out a "
     f"change of {_MARGIN:g}, or of {100 * _RELATIVE_RMSE_MARGIN:g} % in RMSE: the margin of equivalence. A claim holds "
-    "if all its checks do. Intervals are not widened for their number."
+    "if all its checks do. Intervals are paired unless a check says otherwise, and are not widened for their number."
 )
 
 
@@ -153,7 +153,8 @@ def _ensembles(results: StudyResults) -> Conclusion:
     parts = [
         Claim("The deep ensemble is the most accurate", _against_the_best_rival(results, ACCURACY)),
         Claim("It has the best uncertainty", _against_the_best_rival(results, UNCERTAINTY)),
-        Claim("Its lead over one model grows out of domain", list(_out_of_domain(results))),
+        Claim("It is the best of the methods scored out of domain", list(_best_out_of_domain(results))),
+        Claim("Its lead over one model grows out of domain", list(_growing_lead(results))),
         Claim("It gains little after about ten members", list(_near_ten(results))),
     ]
     return Conclusion("Ensembles are best, most of all out of domain, and the gains end near ten members.", parts)
@@ -223,24 +224,31 @@ def _against(
     return checks
 
 
-def _against_the_best_rival(results: StudyResults, keys: Sequence[str]) -> list[Check]:
-    checks, ensemble = [], results.variant(DEEP_ENSEMBLE)
-    others = _trained_apart(results)
+def _against_the_best_rival(results: StudyResults, keys: Sequence[str], condition: Condition = CLEAR) -> list[Check]:
+    checks, ensemble = [], results.variant(DEEP_ENSEMBLE, condition)
+    where = f" under {condition.table}" if condition.table else ""
+    others = _trained_apart(results, condition)
     for key in keys:
         if values := {each: _sign(key) * score.value for each in others if (score := results.score(each, key))}:
             rival = max(values, key=values.__getitem__)
-            checks += _against(results, ensemble, rival, [key], "better")
+            checks += _against(results, ensemble, rival, [key], "better", where)
     return checks
 
 
-def _out_of_domain(results: StudyResults) -> Iterator[Check]:
-    for weather in ("fog", "rain"):
-        if condition := results.heaviest(weather):
-            ensemble, single = (results.variant(name, condition) for name in (DEEP_ENSEMBLE, SINGLE))
-            what = f"ensemble − single pass ({results.condition_label(condition)}), less the same when clear"
-            for key in (*ACCURACY, ECE):
-                growth = change_in_weather(results, ensemble, key) - change_in_weather(results, single, key)
-                yield from _check(key, what, growth, "better", f" in {weather}")
+def _best_out_of_domain(results: StudyResults) -> Iterator[Check]:
+    for condition in filter(None, map(results.heaviest, results.shifts())):
+        yield from _against_the_best_rival(results, (*ACCURACY, *UNCERTAINTY), condition)
+
+
+def _growing_lead(results: StudyResults) -> Iterator[Check]:
+    for condition in filter(None, map(results.heaviest, results.shifts())):
+        ensemble, single = (results.variant(name, condition) for name in (DEEP_ENSEMBLE, SINGLE))
+        what = f"ensemble − single pass ({results.condition_label(condition)}), less the same in domain"
+        if not results.is_paired(condition):
+            what += " (other frames, unpaired)"
+        for key in (*ACCURACY, ECE):
+            growth = change_under_shift(results, ensemble, key) - change_under_shift(results, single, key)
+            yield from _check(key, what, growth, "better", f" under {condition.table}")
 
 
 def _near_ten(results: StudyResults) -> Iterator[Check]:
@@ -310,6 +318,14 @@ def _over_methods(results: StudyResults, key: str) -> BootstrapScore:
     return BootstrapScore.pooled(results.score(variant, key) for variant in _trained_apart(results))
 
 
-def _trained_apart(results: StudyResults) -> list[Variant]:
-    """Return the methods that are independent repeats. The deep ensemble and the student share the single model."""
-    return [each for each in results.variants() if each.method.name not in (DEEP_ENSEMBLE, STUDENT)]
+def _trained_apart(results: StudyResults, condition: Condition = CLEAR) -> list[Variant]:
+    """Return the methods that are independent repeats of one network.
+
+    The deep ensemble, flips and the student come from the single model, and another recipe is another network.
+    """
+    variants = [each for each in results.variants(condition=condition) if each.method.name != STUDENT]
+    return [
+        each
+        for each in variants
+        if each.method.name == SINGLE or (each.method.has_own_models and not each.method.recipe)
+    ]

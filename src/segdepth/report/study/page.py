@@ -16,7 +16,7 @@ from segdepth.report.paper import PAPER
 from segdepth.report.results import caution_box, is_generated, notes, provenance, viewer
 from segdepth.report.study.conclusions import RULES_OF_JUDGING, Conclusion, checks_table, conclusions
 from segdepth.report.study.results import ACCURACY, ECE, KIND_LABELS, StudyResults, Variant
-from segdepth.report.study.tables import main_tables, member_curves, multi_task_table, threshold_tables, weather_tables
+from segdepth.report.study.tables import main_tables, member_curves, multi_task_table, shift_tables, threshold_tables
 from segdepth.report.table import Column, Row, Table
 from segdepth.report.tables import per_class, per_distance
 from segdepth.study.folder import open_study_dir
@@ -24,8 +24,10 @@ from segdepth.study.jobs import Job, list_jobs
 from segdepth.study.matrix import CLEAR, DEEP_ENSEMBLE, SINGLE
 from segdepth.study.state import Records
 from segdepth.study.study import Study
+from segdepth.training.recipe import PATH_KEYS, Recipe
 
 _MAIN_SCORES = (*ACCURACY, ECE, "depth/nll", "segmentation/auroc", "depth/auroc")
+_IN_PAPER = {"fog": "Table 5", "rain": "Table 6"}
 
 
 def write_study_report(study: Study, images: bool = True) -> list[Finding]:
@@ -50,8 +52,7 @@ def _page(results: StudyResults, jobs: Sequence[Job]) -> tuple[Page, list[Findin
         Section("Quality against time", _quality_against_time(results), "Tables 1 and 2"),
         Section("The number of members", member_curves(results), "Figure 2"),
         Section("Thresholds", threshold_tables(results), "Tables 3 and 4"),
-        Section("Fog", weather_tables(results, "fog"), "Table 5"),
-        Section("Rain", weather_tables(results, "rain"), "Table 6"),
+        *(_shift_section(results, shift) for shift in results.shifts()),
         Section("All percentiles", _of_first_seed(study, _percentiles(results)), "Figure 3"),
         Section("Typical and worst frames", _viewer(results)),
         Section("Calibration", _of_first_seed(study, calibration_curves(main))),
@@ -63,6 +64,10 @@ def _page(results: StudyResults, jobs: Sequence[Job]) -> tuple[Page, list[Findin
     about = f"{len(test):,} frames · encoder: {Path(study.recipe.encoder).name} · protocol: {results.protocol}"
     page = Page(title, sections, about, introduction=f"This follows the study of {PAPER}, called “the paper” below.")
     return page, [conclusion.finding for conclusion in judged]
+
+
+def _shift_section(results: StudyResults, shift: str) -> Section:
+    return Section(f"Out of domain: {shift}", shift_tables(results, shift), _IN_PAPER.get(shift, "Tables 5 and 6"))
 
 
 def _unfinished(results: StudyResults) -> list[Block]:
@@ -83,7 +88,7 @@ def _limits(results: StudyResults) -> Iterator[str]:
         yield "Each model was trained once. Intervals show the noise of the choice of frames, and not that of training."
     if absent := [KIND_LABELS[kind].lower() for kind in study.plan.models if kind not in results.matrix.kinds]:
         yield f"The data lacks a task, so the plan's models for {listing(absent)} are left out."
-    if not results.matrix.simulates and (study.plan.fog.simulated or study.plan.rain.simulated):
+    if results.matrix.lacks_depth:
         yield "The data has no depth, so no fog or rain is simulated."
     if study.recipe.frozen:
         yield (
@@ -92,8 +97,15 @@ def _limits(results: StudyResults) -> Iterator[str]:
         )
     if study.plan.data.height:
         yield f"Frames are trained on and scored at a height of at most {study.plan.data.height} pixels."
-    if simulated := dict.fromkeys(each.weather for each in results.matrix.conditions() if each.shift):
+    if simulated := dict.fromkeys(each.table for each in results.matrix.conditions() if each.shift):
         yield f"The study simulates {listing(list(simulated))}. A simulation is no measurement in real conditions."
+    for variant in (each for each in results.variants() if each.method.recipe):
+        encoder = Path(study.other_recipes[variant.method.recipe].encoder).name
+        yield f"“{variant.label}” has a recipe of its own, on {encoder}, so more than the method differs."
+    for condition in (each for each in results.matrix.conditions() if each.split):
+        label = results.condition_label(condition)
+        if any(results.first(each).scores.get("seen") for each in results.variants(condition=condition)):
+            yield f"The models have seen frames of “{label}”, so their scores on it are too good."
 
 
 def _findings(results: StudyResults) -> list[Block]:
@@ -131,8 +143,8 @@ def _of_first_seed(study: Study, blocks: list[Block]) -> list[Block]:
 
 
 def _percentiles(results: StudyResults) -> list[Block]:
-    """Return the curves for the heaviest rain, as in the paper, or else for the nearest condition."""
-    condition = results.heaviest("rain") or results.heaviest("fog") or CLEAR
+    """Return the curves for the heaviest rain, as in the paper, or else for the heaviest of another shift."""
+    condition = next(filter(None, map(results.heaviest, ["rain", *results.shifts()])), CLEAR)
     variants = [results.variant(name, condition) for name in (SINGLE, DEEP_ENSEMBLE)]
     curves = percentile_curves(_first_results(results, variants))
     return [f"These curves are for {results.condition_label(condition)}.", *curves] if curves else []
@@ -152,14 +164,23 @@ def _provenance(results: StudyResults, main: Results) -> list[Block]:
     # A report is passed on, and these name places on the machine or an account.
     private: dict[str, Any] = {table: {"folder"} for table in ("data", "fog", "rain")}
     private |= dict.fromkeys(("slurm", "training", "recipe"), True)
-    recipe = study.recipe.model_dump(mode="json")
-    recipe |= {key: Path(recipe[key]).name for key in ("encoder", "init") if Path(recipe[key]).is_absolute()}
-    blocks = provenance(main, {"the single pass, which the other models vary": recipe})
+    private["shifts"] = {"__all__": {"folder"}}
+    private["methods"] = {"recipes": {"__all__": {"recipe", "training"}}}
+    recipes = {"the single pass, which the other models vary": study.recipe}
+    recipes |= {
+        each.label: study.other_recipes[each.method.recipe] for each in results.variants() if each.method.recipe
+    }
+    blocks = provenance(main, {name: _without_paths(recipe) for name, recipe in recipes.items()})
     blocks.append(Details("The plan", [Facts(study.plan.model_dump(mode="json", exclude=private))]))
     if time := results.time(results.variant(SINGLE)):
         machine = {key: value for key, value in time.items() if key in ("device", "threads", "environment")}
         blocks.append(Details("Timing", [Facts(machine)]))
     return blocks
+
+
+def _without_paths(recipe: Recipe) -> dict[str, Any]:
+    content = recipe.model_dump(mode="json")
+    return content | {key: Path(content[key]).name for key in PATH_KEYS if Path(content[key]).is_absolute()}
 
 
 def _job_table(results: StudyResults, jobs: Sequence[Job]) -> list[Block]:

@@ -11,7 +11,7 @@ from scipy.stats import t as student
 
 from segdepth.evaluation.examples import ViewerExample, stored_examples
 from segdepth.metrics.results import Result, read_result
-from segdepth.metrics.rows import REPLICATES, Array, Pool, Rows, interval, ratio, resamples
+from segdepth.metrics.rows import REPLICATES, Array, Pool, Rows, interval, ratio, resamples, resampling_units
 from segdepth.metrics.settings import TASKS, Scoring
 from segdepth.metrics.summary import headline_scores, replicates
 from segdepth.metrics.thresholds import PERCENTILES, certainty_scores
@@ -71,6 +71,10 @@ class BootstrapScore:
     def __truediv__(self, other: "BootstrapScore") -> "BootstrapScore":
         return self._with(other, ratio)
 
+    def unpaired(self) -> "BootstrapScore":
+        """Return the score with its replicates in another order, for a difference with one on other frames."""
+        return BootstrapScore({key: np.append(run[0], np.roll(run[1:], 1)) for key, run in self.runs.items()})
+
     @property
     def value(self) -> float:
         return float(np.mean([run[0] for run in self.runs.values()]))
@@ -107,14 +111,17 @@ class BootstrapScore:
 EQUAL_SHARE = "at_equal_share"
 
 
-def bootstrap_scores(result: Result, task: str, protocol: str, ids: frozenset[str] | None = None) -> dict[str, Array]:
+def bootstrap_scores(
+    result: Result, task: str, protocol: str, units: Mapping[str, str] | None = None
+) -> dict[str, Array]:
     """Return each defined score and its replicates, float64 (1 + replicates,). Without an interval they are NaN.
 
-    With `ids`, only those frames count, and there is no AUROC, which is exact only for a whole result.
+    `units` gives some frames, by id, the unit that they are drawn with. Then only those count, and there is no AUROC,
+    which is exact only for a whole result.
     """
     rows, scoring, auroc = result.rows[task], result.scoring.under(protocol), result.scores[task].get("auroc")
-    if ids is not None and not ids.issuperset(rows.ids):
-        rows, auroc = _only(rows, ids), None
+    if units is not None and not units.keys() >= set(rows.ids):
+        rows, auroc = _only(rows, units), None
         if not rows.ids:
             return {}
     whole = Pool.whole(len(rows.ids))
@@ -129,10 +136,11 @@ def bootstrap_scores(result: Result, task: str, protocol: str, ids: frozenset[st
     return {name: np.append(value, drawn.get(name, none)) for name, value in values.items() if np.isfinite(value[0])}
 
 
-def _only(rows: Rows, ids: frozenset[str]) -> Rows:
-    kept = [index for index, image in enumerate(rows.ids) if image in ids]
+def _only(rows: Rows, units: Mapping[str, str]) -> Rows:
+    kept = [index for index, image in enumerate(rows.ids) if image in units]
     columns = {name: column[kept] for name, column in rows.columns.items() if name != "group"}
-    return Rows([rows.ids[index] for index in kept], columns).grouped(rows.groups[kept])
+    ids = [rows.ids[index] for index in kept]
+    return Rows(ids, columns).grouped([units[image] for image in ids])
 
 
 def _at_equal_share(rows: Rows, pool: Pool, scoring: Scoring, task: str) -> dict[str, Array]:
@@ -198,17 +206,24 @@ class StudyResults:
         variants = [self.variant(SINGLE), *(replace(ensemble, members=size) for size in sorted(sizes))]
         return [variant for variant in variants if self.by_seed(variant)]
 
-    def in_clear_weather(self, variant: Variant) -> Variant:
-        """Return the same method on the same frames, without fog or rain."""
-        weather = variant.condition.weather
-        stored = (each for each in self.matrix.conditions() if each.clear and each.weather == weather)
-        if variant.condition.split and (clear := next(stored, None)):
-            return replace(variant, condition=clear)
-        return replace(variant, condition=CLEAR, every=variant.condition.every)
+    def shifts(self) -> list[str]:
+        """Return the names of the plan's shifts that have a condition."""
+        return list(dict.fromkeys(each.table for each in self.matrix.conditions() if not each.clear))
 
-    def heaviest(self, weather: str) -> Condition | None:
-        """Return the plan's last condition of this weather that has a result."""
-        found = [each for each in self.matrix.conditions() if each.weather == weather and not each.clear]
+    def is_paired(self, condition: Condition) -> bool:
+        """Return whether the study also scores a condition's scenes without the shift."""
+        return bool(self._stored_clear(condition)) or self.study.sources.has_test_scenes(condition)
+
+    def in_domain(self, variant: Variant) -> Variant:
+        """Return the same method without the shift: on the same scenes if there are any, or else on the test split."""
+        condition = variant.condition
+        if clear := self._stored_clear(condition):
+            return replace(variant, condition=clear)
+        return replace(variant, condition=CLEAR, every=condition.every if self.is_paired(condition) else 1)
+
+    def heaviest(self, shift: str) -> Condition | None:
+        """Return the last condition of one of the plan's shifts that has a result."""
+        found = [each for each in self.matrix.conditions() if each.table == shift and not each.clear]
         return next((each for each in reversed(found) if self.variants(condition=each)), None)
 
     def condition_label(self, condition: Condition) -> str:
@@ -255,16 +270,24 @@ class StudyResults:
             for job in jobs
         }
 
+    def _stored_clear(self, condition: Condition) -> Condition | None:
+        stored = (each for each in self.matrix.conditions() if each.clear and each.table == condition.table)
+        return next(stored, None) if condition.split else None
+
     def _score_jobs(self, variant: Variant) -> Iterator[Score]:
         wanted = variant.kind, variant.method, variant.condition
         jobs = (job for job in self._done if isinstance(job, Score))
         return (job for job in jobs if (job.entry.kind, job.entry.method, job.condition) == wanted)
 
     def _resample(self, variant: Variant, task: str, protocol: str) -> dict[int, dict[str, Array]]:
-        ids = frozenset(self.study.sources.test(CLEAR).split.ids[:: variant.every]) if variant.every > 1 else None
+        units = None
+        if variant.every > 1:  # drawn as in a result of these frames alone, so that a difference with one is paired
+            frames = list(self.study.sources.test(replace(CLEAR, every=variant.every)).split.frames())
+            groups = {frame.id: frame.group for frame in frames if frame.group}
+            units, _ = resampling_units({frame.id: frame.original or frame.id for frame in frames}, groups)
         results = self.by_seed(variant)
         return {
-            seed: bootstrap_scores(each, task, protocol, ids) for seed, each in results.items() if task in each.rows
+            seed: bootstrap_scores(each, task, protocol, units) for seed, each in results.items() if task in each.rows
         }
 
 
@@ -286,6 +309,7 @@ def joint_against_single_task(results: StudyResults, key: str) -> dict[str, Boot
     return differences | ({ALL_METHODS: BootstrapScore.pooled(repeats)} if repeats else {})
 
 
-def change_in_weather(results: StudyResults, variant: Variant, key: str) -> BootstrapScore:
-    """Return a score in fog or rain minus that on the same frames in clear weather."""
-    return results.score(variant, key) - results.score(results.in_clear_weather(variant), key)
+def change_under_shift(results: StudyResults, variant: Variant, key: str) -> BootstrapScore:
+    """Return a score under a shift minus that without it. On other frames, the two are resampled independently."""
+    before = results.score(results.in_domain(variant), key)
+    return results.score(variant, key) - (before if results.is_paired(variant.condition) else before.unpaired())

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from segdepth.metrics.settings import TASKS
 from segdepth.report.blocks import Block, Chart, Panel, Series
-from segdepth.report.labels import ARROWS, TASK_LABELS, rule_label, score_label
+from segdepth.report.labels import ARROWS, TASK_LABELS, listing, rule_label, score_label
 from segdepth.report.lookup import better, score_column
 from segdepth.report.paper import PaperResult, Topic, quotation_note, quotes_for
 from segdepth.report.study.results import (
@@ -17,6 +17,7 @@ from segdepth.report.study.results import (
     RULES,
     StudyResults,
     Variant,
+    change_under_shift,
     joint_against_single_task,
     paper_keys,
 )
@@ -29,12 +30,14 @@ from segdepth.report.tables import (
     threshold_columns,
     threshold_keys,
 )
-from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE
+from segdepth.study.matrix import DEEP_ENSEMBLE, SINGLE, Condition
+from segdepth.study.plan import WEATHER
 
 _MEMBER_SCORES = (
     *("segmentation/miou", *paper_keys("segmentation")[:2], ECE, "segmentation/nll", "segmentation/auroc"),
     *("depth/rmse", *paper_keys("depth")[:2], "depth/nll", "depth/auroc", "depth/ause"),
 )
+_DIFFERENCE_SCORES = (*PAPER_COLUMNS[:5], "segmentation/auroc", *PAPER_COLUMNS[5:], "depth/auroc")
 
 
 def main_tables(results: StudyResults) -> list[Block]:
@@ -52,16 +55,14 @@ def main_tables(results: StudyResults) -> list[Block]:
 
 def multi_task_table(results: StudyResults) -> list[Block]:
     """Return the joint model's scores minus those of the single-task models."""
-    keys = (*PAPER_COLUMNS[:5], "segmentation/auroc", *PAPER_COLUMNS[5:], "depth/auroc")
-    differences = {key: joint_against_single_task(results, key) for key in keys}
+    differences = {key: joint_against_single_task(results, key) for key in _DIFFERENCE_SCORES}
     names = dict.fromkeys(name for each in differences.values() for name in each)
     rows = [[name, *(each[name].cell if name in each else None for each in differences.values())] for name in names]
-    columns = [Column(score_label(key) + ARROWS[better(key)], score_column(key).group, signed=True) for key in keys]
     caption = (
         "The model for both tasks minus the model for that task alone, with paired 95 % intervals. The last row takes "
         "the methods as repeats, so its interval also holds the noise of training."
     )
-    return finish_table(Table([Column("method"), *columns], rows, caption, "multi-task"), "")
+    return finish_table(Table(_difference_columns(), rows, caption, "multi-task"), "")
 
 
 def threshold_tables(results: StudyResults) -> list[Block]:
@@ -69,9 +70,10 @@ def threshold_tables(results: StudyResults) -> list[Block]:
     return _in_both_protocols(results, _threshold_table) + _equal_share_table(results)
 
 
-def weather_tables(results: StudyResults, weather: str) -> list[Block]:
-    """Return the scores in "fog" or "rain", after those on the same frames in clear weather."""
-    return _in_both_protocols(results, lambda results, protocol: _weather_table(results, protocol, weather))
+def shift_tables(results: StudyResults, shift: str) -> list[Block]:
+    """Return the scores under one of the plan's shifts after those without it, and a folded table of the changes."""
+    scores = _in_both_protocols(results, lambda results, protocol: _shift_table(results, protocol, shift))
+    return scores + folded("What the shift changes", _change_table(results, shift))
 
 
 def member_curves(results: StudyResults) -> list[Block]:
@@ -135,6 +137,8 @@ def _main_table(results: StudyResults, protocol: str) -> Table:
             " A time is a multiple of the main model's single pass, taken in turns with it, ± its deviation. Timed by "
             f"itself, that pass took {format_value(Measured(time['mean_ms'], time['std_ms']), digits=1)} ms."
         )
+    if results.study.plan.methods.mc_dropout:
+        caption += " MC dropout drops where the network has dropout layers. A ResNet or a frozen encoder has none."
     columns = [Column("method"), *map(score_column, PAPER_COLUMNS), Column("× single pass", "Time", digits=2)]
     return Table(columns, rows, caption + quotation_note(shown), "methods")
 
@@ -179,14 +183,13 @@ def _equal_share_table(results: StudyResults) -> list[Block]:
     return _finish(results, Table([Column("threshold"), *columns], rows, caption, "equal-share"))
 
 
-def _weather_table(results: StudyResults, protocol: str, weather: str) -> Table:
+def _shift_table(results: StudyResults, protocol: str, shift: str) -> Table:
     parts: dict[str, list[Variant]] = {}
-    for condition in results.matrix.conditions():
-        if condition.weather == weather and not condition.clear and (shifted := results.variants(None, condition)):
-            clear = [each for each in map(results.in_clear_weather, shifted) if results.by_seed(each)]
-            if clear:
-                parts.setdefault(f"{results.condition_label(clear[0].condition)}, without {weather}", clear)
-            parts[results.condition_label(condition)] = shifted
+    for condition, shifted in _under_shift(results, shift).items():
+        if clear := [each for each in map(results.in_domain, shifted) if results.by_seed(each)]:
+            how = f"without {shift}" if results.is_paired(condition) else "in domain, other frames"
+            parts.setdefault(f"{results.condition_label(clear[0].condition)}, {how}", clear)
+        parts[results.condition_label(condition)] = shifted
     rows: list[Row] = []
     shown = []
     for title, variants in parts.items():
@@ -195,11 +198,51 @@ def _weather_table(results: StudyResults, protocol: str, weather: str) -> Table:
         quotes = _quotes(results, variants[0], "methods", protocol) if variants[0].condition.split else []
         rows += [quote.row(PAPER_COLUMNS) for quote in quotes]
         shown += quotes
-    caption = f"No model was trained for {weather}."
-    if (every := getattr(results.study.plan, weather).every) > 1:
-        caption += f" All rows are for one frame in {every}."
     columns = [Column("method"), *map(score_column, PAPER_COLUMNS)]
-    return Table(columns, rows, caption + quotation_note(shown), weather)
+    return Table(columns, rows, _shift_caption(results, shift) + quotation_note(shown), _shift_name(shift))
+
+
+def _change_table(results: StudyResults, shift: str) -> list[Block]:
+    rows: list[Row] = []
+    for condition, variants in _under_shift(results, shift).items():
+        rows.append(Heading(results.condition_label(condition)))
+        for each in variants:
+            rows.append([each.label, *(change_under_shift(results, each, key).cell for key in _DIFFERENCE_SCORES)])
+    caption = f"Each score under the shift minus that without it, with 95 % intervals. {_shift_caption(results, shift)}"
+    return finish_table(Table(_difference_columns(), rows, caption, f"change-{shift}"), "")
+
+
+def _under_shift(results: StudyResults, shift: str) -> dict[Condition, list[Variant]]:
+    conditions = (each for each in results.matrix.conditions() if each.table == shift and not each.clear)
+    return {condition: variants for condition in conditions if (variants := results.variants(None, condition))}
+
+
+def _shift_caption(results: StudyResults, shift: str) -> str:
+    """Say which conditions are compared on the same scenes, and which are not."""
+    labels: dict[bool, list[str]] = {True: [], False: []}
+    for condition in _under_shift(results, shift):
+        labels[results.is_paired(condition)].append(f"“{results.condition_label(condition)}”")
+    sentences = []
+    if labels[True]:
+        sentences.append(f"For {listing(labels[True])}, the comparison is paired: it is on the same scenes.")
+    if labels[False]:
+        sentences.append(
+            f"For {listing(labels[False])}, the comparison is unpaired: the frames are not those of the test split, so "
+            "a change is due to the other scenes as well as to the shift."
+        )
+    if (every := results.study.plan.all_shifts[shift].every) > 1:
+        sentences.append(f"One scene in {every} is scored under the shift.")
+    return " ".join(sentences)
+
+
+def _shift_name(shift: str) -> str:
+    """Return the name of a shift's table. The prefix keeps a name that a user chose apart from the other tables'."""
+    return shift if shift in WEATHER else f"shift-{shift}"
+
+
+def _difference_columns() -> list[Column]:
+    titles = {key: score_label(key) + ARROWS[better(key)] for key in _DIFFERENCE_SCORES}
+    return [Column("method"), *(Column(title, score_column(key).group, signed=True) for key, title in titles.items())]
 
 
 def _cells(results: StudyResults, variant: Variant, keys: Sequence[str], protocol: str | None = None) -> list[Value]:

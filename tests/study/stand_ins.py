@@ -2,10 +2,13 @@
 
 import errno
 import json
+import multiprocessing
 import os
+import runpy
 import shlex
 import signal
 import subprocess
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +25,9 @@ HOSTILE = "<b>&_=1+1"
 ENSEMBLE = "scores/seed-0/joint-deep-ensemble"
 SMALL = ['models=["joint"]', "methods.mc_dropout=[]", "methods.heads=0", "methods.members=2", "methods.curve=[]"]
 SMALL += ["methods.student=false", "fog.simulated=[]", "rain.simulated=[]", "slurm.gpus=0"]
+# A new Python takes seconds to import torch and transformers, so most processes are forked from one that has.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["segdepth.study.slurm", "torch._dynamo"])
 PROGRAMS = {
     "sbatch": """[ -e refuse ] && { echo "sbatch: error: invalid partition specified: x" >&2; exit 1; }
         id=$(($(ls scripts | wc -l) + 1)); cp "$1" scripts/$id; env | grep ^SBATCH_ > environment
@@ -64,8 +70,28 @@ def until(condition):
         time.sleep(0.02)
 
 
-def importable(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+def start(function, *arguments, log, **environment):
+    """Calls the function in a process and a session of its own, with its output added to the file `log`."""
+    process = FORKS.Process(target=_call, args=(function, arguments, log, {**os.environ, **environment}))
+    process.start()
+    return process
+
+
+def _call(function, arguments, log, environment):
+    os.setsid()
+    os.environ.update(environment)
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # tests that run in the background inherit that it is ignored
+    with Path(log).open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    function(*arguments)
+
+
+def _run_module(module, *arguments):
+    sys.argv[1:] = arguments
+    runpy.run_module(module, run_name="__main__")
 
 
 class Cluster:
@@ -87,9 +113,21 @@ class Cluster:
     def run(self, id):
         """Runs the job's batch script as a node would, and returns its exit status."""
         environment = os.environ | {"SLURM_JOB_ID": str(id)}
-        with Path(self.options(id)["output"].replace("%j", str(id))).open("a") as log:
+        with self.log(id).open("a") as log:
             script = self.folder / "scripts" / str(id)
             return subprocess.run(["bash", script], env=environment, stdout=log, stderr=log).returncode
+
+    def run_forked(self, id):
+        """Runs only the script's Python command, which saves its imports."""
+        words = shlex.split(self.lines(id)[-1])
+        variables = dict(word.split("=") for word in words[2 : words.index(sys.executable)])
+        variables |= {"SLURM_JOB_ID": str(id), "SUBMITIT_EXECUTOR": "slurm"}
+        process = start(_run_module, *words[words.index("-m") + 1 :], log=self.log(id), **variables)
+        process.join()
+        return process.exitcode
+
+    def log(self, id):
+        return Path(self.options(id)["output"].replace("%j", str(id)))
 
     def lines(self, id):
         return (self.folder / "scripts" / str(id)).read_text().splitlines()
@@ -101,7 +139,7 @@ class Cluster:
 
 @dataclass(frozen=True)
 class FakeJob:
-    """Touches `began`, does what `how` says, and writes its result."""
+    """Writes its device to `began`, does what `how` says, and writes its result."""
 
     name: str
     how: str = ""
@@ -116,7 +154,7 @@ class FakeJob:
 
     def run(self, study, out, overwrite):
         out.mkdir(parents=True, exist_ok=True)
-        (out / "began").touch()
+        (out / "began").write_text(f"{study.device} {os.environ.get('CUDA_VISIBLE_DEVICES')}")
         verb, _, other = self.how.partition(" ")
         if verb == "meet":
             until((study.out / other / "began").exists)
@@ -130,4 +168,4 @@ class FakeJob:
             until(stop_requested)
             (out / "saved").touch()
             raise Stopped("Saved.")
-        (out / self.result).write_text(f"{study.device} {os.environ.get('CUDA_VISIBLE_DEVICES')}")
+        (out / self.result).touch()

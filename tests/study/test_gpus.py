@@ -1,16 +1,14 @@
 """The workers that would each have a GPU have the CPU here."""
 
 import logging
+import multiprocessing
 import os
-import pickle
 import signal
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from study.stand_ins import SMALL, FakeJob, command, importable, small_study, until
+from study.stand_ins import FORKS, SMALL, FakeJob, command, small_study, start, until
 
 from segdepth.core.errors import SegdepthError
 from segdepth.study import gpus as runner
@@ -19,17 +17,11 @@ from segdepth.study.scheduler import run_in_process
 from segdepth.study.state import Records
 
 SLOTS = [GpuSlot("GPU 0", "cpu", "5"), GpuSlot("GPU 1", "cpu", "7")]
-PARENT = """
-import pickle, signal, sys
-signal.signal(signal.SIGINT, signal.default_int_handler)  # tests that run in the background pass on that it is ignored
-from segdepth.study.gpus import run_on_slots
-run_on_slots(*pickle.load(sys.stdin.buffer))
-"""
 
 
 @pytest.fixture
 def study(streets, quick, tmp_path, monkeypatch):
-    importable(monkeypatch)
+    monkeypatch.setattr(multiprocessing, "get_context", lambda _=None: FORKS)  # the last test starts new Pythons
     return small_study(streets, quick, tmp_path / "study")
 
 
@@ -88,7 +80,6 @@ def test_jobs_run_side_by_side_and_a_death_or_a_failure_stops_no_other(study, ca
     statuses = [Records(study).status(job) for job in jobs]
     assert [status.state for status in statuses] == ["done", "done", "failed", "blocked", "failed"]
     assert "was killed" in statuses[2].reason and "told to fail" in statuses[-1].reason
-    assert [(study.out / job.name / "result").read_text() for job in pair] == ["cpu 5", "cpu 7"]
     assert {"[GPU 0] Running left", "[GPU 1] Running right"} <= set(caplog.messages)
     assert os.environ.get("CUDA_VISIBLE_DEVICES") not in ("5", "7")
 
@@ -109,16 +100,14 @@ def test_the_command_runs_its_jobs_on_the_gpus_that_it_names(four_gpus, quick, c
     assert "[GPU 2] Running scores/seed-0/joint-single" in ended.err
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_workers_end_with_their_parent(study, ending):
-    job = FakeJob("long", "linger")
-    with subprocess.Popen([sys.executable, "-c", PARENT], stdin=-1, stderr=-1, start_new_session=True) as parent:
-        parent.stdin.write(pickle.dumps((study, [job], SLOTS)))
-        parent.stdin.close()
-        until(lambda: (study.out / "long" / "began").exists() or parent.poll() is not None)
-        assert Records(study).status(job).state == "running"
-        (os.killpg if ending == signal.SIGINT else os.kill)(parent.pid, ending)  # a terminal signals the whole group
-        errors = parent.stderr.read()  # ends when no process is left that could write there
+@pytest.mark.parametrize(("ending", "slot"), [(signal.SIGINT, SLOTS[0]), (signal.SIGKILL, SLOTS[1])])
+def test_a_worker_sees_only_its_gpu_and_ends_with_its_parent(study, ending, slot, tmp_path):
+    job, began = FakeJob("long", "linger"), study.out / "long" / "began"
+    parent = start(run_on_slots, study, [job], [slot], log=tmp_path / "log")
+    until(lambda: (began.exists() and began.read_text()) or not parent.is_alive())
+    assert Records(study).status(job).state == "running" and began.read_text() == f"cpu {slot.visible}"
+    (os.killpg if ending == signal.SIGINT else os.kill)(parent.pid, ending)  # a terminal signals the whole group
+    parent.join()
     until(lambda: Records(study).status(job).state == "stopped")  # an orphan counts as alive until it is reaped
     assert (study.out / "long" / "saved").exists() == (ending == signal.SIGINT)
-    assert b"SpawnProcess" not in errors
+    assert "SpawnProcess" not in (tmp_path / "log").read_text()

@@ -77,7 +77,7 @@ def test_the_papers_plan_takes_fog_and_rain_as_they_are_downloaded(brief, cli, t
         for level in builders.RAIN.values() if number else ():
             for pattern in (1, 2):
                 builders.weather(tmp_path / "rain", f"{frame}_leftImg8bit_rain_{level}_pattern_{pattern}", scene)
-    changes = [*brief, "models=[joint]", "training.workers=0", "training.input.mode=resize"]
+    changes = [*brief, "models=[joint]", "methods.members=0", "training.workers=0", "training.input.mode=resize"]
     changes += [f"{weather}.folder={tmp_path / weather}" for weather in ("fog", "rain")]
     options = ["--data", tmp_path / "city", "--out", tmp_path / "out", *(f"--set={change}" for change in changes)]
     ended = cli("study", "paper-cityscapes", *options, "--only=scores")

@@ -58,7 +58,7 @@ def test_the_camvid_plan_from_end_to_end(videos, tables, tmp_path):
         assert (result(name)["images"], result(name)["seen"]) == (4, {})
         assert result(name)["resampled"] == {"unit": "blocks", "count": 2}
     models, image = out / "models/seed-0", open_split(videos)[0].image
-    assert segdepth.load(models / "segmentation-mc-dropout-50")(image).mutual_information.mean() > 1e-6
+    assert segdepth.load(models / "segmentation-mc-dropout-50")(image).entropy_epistemic.mean() > 1e-6
     stored = json.loads((models / "segmentation-recipe-frozen/model.json").read_text())
     assert stored["members"] == 3 and not stored["calibration"]
     first, second = (next(models.glob(f"*member-0{n}/encoder-*/*.safetensors")).read_bytes() for n in (1, 2))

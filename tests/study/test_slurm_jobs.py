@@ -3,7 +3,7 @@
 import os
 import signal
 
-from study.stand_ins import FakeJob, importable, small_study
+from study.stand_ins import FakeJob, small_study
 
 from segdepth.study.jobs import Train, list_jobs
 from segdepth.study.scheduler import run_in_process
@@ -29,16 +29,15 @@ def test_a_signalled_job_saves_requeues_itself_and_ends_as_an_undisturbed_one(st
 
     cluster.run(1)
     assert (cluster.folder / "requests").read_text() == "requeue 1\n" and records.status(model).state == "queued"
-    assert cluster.run(1) == 0 and records.status(model).state == "done"
+    assert cluster.run_forked(1) == 0 and records.status(model).state == "done"
     assert "after step 1" in records.submissions.log("1").read_text()
     assert records.read(model).stamp == Records(undisturbed).read(model).stamp
 
 
-def test_a_failed_job_exits_with_an_error_and_the_report_job_still_runs(streets, quick, cluster, tmp_path, monkeypatch):
-    importable(monkeypatch)
+def test_a_failed_job_exits_with_an_error_and_the_report_job_still_runs(streets, quick, cluster, tmp_path):
     study, fails = small_study(streets, quick, tmp_path / "study"), FakeJob("fails", "fail")
     jobs = [fails, FakeJob("orphan", needs=(fails,))]
     submit(study, jobs, (tmp_path / "report").touch)
-    assert (cluster.run(1), cluster.run(3)) == (1, 0) and (tmp_path / "report").exists()
+    assert (cluster.run_forked(1), cluster.run_forked(3)) == (1, 0) and (tmp_path / "report").exists()
     statuses = [Records(study).status(job) for job in jobs]
     assert [status.state for status in statuses] == ["failed", "blocked"] and "told to fail" in statuses[0].reason

@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from docs.stand_ins import blank_drawing
 from PIL import Image
 from study.stand_ins import ENSEMBLE, HOSTILE, command, scores, unfinished
 
@@ -114,6 +115,7 @@ def test_a_failed_job_stops_no_other_and_shows_in_the_report(again, data, change
     def fail(*_, **__):
         raise ZeroDivisionError(HOSTILE)
 
+    monkeypatch.setattr("segdepth.report.page.draw_chart", blank_drawing)
     out = again().out
     for name in ("models/seed-0/joint-member-03", ENSEMBLE, "scores/seed-0/segmentation-single"):
         shutil.rmtree(out / name)

@@ -9,6 +9,7 @@ install: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS),dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps openvino  # without its telemetry package
 	touch $@
 
 demo: install

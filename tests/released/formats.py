@@ -23,6 +23,11 @@ FORMATS = {
     "cached answers": ("training.distillation.teacher:CACHE_FORMAT", None),  # the number is part of the folder's name
     "predictions.json": ("inference.index:FORMAT", "predictions/predictions.json"),
     "map": ("inference.writers:FORMAT", "predictions/*.png"),
+    "point cloud": ("inference.points:FORMAT", "clouds/*.points.ply"),
+    "video": ("inference.video_parts:FORMAT", "video/walk.overview.mp4"),
+    "selection": ("selection.select:FORMAT", "selection/selection.json"),
+    "pre-labels": ("data.layouts.exports.coco:PRELABELS_FORMAT", "selection/annotations.json"),
+    "scan of a selection": ("selection.scan:FORMAT", None),  # the number is part of the files' names
     "saved prediction": ("storage.arrays:FORMAT", "predictions/*.npz"),
     "result": ("metrics.results:FORMAT", "results/evaluated/scores.json"),
     "state of scoring": ("evaluation.loop:STATE_FORMAT", "unfinished/results/evaluated/state.npz"),
@@ -53,6 +58,8 @@ def number_in(file):
         return int(Image.open(file).info["segdepth format"])
     if file.suffix == ".onnx":
         return next(json.loads(entry.value) for entry in onnx.load(file).metadata_props if entry.key == "format")
+    if file.suffix in (".ply", ".mp4"):
+        return int(re.search(rb"segdepth format (\d+)", file.read_bytes())[1])
     text = file.read_text(encoding="utf-8")
     if file.suffix == ".csv":
         return int(next(csv.DictReader(text.splitlines()))["format"])

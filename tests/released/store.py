@@ -16,8 +16,10 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import av
 import transformers
 from huggingface_hub import constants
+from PIL import Image
 
 import segdepth
 from segdepth.cli.app import main
@@ -56,6 +58,10 @@ COMMANDS = {
     "models/dropout": f"{_TRAIN} {_set('frozen=true epochs=20 mc_dropout=0.2 samples=100')}",
     "models/student": f"distill models/heads --data streets {_set(_STUDENT)}",
     "models/calibrated": "calibrate models/student --data streets --level 0.7 --false-alarms 0.25 --risk 0.95",
+    "models/camera": f"{_TRAIN} {_set(f'frozen=true augment.zoom=2 augment.views=2 calibrate=true {_HELD_OUT} {_RISKS}')}",
+    "clouds": f"predict {IMAGE} --model models/camera --fov 60 --all-points --regions --no-overview",
+    "video": "predict walk.mp4 --model models/camera",
+    "selection": "select streets/image/test --model models/ensemble --count 1",
     "predictions": "predict streets/image/test --model models/ensemble --arrays --no-overview",
     "results/evaluated": "evaluate models/calibrated --data streets",
     "results/scored": "score predictions --data streets --scores miou,rmse --no-images",
@@ -93,6 +99,16 @@ def answers(model):
     return {name: picked(each) for name in _MAPS.split() if (each := getattr(prediction, name)) is not None}
 
 
+def wrapped_model(images):
+    """Metres from brightness: a model that segdepth did not build."""
+    return 2 + 20 * images.mean(1, keepdim=True).cumsum(-1) / images.shape[-1]
+
+
+def wrapped_answers():
+    prediction = segdepth.wrap(wrapped_model, calibration="calibration", device="cpu")(IMAGE)
+    return {name: picked(getattr(prediction, name)) for name in ("depth", "depth_var", "depth_low", "depth_high")}
+
+
 def picked(maps):
     values = maps[..., 2::13, 2::13] if maps.ndim else maps
     return [float(f"{value:.6g}") for value in values.flatten().tolist()]
@@ -110,6 +126,11 @@ def _run(command, code=0):
 
 def _write_inputs():
     write_streets(Path("streets"), train=10, test=2, size=(32, 32))
+    with av.open("walk.mp4", "w") as video:
+        stream = video.add_stream("h264", rate=10, width=32, height=32)
+        for file in sorted(Path("streets/image/test").glob("*.png")):
+            video.mux(stream.encode(av.VideoFrame.from_image(Image.open(file))))
+        video.mux(stream.encode())
     Path("recipe.toml").write_text(_run("show recipe/tiny"), encoding="utf-8")
     Path("plan.toml").write_text(_run("show plan/demo"), encoding="utf-8")
     repository, revision = Path("hub", f"models--{_ENCODER.replace('/', '--')}"), "0" * 40
@@ -131,11 +152,14 @@ def _write_project():
         with mock.patch("segdepth.core.progress._stop_flag", mock.Mock(value=True)):
             for _ in range(steps):
                 _run(f"{COMMANDS[out]} --out unfinished/{out}", code=1)
+    wrapped = segdepth.wrap(wrapped_model, depth=True, flips=True, device="cpu")
+    segdepth.calibrate(wrapped, "streets", split="train", level=0.7).save("calibration")
     numbers = current_numbers()
     content = {
         "formats": {name: {"number": numbers[name], "file": file} for name, (_, file) in FORMATS.items()},
         "commands": COMMANDS,
         "answers": {out: answers(out) for out in COMMANDS if out.startswith("models/")},
+        "wrapped": wrapped_answers(),
     }
     Path("edition.json").write_text(json.dumps(content) + "\n")
 

@@ -17,7 +17,7 @@ import onnxruntime
 import pytest
 from PIL import Image
 from released.formats import FORMATS, current_numbers, number_in, renumber
-from released.store import IMAGE, about, answers, editions, inside, picked
+from released.store import IMAGE, about, answers, editions, inside, picked, wrapped_answers
 
 import segdepth
 from segdepth.data.streets import write_streets
@@ -117,6 +117,11 @@ def test_models_give_the_same_answers(edition):
                 assert np.mean(found[name]) == pytest.approx(np.mean(stored[name]), rel=tolerance), name
         else:
             assert_same_answers(found, stored)
+
+
+@pytest.mark.parametrize("edition", editions()[1:], indirect=True, ids=lambda edition: edition.name)
+def test_a_wrapped_models_calibration_gives_the_same_answers(edition):
+    assert_same_answers(wrapped_answers(), edition["wrapped"])
 
 
 def test_finished_work_is_left_as_it_is_under_any_transformers(edition, run, monkeypatch):

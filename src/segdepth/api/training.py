@@ -187,7 +187,9 @@ def _predictor(model: Model, device: torch.device, seed: int = 0) -> Predictor:
 
 def _engine(predictor: object) -> Engine:
     if not isinstance(predictor, Predictor):
-        raise SegdepthError(f"`predictor` is a {type(predictor).__name__}. Give a Predictor, as segdepth.load returns.")
+        raise SegdepthError(
+            f"`predictor` is a {type(predictor).__name__}. Give a Predictor from segdepth.load or segdepth.wrap."
+        )
     return predictor.engine
 
 

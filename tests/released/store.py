@@ -48,6 +48,7 @@ _HELD_OUT = "holdout.calibration=4 calibration.level=0.7 calibration.false_alarm
 _RISKS = "calibration.class_risk=0.75 calibration.depth_risk=0.95"
 # Nothing drops out here, so a resumed run does not depend on how a release draws its masks.
 _NECK = "neck.width=8 neck.stages=0 neck.dropout=0 neck.upsample=2"
+_LENSES = "input.mode=resize augment.scale=[1,1] augment.scale_depth=false augment.zoom=2"
 _STUDENT = "frozen=true augment.views=1 neck.width=32 neck.upsample=1 optimizer.muon=true keep=last"
 _PLAN = "models=[joint] methods.mc_dropout=[] methods.heads=0 methods.members=2 methods.curve=[] rain.simulated=[]"
 _BEST = "holdout.validation=1 keep=best validate_every=1 holdout.calibration=4"
@@ -58,7 +59,7 @@ COMMANDS = {
     "models/dropout": f"{_TRAIN} {_set('frozen=true epochs=20 mc_dropout=0.2 samples=100')}",
     "models/student": f"distill models/heads --data streets {_set(_STUDENT)}",
     "models/calibrated": "calibrate models/student --data streets --level 0.7 --false-alarms 0.25 --risk 0.95",
-    "models/camera": f"{_TRAIN} {_set(f'frozen=true augment.zoom=2 augment.views=2 calibrate=true {_HELD_OUT} {_RISKS}')}",
+    "models/camera": f"{_TRAIN} {_set(f'{_NECK} {_LENSES} calibrate=true {_HELD_OUT} {_RISKS}')}",
     "clouds": f"predict {IMAGE} --model models/camera --fov 60 --all-points --regions --no-overview",
     "video": "predict walk.mp4 --model models/camera",
     "selection": "select streets/image/test --model models/ensemble --count 1",

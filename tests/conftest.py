@@ -18,6 +18,8 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SEGDEPTH_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("OMP_NUM_THREADS", "1")
+        # Many tests expect equal bits, or the feature cache. Those that are about a GPU name it.
+        patch.setenv("SEGDEPTH_DEVICE", os.environ.get("SEGDEPTH_DEVICE", "cpu"))
         yield
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -10,20 +11,26 @@ import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import segdepth
 from segdepth import Predictor
 from segdepth.core.batch import Batch
 from segdepth.core.calibration import Calibration, OodThreshold
 from segdepth.core.camera import Camera
-from segdepth.core.devices import seeded
+from segdepth.core.devices import seeded, stacking
 from segdepth.core.example import Example
 from segdepth.core.ood import MahalanobisDetector
-from segdepth.inference.cuda_graph import MAX_SHAPES, WithoutHost, compile_whole, graph_maps, stacking_agrees
+from segdepth.inference.checks import keeps_the_answer
+from segdepth.inference.cuda_graph import MAX_SHAPES, WithoutHost, compile_whole, graph_maps
 from segdepth.inference.engine import Engine
 from segdepth.models.encoder import create_encoder
 from segdepth.models.model import Model
 from segdepth.models.neck import NeckSettings
 from segdepth.models.network import Architecture, Network
 from segdepth.models.preprocess import FlipsAndScales, Preprocess
+from segdepth.training.data import TrainBatch
+from segdepth.training.losses import Objective
+from segdepth.training.optimizer import make_optimizer
+from segdepth.training.recipe import read_recipe
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -123,6 +130,39 @@ def test_the_graph_reads_no_value_and_its_operations_do_not_grow_with_the_batch_
         assert operations(few, batch=2) == operations(many, batch=5)
 
 
+@pytest.mark.parametrize("kind", [kind for kind in OTHER_KINDS if kind != "stretched"])  # it takes Pillow off CUDA
+def test_no_other_kind_reads_a_value(encoders, kind):
+    assert operations(model(encoders, **OTHER_KINDS[kind]))
+
+
+@pytest.mark.parametrize("recipe", ["paper-nyuv2", "indoor-fast"])
+def test_a_training_step_reads_no_value(encoders, recipe, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses the device "meta"
+    recipe = read_recipe(recipe)
+    network = model(encoders, neck=bool(recipe.neck.width)).members[0].train()
+    objective = Objective(network, recipe.loss, torch.ones(5), None).to("meta")
+    optimizer = make_optimizer(network, recipe.optimizer)
+    batch = TrainBatch(IMAGES, IMAGES[..., 0].short(), IMAGES[..., 0].float(), torch.ones(3)).to(torch.device("meta"))
+    with WithoutHost():
+        (objective(batch, 0)[:-1] / objective.divisors(batch)).sum().backward()
+        optimizer.step()
+    assert optimizer.state
+
+
+@torch.no_grad()
+def test_a_route_is_given_up_if_it_fails_or_changes_the_answer(encoders):
+    graph = Engine([model(encoders)]).graph
+    hook = graph.members[0].depth_heads[0].register_forward_hook
+
+    @contextmanager
+    def changing(change):
+        with hook(lambda *call: change(call[2])):
+            yield
+
+    changes = [lambda maps: maps + 1e-4, lambda maps: maps + 0.2, lambda maps: maps * torch.nan, lambda maps: maps[9]]
+    assert [keeps_the_answer(graph, IMAGES, changing(change)) for change in changes] == [True, False, False, False]
+
+
 def test_dropout_samples_are_one_batch(encoders):
     counts = [operations(model(encoders, mc_dropout=0.2, changes={"samples": samples})) for samples in (2, 9)]
     assert counts[0] == counts[1]
@@ -169,8 +209,8 @@ def test_cuda_gives_the_cpus_answers_and_never_changes_one(encoders, kind):
     found = [engine.predict(batch) for batch in batches]
     for batch, prediction in zip(batches, found, strict=True):
         torch.testing.assert_close(maps(prediction), maps(Engine([built]).predict(batch)), **CLOSE)
-    assert stacking_agrees(engine.graph, IMAGES.cuda())
-    assert engine.replayer.captures or kind == "stretched"
+    assert keeps_the_answer(engine.graph, IMAGES.cuda(), stacking(True))
+    assert engine.replayer.captures
 
 
 @needs_cuda
@@ -228,6 +268,16 @@ def test_few_shapes_are_kept_and_threads_share_them(mit):
     torch.testing.assert_close(found, expected * 3 + expected[-1:] * 40)
     assert len(predictor.engine.replayer.captures) == MAX_SHAPES
     torch.testing.assert_close(copy.deepcopy(predictor)(images[0]).probs, expected[0])
+
+
+@needs_cuda
+@pytest.mark.parametrize("changes", [{}, {"frozen": True, "augment.views": 2, "neck.width": 8, "precision": "auto"}])
+def test_a_model_trained_on_cuda_scores_there_as_on_a_cpu(streets, settings, changes, tmp_path):
+    segdepth.train("tiny", streets, settings | changes, tmp_path / "model", device="cuda")
+    predictors = [segdepth.load(tmp_path / "model", device=device) for device in ("cpu", "cuda")]
+    expected, found = (segdepth.evaluate(predictor, streets).scores for predictor in predictors)
+    for task, name in [("segmentation", "pixel_accuracy"), ("segmentation", "ece"), ("depth", "rmse")]:
+        assert found[task][name] == pytest.approx(expected[task][name], abs=2e-3)
 
 
 @needs_cuda

@@ -1,6 +1,7 @@
 """Devices: choosing one, sizing chunks of work for it, and seeding it."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +15,10 @@ from segdepth.core.errors import SegdepthError
 
 
 def choose_device(name: str | torch.device) -> torch.device:
-    """Return the device of that name. `auto` is the first of CUDA, MPS and the CPU that this machine has."""
+    """Return the device of that name. `auto` is $SEGDEPTH_DEVICE, or the first there is of CUDA, MPS and the CPU."""
     name = str(name)
+    if name == "auto":
+        name = os.environ.get("SEGDEPTH_DEVICE") or name
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if name == "auto":
         return torch.device(next(kind for kind, count in counts.items() if count))
@@ -52,7 +55,7 @@ def full_float32() -> Iterator[None]:
 
 def is_tracing() -> bool:
     """Return whether operations are being recorded, for export or compilation, rather than simply run."""
-    if torch.jit.is_tracing() or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         return True
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None  # under make_fx
 
@@ -87,7 +90,7 @@ def suits_stacking(tensor: Tensor) -> bool:
 
     That suits CUDA and the compiler. A CPU and the runtimes of an exported file are faster with one at a time.
     """
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if torch.compiler.is_exporting():
         return False
     return (tensor.device.type in ("cuda", "meta") or is_tracing()) and _STACKING.get()
 

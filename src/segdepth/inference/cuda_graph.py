@@ -19,22 +19,19 @@ from torch.utils._pytree import tree_leaves
 
 from segdepth.core.calibration import Calibration
 from segdepth.core.camera import Camera
-from segdepth.core.devices import seeded, stacking
 from segdepth.core.fusion import MAX_DENSE_VALUES
 from segdepth.core.prediction import Prediction
+from segdepth.inference.checks import Maps, agree, maps_of
 from segdepth.inference.graph import Graph
-from segdepth.models.fast.layers import has_only_known_code
 
 log = logging.getLogger(__name__)
 
-Maps = dict[str, Tensor]
 Function = Callable[[Tensor], Maps]
 
 MAX_SHAPES = 4
 _CALLS_TO_REPLACE = 32  # before a new shape takes an old one's place, so that shapes in rotation are not captured anew
 _MAX_COUNTED = 1024
 _MAX_PIXELS = 2**22  # of a batch. A larger one keeps the GPU busy anyway, and its graph would hold much memory.
-_TOLERANCE = 0.02  # of a map's mean size. It tells another computation from the same one in half precision.
 
 
 class Replayer:
@@ -70,12 +67,17 @@ class Replayer:
             self.clear()
         images = images.to(device, non_blocking=not images.is_pinned())
         if self._is_due(key) and self._can_capture(images):
+            # The compiler would draw other dropout masks than the first call did.
+            if self.compiles and not any(model.is_stochastic for model in self.graph.models):
+                try:
+                    return self._capture(key, images, camera, compiles=True)
+                except Exception as error:  # the compiler raises errors of many kinds
+                    log.warning("Images of this size run without compiling, and so more slowly: %s", error)
             try:
-                return self._capture(key, images, camera)
-            except Exception as error:  # whatever it is, the plain call below either works or raises it too
+                return self._capture(key, images, camera, compiles=False)
+            except Exception as error:  # the plain call below either works or raises it too
                 self._failed.add(key)
-                level = logging.WARNING if self.compiles else logging.DEBUG
-                log.log(level, "Images of this size run without a CUDA graph, and so more slowly: %s", error)
+                log.debug("Images of this size run without a CUDA graph: %s", error)
         return self.graph(images, camera)
 
     def clear(self) -> None:
@@ -96,9 +98,9 @@ class Replayer:
         classes = self.graph.models[0].members[0].classes
         if images[..., 0].numel() > _MAX_PIXELS or classes * images[0, ..., 0].numel() > MAX_DENSE_VALUES:
             return False
-        return _is_our_code(self.graph)
+        return self.graph.has_only_known_code()
 
-    def _capture(self, key: Hashable, images: Tensor, camera: Camera | None) -> Prediction:
+    def _capture(self, key: Hashable, images: Tensor, camera: Camera | None, compiles: bool) -> Prediction:
         """Capture the graph, and keep the capture only if its first answer is that of the plain call."""
         graph, device = self.graph, images.device
         if self._state != self._read_state():
@@ -108,15 +110,14 @@ class Replayer:
                 expected = graph(images, camera)
             function: Function = partial(graph_maps, graph, camera)
             other = 255 - images  # so that the check below notices anything that was taken for a constant
-            # The compiler would draw other dropout masks than the first call did.
-            if self.compiles and not any(model.is_stochastic for model in graph.models):
+            if compiles:
                 log.info("Compiling for %d images of %d×%d pixels at a time.", len(other), *other.shape[2:0:-1])
                 function = compile_whole(function, other)
             tensors = graph.detector, [each.detach() for each in chain(graph.parameters(), graph.buffers())]
             capture = Capture(function, other, tensors, expected.calibration, next(iter(self.captures.values()), None))
         with torch.random.fork_rng([device]):
             prediction = capture.predict(images)
-        if not _agree(_maps_of(prediction), _maps_of(expected)):
+        if not agree(maps_of(prediction), maps_of(expected)):
             raise RuntimeError("its first answer differs from that of the plain call")
         if len(self.captures) >= MAX_SHAPES:
             del self.captures[next(iter(self.captures))]
@@ -182,26 +183,9 @@ class Capture:
         return Prediction(**maps, calibration=self._calibration, _probs=None if probs is None else probs.detach)
 
 
-def stacking_agrees(graph: Graph, images: Tensor) -> bool:
-    """Return whether the batched products work here, and give the definitions' answer for a corner of an image."""
-    if not _is_our_code(graph):
-        return False
-    corner = images[:1, :256, :256]
-    with seeded(0, images.device):
-        with stacking(False):
-            expected = _maps_of(graph(corner))
-        try:
-            with stacking(True):
-                found = _maps_of(graph(corner))
-        except (RuntimeError, ValueError) as error:
-            log.debug("Heads and members run one by one: %s", error)
-            return False
-    return any(model.is_stochastic for model in graph.models) or _agree(found, expected)  # their draws differ
-
-
 def graph_maps(graph: Graph, camera: Camera | None, images: Tensor) -> Maps:
     """Return the tensors of a graph's prediction by name."""
-    return _maps_of(graph(images, camera))
+    return maps_of(graph(images, camera))
 
 
 def compile_whole(function: Function, images: Tensor, backend: str = "inductor") -> Function:
@@ -272,24 +256,7 @@ def _recording(recording: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
             gc.enable()
 
 
-def _is_our_code(graph: Graph) -> bool:
-    members = (member for model in graph.models for member in model.members)
-    return all(member.is_capturable for member in members) and has_only_known_code(graph)
-
-
 def _matmul_precision() -> object:
     """Return torch's setting for TF32 in matrix products. It has two, and reading the older one can raise."""
     matmul = torch.backends.cuda.matmul
     return matmul.fp32_precision if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
-
-
-def _maps_of(prediction: Prediction) -> Maps:
-    values = vars(prediction) | {"probs": prediction.probs}
-    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
-
-
-def _agree(found: Maps, expected: Maps) -> bool:
-    names = expected.keys() & {"probs", "depth", "depth_var", "unfamiliarity"}
-    return all(
-        (found[name] - expected[name]).abs().mean() <= _TOLERANCE * expected[name].abs().mean() for name in names
-    )

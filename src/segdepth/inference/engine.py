@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from dataclasses import fields, replace
 from pathlib import Path
@@ -24,11 +24,13 @@ from segdepth.core.devices import (
     seeded,
     stacking,
 )
+from segdepth.core.errors import argument
 from segdepth.core.example import Example
 from segdepth.core.prediction import DepthKind, Prediction
 from segdepth.core.sample import Sample, concatenate
 from segdepth.data.loader import batches, read_ahead
-from segdepth.inference.cuda_graph import Replayer, stacking_agrees
+from segdepth.inference.checks import keeps_the_answer
+from segdepth.inference.cuda_graph import Replayer
 from segdepth.inference.graph import Graph, preprocess_for
 from segdepth.models.ensemble import joint_calibration, joint_domain, share_frozen_encoders, warn_of_identical_members
 from segdepth.models.folder import open_model
@@ -72,7 +74,7 @@ class Engine:
         self.domain = joint_domain(self.models)
         self.graph = Graph(self.models, joint_calibration(self.models), seed)
         self.replayer = Replayer(self.graph, compiles=fast)
-        self._stacks: bool | None = None
+        self._stacks, self._is_checked = True, False
         warn_of_identical_members(self.models)
 
     @property
@@ -219,24 +221,33 @@ class Engine:
     @contextmanager
     def _running(self, batch: Batch) -> Iterator[None]:
         """Turn gradients and TF32 off. Threads take turns if the members' modes or torch's global state must change."""
-        device = self.device.type
-        half = torch.autocast(device, torch.float16) if self.fast and device != "cpu" else nullcontext()
-        with torch.no_grad(), half:
+        with torch.no_grad():
             with _LOCK:  # also held for the check: during another thread's turn, every member is in evaluation mode
                 if self._changes_shared_state():
-                    with full_float32(), stacking(self._may_stack(batch)):
-                        yield
+                    with full_float32():
+                        self._choose_routes(batch)
+                        with self._half_precision() if self.fast else nullcontext(), stacking(self._stacks):
+                            yield
                     return
             yield
 
-    def _may_stack(self, batch: Batch) -> bool:
-        """Return whether to use batched products. On CUDA, their first answer is checked against the definitions."""
-        if self._stacks is None and self.device.type == "cuda":
-            self._stacks = stacking_agrees(self.graph, batch.images[:1].to(self.device))
-        return self._stacks is not False
+    def _half_precision(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.device.type == "cpu" else torch.autocast(self.device.type, torch.float16)
+
+    def _choose_routes(self, batch: Batch) -> None:
+        """On the first call on a GPU, give up batched products or half precision if they change the answer."""
+        if self._is_checked or self.device.type not in ("cuda", "mps"):
+            return
+        graph, images = self.graph, batch.images[:1].to(self.device)
+        if self.device.type == "cuda":
+            self._stacks = graph.has_only_known_code() and keeps_the_answer(graph, images, stacking(True))
+        if self.fast and not keeps_the_answer(graph, images, self._half_precision()):
+            log.warning("%s is ignored: in float16, this model fails or gives other answers.", argument("fast"))
+            self.fast, self.replayer = False, Replayer(graph)
+        self._is_checked = True
 
     def _changes_shared_state(self) -> bool:
-        if self.device.type == "cuda" or any(model.is_stochastic for model in self.models):
+        if self.device.type != "cpu" or any(model.is_stochastic for model in self.models):
             return True
         if not all(isinstance(member, Network) for member in self.graph.members):
             return True  # other code may change anything

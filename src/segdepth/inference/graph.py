@@ -17,6 +17,7 @@ from segdepth.core.fusion import fuse
 from segdepth.core.prediction import Prediction
 from segdepth.core.sample import Sample
 from segdepth.inference.samplers import Augmented, Sampler, Windows, tiles
+from segdepth.models.fast.layers import has_only_known_code
 from segdepth.models.fast.members import can_stack, stacked_samples
 from segdepth.models.member import FeatureSource, Inputs, Member
 from segdepth.models.model import Model
@@ -77,6 +78,11 @@ class Graph(nn.Module):
         windows = (inputs.window(*tile) for tile in tiles(inputs, preprocess.size, preprocess.overlap))
         pooled = [features for window in windows if (features := member.pooled_features(window, level)) is not None]
         return torch.stack(pooled).mean(0) if pooled else None
+
+    def has_only_known_code(self) -> bool:
+        """Return False if any of the user's code runs in it: a wrapped model, a hook, or a layer of their own."""
+        members = (member for model in self.models for member in model.members)
+        return all(member.is_capturable for member in members) and has_only_known_code(self)
 
     def _samplers(self, together: bool) -> Iterator[tuple[Model, Sampler]]:
         """Yield a sampler for each member, or with `together` for each run of members that can be stacked."""

@@ -147,6 +147,10 @@ def read_checkpoint(name: str) -> Model:
     files = tensors_digest(tensors, [settings, fingerprint(wrapping), fingerprint(processor)])
     with seeded(0):  # opening a model must not move the caller's random state
         model = hub.instantiate(kind, config, tensors, name, trial=False)  # the sizes it takes vary
+    if config.model_type.startswith("eomt"):  # its code branches on these, which an export cannot do on a tensor
+        probabilities = model.attn_mask_probs.tolist()
+        del model.attn_mask_probs
+        model.attn_mask_probs = probabilities
     location = name if hub.is_hub_name(name) else str(folder.resolve())
     member = CheckpointMember(model.eval(), wrapping, processor, name, location, files)
     return Model(name, (member,), Domain("", classes, (), ANY_DEPTH if task == "depth" else None), preprocess)

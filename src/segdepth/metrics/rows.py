@@ -123,7 +123,7 @@ def resampling_units(originals: Mapping[str, str], groups: Mapping[str, str]) ->
     if len(members) == count:
         return dict(originals), "images" if count == len(originals) else "groups"
     length = count if len(members) >= _FEWEST_GROUPS else max(2, math.ceil(count / _BLOCKS))
-    units = {}
+    units: dict[str, str] = {}
     for frames in members.values():
         blocks = math.ceil(len(frames) / length)
         units |= {frame: f"{frames[0]}/{index * blocks // len(frames)}" for index, frame in enumerate(frames)}

@@ -275,7 +275,7 @@ def _count_ace(pixels: ClassPixels, counts: Counts) -> None:
     every, labelled = counts.table("odds", (2, pixels.classes, bins), torch.int64)
     for part in pixels.slices():
         by_class = _odds_bin(pixels.probs[..., part], bins).transpose(0, 1)
-        cells = by_class.long(memory_format=torch.contiguous_format).flatten(1)
+        cells = by_class.to(torch.int64, memory_format=torch.contiguous_format).flatten(1)
         every.scatter_add_(1, cells, pixels.weights[:, part].flatten().expand_as(cells))
     add_at(labelled, _odds_bin(pixels.label_prob, bins).add_(pixels.labels, alpha=bins), pixels.weights)
 

@@ -141,6 +141,7 @@ class Page:
     sections: Sequence[Section]
     subtitle: str = ""
     introduction: str = ""
+    notes: Sequence[str] = ()  # repeated in the files of every table
 
     def blocks(self) -> Iterator[Block]:
         """Yield all blocks in reading order, including those that are folded away."""

@@ -1,7 +1,7 @@
 """Writing a page as one self-contained HTML file, with its tables and figures also as files of their own."""
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
@@ -21,8 +21,8 @@ from segdepth.storage.run_dir import RunDir
 FORMAT = 1
 
 
-def write_report(page: Page, out: RunDir, notes: Sequence[str] = ()) -> Path:
-    """Write report.html, tables/ and figures/, and return the page's path. Every table's files repeat the `notes`.
+def write_report(page: Page, out: RunDir) -> Path:
+    """Write report.html, tables/ and figures/, and return the page's path.
 
     All is rendered before any file is replaced, and what only an earlier report had is removed last.
     """
@@ -32,12 +32,12 @@ def write_report(page: Page, out: RunDir, notes: Sequence[str] = ()) -> Path:
     files = {f"figures/{name}.pdf": drawing.pdf for name, drawing in drawings.items()}
     for table in (block for block in page.blocks() if isinstance(block, Table)):
         columns = csv_columns(table)
-        if notes:
-            columns.append(("note", [" ".join(notes)] * len(table.lines())))
+        if page.notes:
+            columns.append(("note", [" ".join(page.notes)] * len(table.lines())))
         header, values = zip(*columns, strict=True)
         files[f"tables/{table.name}.csv"] = csv_text(header, zip(*values, strict=True)).encode()
         files[f"tables/{table.name}.tex"] = table_latex(
-            replace(table, caption=" ".join([table.caption, *notes]).strip())
+            replace(table, caption=" ".join([table.caption, *page.notes]).strip())
         ).encode()
     html = _template().render(
         page=page,

@@ -59,7 +59,7 @@ def write_result_report(name: str, result: Result, examples: Sequence[ViewerExam
     results = {name: result}
     sections = _sections(results, result_findings(result), [], {name: examples})
     subtitle = _subtitle(find(result.scores, "model/method") or "saved predictions", results)
-    write_report(Page(f"{name} on {_data_label(result.scores)}", sections, subtitle), out, notes(results))
+    write_report(Page(f"{name} on {_data_label(result.scores)}", sections, subtitle, notes=notes(results)), out)
 
 
 def write_comparison_report(results: Results, comparison: Mapping[str, Any], examples: Examples, out: RunDir) -> None:
@@ -69,9 +69,8 @@ def write_comparison_report(results: Results, comparison: Mapping[str, Any], exa
     findings = [*difference_findings(differences, times_of(results)), _DIFFERENCES]
     sections = _sections(results, findings, differences_tables(differences), examples)
     data = "; ".join(dict.fromkeys(_data_label(result.scores) for result in results.values()))
-    write_report(
-        Page(f"{len(results)} results on {data}", sections, _subtitle(", ".join(results), results)), out, notes(results)
-    )
+    subtitle = _subtitle(", ".join(results), results)
+    write_report(Page(f"{len(results)} results on {data}", sections, subtitle, notes=notes(results)), out)
 
 
 def is_generated(dataset: str) -> bool:

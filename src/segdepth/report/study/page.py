@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def write_study_report(study: Study, images: bool = True) -> list[Finding]:
     with open_study_dir(study) as folder:
         results = StudyResults(study, jobs)
         page, verdicts = _page(results, jobs)
-        write_report(page, folder, notes(_first_results(results, results.variants())))
+        write_report(replace(page, notes=notes(_first_results(results, results.variants()))), folder)
     return verdicts
 
 

@@ -67,7 +67,7 @@ def evaluate(
         known_points: Correct each frame's depth with so many random pixels of its truth, which are not scored.
         seed: For the shift and the known points.
         cache: False keeps no features of a frozen encoder on disk.
-        check: False scores predicted depth even if it is evidently not in metres.
+        check: False scores predicted depth even if it is clearly not in metres.
         images: False keeps every frame out of the result and its report.
         overwrite: Replace another result in `out`, once the new one is complete.
         **scoring: The settings of the scores, as `Scorer` takes them: `protocol`, `scores`, `class_uncertainty`,
@@ -166,7 +166,7 @@ def _run(
 
 
 def _kept_examples(evaluation: "Evaluation", result: Result, folder: RunDir) -> list[ViewerExample]:
-    """Return the example frames that the folder holds, and make them first if it holds none."""
+    """Return the example frames stored in the folder, creating them first if there are none."""
     if folder.has(EXAMPLES_FILE):
         return stored_examples(folder.path)
     examples = _examples(evaluation, result)

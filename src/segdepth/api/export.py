@@ -82,6 +82,7 @@ def export_onnx(
 
 
 def _camera(choice: CameraChoice, size: tuple[int, int] | None) -> Camera | None:
+    """Return the camera to fix in the exported file, or None if none was given."""
     if size or choice.camera is None:
         return choice.for_image(*size or _USUAL_SIZE)
     if not choice.camera.size_known:

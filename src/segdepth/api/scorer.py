@@ -56,6 +56,7 @@ class _TruthSettings(Settings):
     @field_validator("depth_range")
     @classmethod
     def _ordered(cls, ends: tuple[float, float] | None) -> tuple[float, float] | None:
+        """Validate that the depth range is non-negative and ascending."""
         if ends is not None and not 0 <= ends[0] < ends[1]:
             raise ValueError("give (least, greatest) in metres, with 0 ≤ least < greatest")
         return ends
@@ -235,7 +236,7 @@ class Scorer:
     def _checked(
         self, ids: list[str], tensors: Mapping[str, Tensor], predictions: list[Prediction] | None
     ) -> list[ScoredBatch]:
-        """Check an update, and return it in the batches in which it is counted: whole if it is on an accelerator."""
+        """Validate the arguments of `update`, and return one batch for an accelerator, or else one for each image."""
         sources = [f"Image {name!r}" if is_named(name) else f"Image {i} of the batch" for i, name in enumerate(ids)]
         is_one_batch = predictions is None or len(predictions) == 1
         if len(ids) > 1 and is_one_batch and not on_host(_device(predictions, tensors)):
@@ -294,6 +295,7 @@ class Scorer:
         return self._sync and is_distributed()
 
     def _result(self, protocol: Protocol | None) -> Result:
+        """Pool the counts of all processes, run the plausibility checks, and compute the scores."""
         metrics = pool(self._metrics, self._recent) if self._sync else self._metrics
         if self._check:
             check_true_depth(metrics.states["depth"], metrics.depth_range)
@@ -332,11 +334,13 @@ def _batches(prediction: Prediction | Sequence[Prediction]) -> list[Prediction]:
 
 
 def _device(predictions: list[Prediction] | None, tensors: Mapping[str, Tensor]) -> torch.device:
+    """Return the device on which these predictions are scored."""
     maps = (*((predictions[0].entropy, predictions[0].depth) if predictions else ()), *tensors.values())
     return working_device(next(each.device for each in maps if each is not None))
 
 
 def _shape(prediction: Prediction) -> tuple[int, ...]:
+    """Return the shape of a prediction's maps, or (0,) if it has none."""
     maps = prediction.depth if prediction.labels is None else prediction.labels
     return (0,) if maps is None else tuple(maps.shape)
 
@@ -376,6 +380,7 @@ def _arrays_to_score(given: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _tensor(value: Any, key: str) -> Tensor:
+    """Convert the argument `key` of `update` to a detached tensor."""
     if isinstance(value, Tensor):
         return value.detach()
     try:

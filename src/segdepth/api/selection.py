@@ -64,6 +64,7 @@ def select(
 
 
 def _paths(given: Paths) -> list[Path]:
+    """Convert one path or several to a list, and refuse anything else."""
     paths = [given] if isinstance(given, str | os.PathLike) else list(given)
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise SegdepthError("select takes the paths of images, videos or folders. Save other images to files first.")

@@ -102,7 +102,7 @@ def calibrate(
         class_risk, depth_risk: `risk` for one task alone.
         false_alarms: The share of ordinary images that may be called unfamiliar.
         cache: Whether a frozen encoder's features are kept in the feature cache.
-        check: False calibrates a depth that is evidently not in metres, instead of refusing it.
+        check: False calibrates a depth that is clearly not in metres, instead of refusing it.
         out, overwrite: As for `train`.
     """
     engine, destination = _engine(predictor), _out(out)
@@ -186,6 +186,7 @@ def _predictor(model: Model, device: torch.device, seed: int = 0) -> Predictor:
 
 
 def _engine(predictor: object) -> Engine:
+    """Return a predictor's engine, and refuse anything that is not a `Predictor`."""
     if not isinstance(predictor, Predictor):
         raise SegdepthError(
             f"`predictor` is a {type(predictor).__name__}. Give a Predictor from segdepth.load or segdepth.wrap."
@@ -194,6 +195,7 @@ def _engine(predictor: object) -> Engine:
 
 
 def _path(value: object, name: str) -> Path:
+    """Convert the argument `name` to a `Path`, and refuse any other type."""
     if not isinstance(value, str | os.PathLike):
         raise SegdepthError(f"{argument(name)} takes a name or a path, and got a {type(value).__name__}.")
     return Path(value)
@@ -204,6 +206,7 @@ def _out(out: object) -> Path | None:
 
 
 def _changes(settings: object) -> list[str]:
+    """Convert the argument `settings` to a list of `key=value` overrides."""
     if settings is not None and not isinstance(settings, Mapping):
         raise SegdepthError(f'settings= takes a dict such as {{"epochs": 2}}, and got a {type(settings).__name__}.')
     return list(as_changes(settings or {}))

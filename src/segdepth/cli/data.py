@@ -123,6 +123,7 @@ def _sizes(summary: "Summary") -> str:
 
 
 def _cameras(summary: "Summary") -> str:
+    """Describe a split's cameras for the summary table."""
     if not summary.cameras:
         return "unknown"
     text = " to ".join(dict.fromkeys(camera.describe() for camera in summary.cameras))
@@ -131,11 +132,13 @@ def _cameras(summary: "Summary") -> str:
 
 
 def _depths(summary: "Summary") -> list[str]:
+    """Format a split's nearest, median and farthest depth, and its share of valid depths."""
     metres = (summary.nearest, summary.median_depth, summary.farthest)
     return [*(f"{value:.3f}" for value in metres), _share(summary.valid_depths / summary.depth_pixels)]
 
 
 def _share(share: float) -> str:
+    """Format a share as a percentage."""
     if share == 0:
         return "none"
     return "<0.01%" if share < 1e-4 else f"{share:.2%}"

@@ -53,7 +53,7 @@ def predict(
 
     Each image gets a PNG for each map, and <id>.overview.png, which shows them all. Each video gets <id>.overview.mp4,
     and <id>.frames.csv with a row for each frame. predictions.json has the units, the class names and the cameras.
-    What is already in --out is passed over.
+    What is already in --out is skipped.
     """
     from segdepth.data.cameras import CameraChoice
     from segdepth.inference.engine import open_engine

@@ -14,6 +14,7 @@ _NAME_HELP = "What to print. Default: list the names. Where a recipe and a plan 
 
 
 def _groups() -> dict[str, dict[str, Path]]:
+    """Return the files of the built-in recipes, plans and model cards, by kind and name."""
     cards = {model: folder / CARD_FILE for model, folder in bundled_models().items()}
     return {"recipe": shipped_recipes(), "plan": shipped_plans(), "model": cards}
 

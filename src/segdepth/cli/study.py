@@ -63,6 +63,7 @@ def study(
 
 
 def _state(status: "Status") -> str:
+    """Format a job's state, with its Slurm id and state if it has them."""
     slurm = " ".join(filter(None, (status.slurm_id, status.slurm_state)))
     return status.state + (f" (Slurm job {slurm})" if slurm else "")
 
@@ -88,6 +89,7 @@ def _print_forecast(statuses: Mapping[str, "Status"], forecast: "Forecast") -> N
 
 
 def _duration(seconds: float) -> str:
+    """Format a duration in seconds, minutes or hours."""
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"

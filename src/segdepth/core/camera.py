@@ -179,6 +179,7 @@ class Camera:
             raise SegdepthError(f"{given}, and its principal point is ({self.cx:g}, {self.cy:g}). Give it in pixels.")
 
     def _mismatch(self, height: int, width: int) -> str:
+        """Return the error message for an image whose size does not fit this camera."""
         name = "The camera" if self.source == "argument" else f"The camera ({self.source})"
         if not self.size_known:
             return (
@@ -219,6 +220,7 @@ def _angle(side: int, focal: float) -> float:
 
 
 def _finite(name: str, value: Any) -> float:
+    """Convert a camera parameter to a float, and refuse one that is not a finite number."""
     try:
         number = math.nan if isinstance(value, bool | str) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -229,6 +231,7 @@ def _finite(name: str, value: Any) -> float:
 
 
 def _side(name: str, value: Any) -> int:
+    """Convert an image's width or height to an int, and refuse one that is not a positive whole number."""
     number = _finite(name, value)
     if not number.is_integer() or not 1 <= number <= 1e9:
         raise SegdepthError(f"The camera's {name} is {number:g}. Give the image's {name} as a whole number of pixels.")

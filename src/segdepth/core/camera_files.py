@@ -131,6 +131,7 @@ def _numbers(value: Any, name: str) -> np.ndarray:
 
 
 def _words(value: Any) -> Iterator[str]:
+    """Yield the tokens of a nested value, split at spaces and punctuation."""
     if isinstance(value, Mapping):
         yield from _words(value.get("data", list(value.values())))
     elif isinstance(value, list | tuple):
@@ -141,6 +142,7 @@ def _words(value: Any) -> Iterator[str]:
 
 
 def _number(keys: _Keys, *names: str) -> float | None:
+    """Return the number under the first of `names` that the file has, or None."""
     if (value := _first(keys, *names)) is None:
         return None
     numbers = _numbers(value, names[0])
@@ -150,6 +152,7 @@ def _number(keys: _Keys, *names: str) -> float | None:
 
 
 def _size(keys: _Keys) -> tuple[float, float] | None:
+    """Return the image's width and height, or None if the file gives neither."""
     width, height = (
         _number(keys, "width", "imagewidth", "w", "cols"),
         _number(keys, "height", "imageheight", "h", "rows"),

@@ -109,7 +109,7 @@ def row_chunks(height: int, values_per_row: int, device: torch.device) -> Iterat
 
 
 def empty_float(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Allocate a large float32 tensor. NumPy asks Linux for huge pages, which spares most page faults."""
+    """Allocate a large float32 tensor. NumPy asks Linux for huge pages, which avoids most page faults."""
     if device.type == "cpu":
         return torch.from_numpy(np.empty(shape, np.float32))
     return torch.empty(shape, dtype=torch.float32, device=device)

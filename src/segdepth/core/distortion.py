@@ -52,6 +52,7 @@ def _radial_tangential(x: np.ndarray, y: np.ndarray, coefficients: np.ndarray) -
 
 
 def _fisheye(x: np.ndarray, y: np.ndarray, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Apply the equidistant fisheye model to normalised image coordinates."""
     radius = np.maximum(np.hypot(x, y), 1e-12)
     angle = np.arctan(radius)
     scale = angle * polyval(angle**2, (1, *coefficients[:4])) / radius

@@ -13,7 +13,7 @@ class SegdepthError(ValueError):
 
 
 class NewerFormatError(SegdepthError):
-    """A file is sound, but was written by a later release."""
+    """A file is intact, but was written by a later release."""
 
 
 def first_line(error: Exception) -> str:

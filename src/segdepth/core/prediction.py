@@ -105,7 +105,7 @@ class Prediction:
 
     @cached_property
     def depth_trusted(self) -> Tensor | None:
-        """bool (H, W): the depths to keep, likewise. Those that known depths bear out are kept in any image."""
+        """bool (H, W): the depths to keep, at the calibrated risk. In an unfamiliar image, only `depth_confirmed`."""
         trust = self.calibration.depth_trust if self.calibration else None
         if trust is None or self.depth is None or self.depth_var is None:
             return None
@@ -144,6 +144,7 @@ class Prediction:
 
     @cached_property
     def _interval(self) -> tuple[Tensor | None, Tensor | None]:
+        """Return the ends of the conformal depth interval, or (None, None) if depth is not calibrated."""
         threshold = self.calibration.depth_interval if self.calibration else None
         if threshold is None or self.depth is None or self.depth_var is None:
             return None, None
@@ -225,6 +226,7 @@ class Prediction:
         return trusted & ~self.unfamiliar[..., None, None]
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Prediction":
+        """Return a copy with `change` applied to every tensor, including the lazily computed probabilities."""
         values = {item.name: getattr(self, item.name) for item in fields(self)}
         maps: dict[str, Any] = {name: change(value) for name, value in values.items() if isinstance(value, Tensor)}
         probs, chunks = self._probs, self._chunks

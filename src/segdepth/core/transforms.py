@@ -97,6 +97,7 @@ class Transform:
         return truth
 
     def _place(self, visible: Tensor, padding: int) -> Tensor:
+        """Pad the visible part to the output size, and apply the flip."""
         result = visible.new_full((*self.size, *visible.shape[2:]), padding)
         result[self._target(0), self._target(1)] = visible
         return result.flip(1) if self.flip else result

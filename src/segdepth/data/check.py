@@ -106,7 +106,7 @@ def full_check(dataset: Dataset, split_names: Sequence[str]) -> Findings:
 
 
 def refusal(dataset: Dataset, problems: Iterable[str]) -> SegdepthError:
-    """Return one error for many problems. Those that share a remedy are cut short, so that they hide no others."""
+    """Return one error that lists the problems. Only the first few with the same remedy are shown."""
     by_remedy = defaultdict(list)
     for problem in problems:
         by_remedy[problem.rpartition(". ")[2]].append(problem)
@@ -121,7 +121,7 @@ def refusal(dataset: Dataset, problems: Iterable[str]) -> SegdepthError:
 
 
 def _judge(dataset: Dataset, split: Split, summary: Summary) -> list[str]:
-    """Return the problems that the totals show. If there are none, log what is unusual."""
+    """Return the problems that a split's summary shows. If there are none, log any warnings."""
     where = f"the split {split.name}"
     found = (_label_problem(dataset, split, summary), _depth_problem(dataset, split, summary))
     if problems := [problem for problem in found if problem]:
@@ -244,7 +244,7 @@ def _is_blank(image: Tensor | None) -> bool:
 
 
 def _read_more_labels(dataset: Dataset, rest: Split, summary: Summary) -> None:
-    """Add masks to `summary` until no further one could change the verdict. A class may occur in very few."""
+    """Add masks to `summary` until no further one could change the result of the check."""
     doubts_void = "void" in dataset.unconfirmed and len(rest.domain.classes) <= 2
 
     def settled() -> bool:
@@ -303,6 +303,7 @@ def _evenly_spaced(total: int, count: int) -> set[int]:
 
 
 def _thumbnail(example: Example, split_name: str) -> Example:
+    """Return a subsampled copy of an example for the contact sheet."""
     step = math.ceil(max(example.image.shape[:2]) / _SHEET_SIDE)
     labels, depth = (None if each is None else each[::step, ::step].clone() for each in (example.labels, example.depth))
     return Example(f"{split_name}: {example.id}", example.image[::step, ::step].clone(), labels, depth)

@@ -52,7 +52,7 @@ class ExampleSource(Protocol):
 
     @property
     def image_name(self) -> str:
-        """Return the image's file name without its ending."""
+        """Return the image's file name without its extension."""
 
     def has(self, role: str) -> bool:
         """Return whether the example has that field."""
@@ -207,7 +207,7 @@ class Split(Sequence[Example]):
 
     @cached_property
     def image_names(self) -> tuple[str, ...]:
-        """Return each image's file name without its ending."""
+        """Return each image's file name without its extension."""
         return tuple(frame.image_name for frame in self.frames())
 
     @cached_property
@@ -306,7 +306,7 @@ class Dataset:
         root: Where it is, for messages.
         indexes: For each split's name, a function that lists it, or that returns it ready made.
         default_split: The split that is scored when none is named.
-        unconfirmed: The checks of `data.check` that no key of its dataset.toml has settled: any of "void",
+        unconfirmed: The checks of `data.check` that no key of its dataset.toml overrides: any of "void",
             "first_label", "depth_outside_range" and "shared_images".
         reading: Passed on to each `Split`.
         single: Whether it only wraps one split, which answers to any name.
@@ -369,6 +369,7 @@ class _ExampleCache(dict[str, Example]):
         _caches[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the cache as an empty one."""
         return _ExampleCache, ()
 
 

@@ -30,7 +30,7 @@ _USUAL_ENDINGS = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp", ".a
 IMAGE_ENDINGS = tuple(dict.fromkeys([*_USUAL_ENDINGS, *_PILLOW_ENDINGS, ".mpo"]))
 VIDEO_ENDINGS = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".mts", ".3gp")
 _RAW_ENDINGS = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".pef", ".srw")
-# Media that cannot be read, by ending: what it is, and what to do about it.
+# Media that cannot be read, by extension: what it is, and what to do about it.
 UNREADABLE = {
     **dict.fromkeys(
         VIDEO_ENDINGS,
@@ -151,7 +151,7 @@ def _open(file: File) -> Iterator[tuple[IO[bytes], ImageFile.ImageFile | None]]:
     name = file_name(file)
     if isinstance(file, Path):
         require_file(file)
-    # By the ending, since a camera raw file is a TIFF whose first page is only a preview.
+    # By the extension, since a camera raw file is a TIFF whose first page is only a preview.
     if what := UNREADABLE.get(Path(name).suffix.lower()):
         raise SegdepthError(f"{name} is {what}.")
     with decoding_errors(name), file.open("rb") if isinstance(file, Path) else nullcontext(file) as stream:
@@ -166,6 +166,7 @@ def _open(file: File) -> Iterator[tuple[IO[bytes], ImageFile.ImageFile | None]]:
 
 
 def _identify(stream: IO[bytes]) -> ImageFile.ImageFile | None:
+    """Open an image with Pillow, or return None if Pillow does not know its format."""
     with suppress(Image.UnidentifiedImageError):
         return Image.open(stream)
     return None

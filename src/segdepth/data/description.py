@@ -25,6 +25,7 @@ FORMAT = 1  # of dataset.toml, in which it is optional
 
 
 def _colour(value: Any) -> Colour:
+    """Validate a colour given as "#rrggbb" or [red, green, blue], and return it as a tuple."""
     if isinstance(value, str) and re.fullmatch(r"#[0-9a-fA-F]{6}", value):
         value = list(bytes.fromhex(value[1:]))
     if not isinstance(value, list | tuple) or len(value) != 3 or any(type(v) is not int or v >> 8 for v in value):
@@ -33,6 +34,7 @@ def _colour(value: Any) -> Colour:
 
 
 def _stored(value: Any) -> int | Colour:
+    """Validate a label as a mask stores it: an integer or a colour."""
     if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,9}", value):  # the keys of a TOML table are text
         value = int(value)
     if isinstance(value, list | tuple) or str(value).startswith("#"):
@@ -85,6 +87,7 @@ class CameraNumbers(Settings):
 
 
 def _camera(value: Any) -> CameraNumbers | str | bool:
+    """Validate the key `camera`: intrinsics, a file, a pattern or false."""
     if isinstance(value, dict):
         numbers = parse(CameraNumbers, value, "its numbers")
         numbers.choice()
@@ -97,6 +100,7 @@ def _camera(value: Any) -> CameraNumbers | str | bool:
 
 
 def _groups(value: Any) -> int | str:
+    """Validate the key `groups`: a number of consecutive frames, or a pattern with {group}."""
     is_pattern = isinstance(value, str) and value.count("{group}") == 1 and value.count("*") <= 4
     if not is_pattern and not (type(value) is int and value > 0):
         raise ValueError('give a number of consecutive frames, or a pattern on the id such as "{group}_*"')
@@ -133,7 +137,7 @@ class JoinKeys(Settings):
     depth_encoding: DepthEncoding | None = None
 
     def unconfirmed(self) -> frozenset[str]:
-        """Return the checks of `data.check` that no key settles."""
+        """Return the checks of `data.check` that no key overrides."""
         return frozenset({"depth_outside_range", "shared_images"} - set(self.accept))
 
     def read_depth(self, path: Path) -> Tensor:

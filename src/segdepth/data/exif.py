@@ -20,7 +20,7 @@ _NO_ZOOM = 1.05
 
 
 def exif_camera(photo: Path | IO[bytes] | Image.Image, height: int, width: int) -> Camera | None:
-    """Return the camera for the upright photo of that size, or None if its tags are missing or cannot be believed."""
+    """Return the camera for the upright photo of that size, or None if its tags are missing or unreliable."""
     with suppress(Exception):  # damaged tags fail in many ways, and leave the picture usable
         if isinstance(photo, Image.Image):
             return _camera(photo.getexif(), height, width)
@@ -32,6 +32,7 @@ def exif_camera(photo: Path | IO[bytes] | Image.Image, height: int, width: int) 
 
 
 def _camera(exif: Image.Exif, height: int, width: int) -> Camera | None:
+    """Return the camera from the 35 mm equivalent focal length, or None if it is missing or unreliable."""
     tags = exif.get_ifd(ExifTags.IFD.Exif)
     equivalent = tags.get(ExifTags.Base.FocalLengthIn35mmFilm)
     if not equivalent:

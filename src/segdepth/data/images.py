@@ -82,6 +82,7 @@ def _as_file(source: str | os.PathLike[str] | IO[bytes]) -> File:
 
 
 def _samples(picture: Image.Image) -> np.ndarray:
+    """Return a PIL image's pixels as an array, keeping 16-bit and float values."""
     # Pillow's conversion to RGB clips the integer and float modes at 255, which turns a 16-bit picture white.
     if picture.mode.startswith("I") or picture.mode in ("F", "RGB"):
         return np.array(picture)

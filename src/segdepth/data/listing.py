@@ -53,6 +53,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[str]) -> Iterator[str]:
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    """Return a folder's entries in natural order, without hidden and system files."""
     try:
         with os.scandir(folder) as entries:
             kept = [
@@ -101,8 +102,8 @@ class Pattern:
 
     Attributes:
         root: What `text` is relative to.
-        text: `{id}` may span folders; `{split}` and `*` stay within one name. The ending matches in any case.
-        endings: What an ending of `.*` stands for.
+        text: `{id}` may span folders; `{split}` and `*` stay within one name. The extension matches in any case.
+        endings: What an extension of `.*` stands for.
     """
 
     root: Path
@@ -137,6 +138,7 @@ class Pattern:
 
     @cached_property
     def _regex(self) -> re.Pattern[str]:
+        """Compile the pattern to a regular expression with the groups `id` and `split`."""
         stem, ending = normalise_name(self._tail), ""
         if found := re.search(r"\.(\w+|\*)$", stem):
             endings = self.endings if found[1] == "*" else (found[0],)
@@ -171,6 +173,6 @@ def _overlap(one: Pattern, other: Pattern) -> bool:
 
 
 def _fits_better(other: Pattern, pattern: Pattern, name: str, id: str) -> bool:
-    """Return whether `other` matches a file of `pattern` with a shorter id, or else with a fixed ending."""
+    """Return whether `other` matches a file of `pattern` with a shorter id, or else with a fixed extension."""
     key = other.match_path(pattern.folder / name)
     return key is not None and (len(key[1]), other.text.endswith(".*")) < (len(id), pattern.text.endswith(".*"))

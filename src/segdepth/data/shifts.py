@@ -142,6 +142,7 @@ def make_shift(text: str, split: Split, seed: int) -> Shift:
 
 
 def _number(text: str) -> float:
+    """Parse a float, or return NaN."""
     try:
         return float(text)
     except ValueError:

@@ -19,7 +19,7 @@ from segdepth.storage.files import read_text
 K = TypeVar("K")
 _FRAMES_PER_ROUND, _MAX_ROUNDS = 200, 10
 _SHOWN = 5
-# A space separates columns only after a file's ending: "room 2" must never be read as the frame "room".
+# A space separates columns only after a file's extension: "room 2" must never be read as the frame "room".
 _CELL = re.compile(r'"([^"]+)"|(\S[^\t,;]*?\.[A-Za-z][A-Za-z0-9]{2,3})(?= )|([^\s,;][^\t,;]*)')
 _ENDING_BEFORE_COLUMN = re.compile(r"\.[A-Za-z][A-Za-z0-9]{2,3}[\s,;]")
 
@@ -115,6 +115,7 @@ def _largest_first(shares: Mapping[str, float]) -> list[str]:
 
 
 def _counts(total: int, shares: Mapping[str, float]) -> dict[str, int]:
+    """Return the number of frames for each split. The largest split takes the remainder."""
     largest, *others = _largest_first(shares)
     counts = {}
     for name in others:
@@ -185,7 +186,7 @@ class _FrameFinder:
         return ""
 
     def _leads_to(self, path: str, name: str) -> bool:
-        """Return whether a path that ends in `name` means that image, and not a namesake in another folder."""
+        """Return whether a path that ends in `name` means that image, and not one of that name in another folder."""
         image = f"{self._folder}/{name}"
         if image.endswith(f"/{path.lstrip('/')}"):
             return True

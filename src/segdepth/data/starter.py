@@ -107,7 +107,7 @@ def _best_patterns(root: Path, names: Mapping[str, list[str]]) -> dict[str, Patt
 
 
 def _stems(names: Sequence[str]) -> set[str]:
-    """Return the names without their endings, and "folder/*" for each folder that holds only one of them."""
+    """Return the names without their extensions, and "folder/*" for each folder that holds only one of them."""
     folders = Counter(name.rpartition("/")[0] for name in names)
     return {*map(_without_ending, names), *(f"{folder}/*" for folder, count in folders.items() if count == 1)}
 
@@ -130,7 +130,7 @@ def _candidates(root: Path, role: str, names: Sequence[str]) -> list[Pattern]:
 
 
 def _generalise(name: str) -> Iterator[str]:
-    """Yield patterns, without an ending, that match a file's name."""
+    """Yield patterns, without an extension, that match a file's name."""
     *folders, stem = _SPLIT.sub("{split}", _without_ending(name)).split("/")
     suffixes = ["{id}" + stem[found.start() :] for found in _SUFFIX_START.finditer(stem)]
     prefixes = [stem[: found.start()] + "{id}" for found in _PREFIX_END.finditer(stem)]

@@ -174,6 +174,7 @@ def _table_indices(stored: np.ndarray) -> np.ndarray:
 
 
 def _pack(colours: np.ndarray) -> np.ndarray:
+    """Pack RGB colours (..., 3) into one int32 each."""
     red, green, blue = (colours[..., channel].astype(np.int32) for channel in range(3))
     return red << 16 | green << 8 | blue
 

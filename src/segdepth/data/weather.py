@@ -154,11 +154,13 @@ class Fog:
         return to_bytes(self._fogged(example, self._depth(example)))
 
     def _depth(self, example: Example) -> np.ndarray:
+        """Return the example's depth with its holes filled, and refuse an example without depth."""
         if example.depth is None:
             raise no_depth_error(type(self).__name__.lower(), f"the frame {example.id} has none")
         return dense_depth(example, self.sky_class, self.median_depth)
 
     def _fogged(self, example: Example, depth: np.ndarray) -> np.ndarray:
+        """Return the image blended with the airlight by its depth, as floats (H, W, 3) from 0 to 255."""
         light = airlight(example.image.numpy())
         values = example.image.numpy() - light
         values *= np.exp(-self.beta * depth.astype(np.float64))[..., None]

@@ -144,6 +144,7 @@ def _class_order(first: Result, second: Result) -> list[int]:
 
 
 def _conventions(result: Result, task: str) -> dict[str, Any]:
+    """Return the settings of a task that must be equal for two results to be compared."""
     if task == "depth":
         scores, scoring = result.scores[task], result.scoring
         fitting = {"align": scoring.align, "known_points": scores.get("known_points", 0)}

@@ -56,7 +56,7 @@ def score_split(
         uses: What the model used an image for, such as "training", by the image's digest. The scores count these
             images under "seen".
         state: A file in which the counts are saved now and then, and from which they are resumed.
-        check: Whether to refuse predicted depth that is evidently not in metres.
+        check: Whether to refuse predicted depth that is clearly not in metres.
     """
 
     def predict_one(subset: Split) -> Iterable[tuple[Sequence[Example], list[Prediction]]]:
@@ -125,6 +125,7 @@ def _with_truth(examples: Sequence[Example], prediction: Prediction) -> Iterator
 
 
 def _summarise(collection: MetricCollection, split: Split, seen: Mapping[str, str] | None, check: bool) -> Result:
+    """Compute the result from the counts, and refuse a split of which no frame could be scored."""
     if not collection.images():
         raise SegdepthError(
             f"No frame of the split {split.name!r} has the truth for a task that was predicted and has a score asked "
@@ -182,7 +183,7 @@ def write_state(path: Path, snapshots: Mapping[str, Snapshot], seen: Mapping[str
 
 
 def read_state(path: Path) -> tuple[dict[str, Snapshot], dict[str, str]]:
-    """Read what `write_state` wrote."""
+    """Read a state file: the counts by task, and how the model has used each image that it has seen, by id."""
     arrays = read_versioned(path, STATE_FORMAT)
     try:
         layout, seen = (json.loads(arrays[name].item()) for name in ("layout", "seen"))
@@ -192,6 +193,7 @@ def read_state(path: Path) -> tuple[dict[str, Snapshot], dict[str, str]]:
 
 
 def _snapshot(arrays: dict[str, Array], part: str, basis: list[Any] | None, shapes: dict[str, list[int]]) -> Snapshot:
+    """Rebuild the counts of one task from the arrays of a state file."""
     rows = gather_rows(arrays, part) or Rows([], {})
     by_id = {
         image: {name: np.asarray(column[index]) for name, column in rows.columns.items()}

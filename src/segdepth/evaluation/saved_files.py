@@ -37,7 +37,7 @@ class FrameFiles:
     """The files of one frame.
 
     Attributes:
-        stem: Their path without the map's name and the ending.
+        stem: Their path without the map's name and the extension.
         archive: An .npz file with all maps; or else
         paths: The file of each map, by its key in an .npz file or by "labels".
     """
@@ -69,7 +69,7 @@ class FrameFiles:
 
 
 def find_files(folder: Path, split: Split) -> dict[str, FrameFiles]:
-    """Return the files of each frame, by id. Where a frame has an .npz file, its other files are passed over."""
+    """Return the files of each frame, by id. Where a frame has an .npz file, its other files are ignored."""
     if not folder.is_dir():
         raise SegdepthError(f"{folder} is no folder. Name a folder with an .npz, .npy or PNG file for each frame.")
     names = Counter(split.image_names)
@@ -101,7 +101,7 @@ def _endings(image: str, name: str, name_is_unique: bool) -> list[str]:
 
 
 def _index(folder: Path, own_names: Collection[str]) -> dict[str, list[Path]]:
-    """Return the files below a folder, by each tail of their relative stems; "/" starts a whole path."""
+    """Index the prediction files below a folder by every suffix of their stems' paths. A whole path starts with "/"."""
     index: dict[str, list[Path]] = {}
     for path in folder.rglob("*"):
         if path.suffix.lower() in (".npz", ".npy", ".png") and path.is_file():
@@ -178,6 +178,7 @@ def _read_values(path: Path, key: str, depth_unit: float | None) -> Tensor:
 
 
 def _step(path: Path) -> float | None:
+    """Return the quantisation step in a PNG's metadata, or None."""
     if (text := _png_texts(path).get("step")) is None:
         return None
     with decoding_errors(str(path)):

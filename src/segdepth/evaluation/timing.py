@@ -47,6 +47,7 @@ def describe_environment() -> dict[str, Any]:
 
 
 def _processor() -> str:
+    """Return the CPU's model name."""
     with suppress(OSError):
         if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(errors="replace"), re.MULTILINE):
             return found[1]
@@ -86,6 +87,7 @@ def _rounds(engines: Sequence["Engine"], examples: Sequence[Example]) -> list[li
 
 
 def _seconds(engine: "Engine", batch: Batch) -> float:
+    """Time one prediction, with the device synchronised."""
     synchronise(engine.device)
     began = time.perf_counter()
     engine.predict(batch)
@@ -94,6 +96,7 @@ def _seconds(engine: "Engine", batch: Batch) -> float:
 
 
 def _summary(device: torch.device, seconds: Sequence[float]) -> dict[str, Any]:
+    """Return the mean and standard deviation of the times in milliseconds, with the device and thread count."""
     return {
         "mean_ms": 1000 * statistics.mean(seconds),
         "std_ms": 1000 * statistics.stdev(seconds),

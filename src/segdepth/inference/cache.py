@@ -171,7 +171,7 @@ def uses_feature_cache(device: torch.device) -> bool:
 
 
 def stop_filling(has_grown: bool) -> None:
-    """Raise `Stopped` if a stop was requested, but only after some progress, so that a requeued job ends some day."""
+    """Raise `Stopped` if a stop was requested, but only once the cache has grown, so a requeued job makes progress."""
     if has_grown and stop_requested():
         raise Stopped("Caching was stopped, and what is cached stays.")
 

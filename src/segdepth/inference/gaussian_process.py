@@ -15,10 +15,10 @@ _SHARED = 0.1  # the share of the model's variance that all pixels have in commo
 
 _JITTER = 1e-3  # of the variance; it keeps the covariance invertible for close points without noise
 _SCALE_SIGNIFICANCE = 2.5  # deviations by which the mean error must differ from 0 to count as a wrong scale
-_DOUBTFUL_DEVIATIONS, _DOUBTFUL_ERROR = 3.0, 0.5  # a point loses weight if the others miss it by more than both
+_OUTLIER_DEVIATIONS, _OUTLIER_ERROR = 3.0, 0.5  # a point loses weight if the others miss it by more than both
 _FITS = 3
 _MEDIAN_CHI_SQUARED = 0.455
-FEWEST_TO_OUTVOTE = 3  # with fewer points, a wild one cannot be told from a wrong scale
+FEWEST_TO_OUTVOTE = 3  # with fewer points, an outlier cannot be told from a wrong scale
 
 
 @dataclass(frozen=True)
@@ -72,17 +72,17 @@ class ErrorProcess:
         self._can_outvote = len(errors) >= FEWEST_TO_OUTVOTE
         covariance = points.covariance(points).double()
         covariance += torch.diag(noise**2 + _JITTER * covariance.diagonal())
-        # The first doubts come from the median, or two wild points near each other would vouch for each other.
-        misses, variance = self._errors - self._errors.median(), covariance.diagonal()
+        # The first residuals are taken from the median, or two neighbouring outliers would support each other.
+        residuals, variance = self._errors - self._errors.median(), covariance.diagonal()
         for _ in range(_FITS if self._can_outvote else 1):
-            doubt = _doubt(misses, variance) if self._can_outvote else torch.zeros_like(misses)
-            misses, variance = self._fit(covariance, doubt)
-        self.left_out_mean = errors - misses.float()
+            extra_noise = _extra_noise(residuals, variance) if self._can_outvote else torch.zeros_like(residuals)
+            residuals, variance = self._fit(covariance, extra_noise)
+        self.left_out_mean = errors - residuals.float()
         self.left_out_variance = (variance - noise**2).float()
 
-    def _fit(self, covariance: Tensor, doubt: Tensor) -> tuple[Tensor, Tensor]:
-        """Fit with `doubt` (N,) added to the points' noise. Return the leave-one-out errors and their variances."""
-        self._precision = torch.cholesky_inverse(torch.linalg.cholesky(covariance + torch.diag(doubt)))
+    def _fit(self, covariance: Tensor, extra_noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Fit with `extra_noise` (N,) added to the noise variance. Return the leave-one-out errors and variances."""
+        self._precision = torch.cholesky_inverse(torch.linalg.cholesky(covariance + torch.diag(extra_noise)))
         self._sums = self._precision.sum(0)
         mean_error, mean_variance = self._sums @ self._errors / self._sums.sum(), 1 / self._sums.sum()
         wrong_scale = (mean_error**2 - _SCALE_SIGNIFICANCE**2 * mean_variance).clamp(min=0)
@@ -95,7 +95,7 @@ class ErrorProcess:
         # The scale is a constant term of the covariance, which the Sherman-Morrison formula adds to its inverse.
         inverse = self._precision - scale_posterior * torch.outer(self._sums, self._sums)
         self._weights = inverse @ self._errors
-        return self._weights / inverse.diagonal(), 1 / inverse.diagonal() - doubt
+        return self._weights / inverse.diagonal(), 1 / inverse.diagonal() - extra_noise
 
     def at(self, pixels: Pixels) -> tuple[Tensor, Tensor]:
         """Return the posterior mean and variance of the error, each float32 (M,), at M pixels."""
@@ -110,8 +110,8 @@ class ErrorProcess:
         return torch.cat(means).float(), torch.cat(variances).float()
 
 
-def _doubt(misses: Tensor, variance: Tensor) -> Tensor:
-    """Return the variance to add to each point's noise, from how far it misses an estimate of that `variance`."""
-    spread = ((misses.square() / variance).median() / _MEDIAN_CHI_SQUARED).clamp(min=1)
-    allowed = (_DOUBTFUL_DEVIATIONS**2 * spread * variance).clamp(min=_DOUBTFUL_ERROR**2)
-    return (misses.square() - allowed).clamp(min=0)
+def _extra_noise(residuals: Tensor, variance: Tensor) -> Tensor:
+    """Return the variance to add to each point's noise, from its residual against an estimate of that `variance`."""
+    spread = ((residuals.square() / variance).median() / _MEDIAN_CHI_SQUARED).clamp(min=1)
+    allowed = (_OUTLIER_DEVIATIONS**2 * spread * variance).clamp(min=_OUTLIER_ERROR**2)
+    return (residuals.square() - allowed).clamp(min=0)

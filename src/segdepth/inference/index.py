@@ -89,15 +89,15 @@ class Index:
         return self._save_every * (1 + len(self._entries) / 50_000)
 
     def entry(self, id: str) -> dict[str, Any]:
-        """Return an id's entry, which is empty if it is not listed."""
+        """Return an id's entry in predictions.json, or an empty dict if it has none."""
         return json.loads(self._entries[id].text) if id in self._entries else {}
 
     def ids_below(self, id: str) -> list[str]:
-        """Return the listed ids that begin with `id` and a slash, as those of a video's frames do."""
+        """Return the ids in predictions.json that begin with `id` and a slash, as those of a video's frames do."""
         return [other for other in self._entries if other.startswith(f"{id}/")]
 
     def has_files(self, id: str, extras: Collection[str]) -> bool:
-        """Return whether an id is listed, and has all its maps and the files of these further kinds."""
+        """Return whether an id has an entry, all its maps, and the files of the kinds in `extras`."""
         listed = self.entry(id).get("files", {})
         wanted = {*extras, *(kind for kind in MAP_KINDS if kind in listed)}
         return bool(listed) and all(kind in listed and self._folder.has(id + ENDINGS[kind]) for kind in wanted)
@@ -112,7 +112,7 @@ class Index:
             self.commit()
 
     def commit(self, removed: Collection[str] = ()) -> None:
-        """Swap the queued files in and list them, and delete the `removed` ids.
+        """Move the queued files into place, record them in predictions.json, and delete the `removed` ids.
 
         A kill or a full disk never leaves a listed mix of old and new.
         """

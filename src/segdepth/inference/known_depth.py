@@ -28,7 +28,7 @@ _GRID_PIXELS = 20_000  # the process is evaluated at about so many pixels, and i
 _SURPRISING_DEVIATIONS, _SURPRISING_ERROR = 4.0, math.log(1.5)  # a surprising point misses its estimate by both
 _PRIOR_POINTS = 8  # the model's own variance weighs as much as so many leave-one-out errors
 _USUAL_MISS = 0.7  # their mean size, in deviations, where that variance is right
-_UNCALIBRATED_DOUBT = 2.0  # how many times larger errors are taken to be where the calibration does not hold
+_UNCALIBRATED_FACTOR = 2.0  # how many times larger errors are taken to be where the calibration does not hold
 
 
 def read_known_depth(path: Path, unit: float | None = None) -> Tensor:
@@ -74,20 +74,20 @@ def apply_known_depth(prediction: Prediction, known: KnownDepth, noise: float = 
     expected[chosen], expected_variance[chosen] = process.left_out_mean, process.left_out_variance
     misses = errors - expected
     sizes = misses.abs() / (expected_variance + points.noise**2).sqrt()
-    surprising, wild = _judge(measurements, misses, sizes)
+    surprising, outliers = _find_outliers(measurements, misses, sizes)
 
     # How far those estimates miss sets the scale of the variance.
-    evidence = sizes[chosen][~wild[chosen]]
+    evidence = sizes[chosen][~outliers[chosen]]
     tested = (process.left_out_variance / prior_variance[points.pixels]).quantile(0.75)
     variance = _rescaled(remaining, tested, evidence, prior_factor=1) * prior_variance
-    cautious = _rescaled(remaining, tested, evidence, _UNCALIBRATED_DOUBT) * prior_variance
+    cautious = _rescaled(remaining, tested, evidence, _UNCALIBRATED_FACTOR) * prior_variance
 
-    # Each sound measurement settles its own pixel, and passes what the process missed on to the pixels next to it.
+    # Each inlier is fused into its own pixel, and its residual corrects the pixels next to it.
     offsets, fused_variance = _fuse(measurements, misses, expected_variance)
-    fused, usual, sound = errors + offsets, measurements[~surprising], measurements[~wild]
+    fused, usual, inliers = errors + offsets, measurements[~surprising], measurements[~outliers]
     correction += _local_mean(fused[~surprising] - correction[usual.pixels], usual)
-    correction[sound.pixels] = fused[~wild]
-    variance[sound.pixels] = cautious[sound.pixels] = fused_variance[~wild]
+    correction[inliers.pixels] = fused[~outliers]
+    variance[inliers.pixels] = cautious[inliers.pixels] = fused_variance[~outliers]
 
     depth = depth * correction.exp()
     depth_var = (variance * (depth / _to_gaussian(prediction.calibration)).square()).to(device)
@@ -102,7 +102,7 @@ def apply_known_depth(prediction: Prediction, known: KnownDepth, noise: float = 
 
 
 def apply_to_batch(prediction: Prediction, known: Sequence[KnownDepth], noise: float) -> Prediction:
-    """Return `apply_known_depth` for each image of a batch, as a batch."""
+    """Correct each image of a batched prediction with its known depths, and return the batch."""
     singles = [apply_known_depth(prediction[index], each, noise) for index, each in enumerate(known)]
     if all(single.depth_confirmed is None for single in singles):
         return prediction
@@ -184,18 +184,18 @@ def _fuse(points: Measurements, misses: Tensor, variance: Tensor) -> tuple[Tenso
     return (gain - 1) * misses, gain * max(points.noise, _DEVIATION_RANGE[0]) ** 2
 
 
-def _judge(measurements: Measurements, misses: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """Return which measurements are surprising, and which of those are wild: not backed by their neighbours either.
+def _find_outliers(measurements: Measurements, misses: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """Return which measurements have large residuals, and which of those are outliers: their neighbours disagree too.
 
     Args:
         misses, sizes: (N,): how far each lies from its estimate, in log depth and in deviations.
     """
     surprising = (sizes > _SURPRISING_DEVIATIONS * sizes.median().clamp(min=1)) & (misses.abs() > _SURPRISING_ERROR)
-    wild = torch.zeros_like(surprising)
+    outliers = torch.zeros_like(surprising)
     if len(measurements) >= FEWEST_TO_OUTVOTE:
         neighbours, agreeing = measurements[surprising].votes()
-        wild[surprising] = (agreeing < 2) | (3 * agreeing < neighbours)
-    return surprising, wild
+        outliers[surprising] = (agreeing < 2) | (3 * agreeing < neighbours)
+    return surprising, outliers
 
 
 def _rescaled(remaining: Tensor, tested: Tensor, sizes: Tensor, prior_factor: float) -> Tensor:

@@ -76,7 +76,7 @@ class Measurements:
         return self.known[self.pixels]
 
     def representatives(self) -> Tensor:
-        """Return the indices of a bounded number that cover the image, without those that their neighbours outvote."""
+        """Return the indices of a bounded subset that covers the image, without those that neighbours contradict."""
         indices = torch.arange(len(self), device=self.known.device)
         if len(self) <= _ALL_POINTS:
             return indices

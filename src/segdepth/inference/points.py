@@ -81,6 +81,7 @@ class PointCloud:
             out.write(np.rec.fromarrays(list(columns.values()), dtype=types).tobytes())
 
     def _columns(self) -> dict[str, np.ndarray]:
+        """Return the vertex properties of the PLY file by name."""
         columns = {
             **dict(zip("xyz", self.xyz.T, strict=True)),
             **dict(zip(("red", "green", "blue"), self.colours.T, strict=True)),
@@ -103,7 +104,7 @@ def require_replaceable(path: Path, start: str) -> None:
 
 
 def point_cloud(prediction: Prediction, trusted: bool) -> PointCloud:
-    """Return what `Prediction.points` does."""
+    """Back-project one image's depth to a point cloud. This implements `Prediction.points`."""
     depth, image, domain = prediction.depth, prediction.image, prediction.domain
     if depth is None:
         raise SegdepthError("Points need a model that predicts depth, and this one does not.")

@@ -92,7 +92,7 @@ def predict_files(
 def _find_done(
     sources: Mapping[str, Path], videos: Mapping[str, VideoRun], job: Job, index: Index, folder: RunDir, overwrite: bool
 ) -> set[str]:
-    """Return the ids that need no work. Without `overwrite`, refuse one whose stored prediction is of other work.
+    """Return the ids that are already predicted. Without `overwrite`, refuse any stored from other inputs.
 
     With `overwrite`, finished ids count only while others are outdated, so that a killed replacement resumes.
     """

@@ -47,12 +47,12 @@ class VideoRun:
 
     @cached_property
     def inputs(self) -> dict[str, Any]:
-        """The keys that decide the maps. The video's entry and those of its frames share them."""
+        """The hashes and settings that the maps depend on. The entries of the video and of its frames share them."""
         measured = [id for id in self._job.known_depth.files if id.startswith(f"{self._id}/")]
         return self._job.inputs(self._index.model, file_digest(self._file), measured)
 
     def stored_ids(self) -> list[str]:
-        """Return the listed ids that this work would replace."""
+        """Return the ids in predictions.json that predicting this video would replace: its own and its frames'."""
         own = [self._id] if self._index.entry(self._id) else []
         return own + (self._frame_ids(self._index.ids_below(self._id)) if self._every else self._stored_frames())
 
@@ -119,7 +119,7 @@ class VideoRun:
         parts.add(row, self._drawing(index, prediction, parts) if self._has_overview else None)
 
     def _drawing(self, index: int, prediction: Prediction, parts: "Parts") -> Callable[[], Image.Image]:
-        """Return a function that draws a frame's overview in any thread. The first frame settles the style."""
+        """Return a function that draws a frame's overview in any thread. The first frame fixes the style."""
         assert prediction.image is not None
         style, domain = parts.style, self._engine.domain
         style.panel = style.panel or video_panel_size(prediction.image)

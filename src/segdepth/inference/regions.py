@@ -58,7 +58,7 @@ class Regions(list[Region]):
 
 
 def find_regions(prediction: Prediction, min_share: float) -> Regions:
-    """Return what `Prediction.regions` does."""
+    """Return the connected regions of each class in one image. This implements `Prediction.regions`."""
     if prediction.labels is None:
         raise SegdepthError("Regions need a model that predicts classes, and this one does not.")
     if prediction.domain is None or prediction.labels.ndim != 2:

@@ -18,10 +18,10 @@ log = logging.getLogger(__name__)
 
 
 def name_images(sources: Sequence[Path]) -> dict[str, Path]:
-    """Return the images and videos in files and folders, by id. What segdepth wrote below a folder is passed over.
+    """Return the images and videos in files and folders, by id. What segdepth wrote below a folder is skipped.
 
-    An id is the path below the folder, or the file's own name, without the ending. Of files that differ only in
-    their endings, as IMG_1.JPG and IMG_1.HEIC do, the commonest format gets that id and the others keep their endings.
+    An id is the path below the folder, or the file's own name, without the extension. Of files that differ only in
+    their extensions, as IMG_1.JPG and IMG_1.HEIC do, the commonest format gets that id and the others keep theirs.
     """
     files: dict[str, Path] = {}
     for source in sources:

@@ -43,7 +43,7 @@ class Frame:
 
 
 def is_video(path: Path) -> bool:
-    """Return whether a file is a video, by its ending."""
+    """Return whether a file is a video, by its extension."""
     return path.suffix.lower() in VIDEO_ENDINGS
 
 
@@ -66,7 +66,7 @@ class Video:
 
     Attributes:
         rate: Frames a second, on average.
-        length: How many frames the header promises, if it does.
+        length: How many frames the header states, if it does.
         is_whole: False once `frames` has met damage, or has ended before the video should.
     """
 
@@ -148,6 +148,7 @@ class Video:
         yield None
 
     def _convert(self, numbered: tuple[int, "VideoFrame"]) -> Frame:
+        """Convert a decoded frame to upright RGB with square pixels, with its index and timestamp."""
         index, frame = numbered
         seconds = float(index / self.rate) if frame.pts is None else frame.time - self._start
         width = max(1, round(frame.width * self._pixel_shape))  # with square pixels

@@ -28,7 +28,7 @@ _H264_OPTIONS = {"preset": "superfast", "crf": "21", "bf": "0", "x264-params": "
 
 
 class VideoStyle(BaseModel):
-    """What all frames of an overview video share. The first frame settles it.
+    """What all frames of an overview video share. The first frame fixes it.
 
     Attributes:
         panel, canvas: The height and width of one map, and of the whole picture.

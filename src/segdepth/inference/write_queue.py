@@ -90,7 +90,7 @@ def describe_view(prediction: Prediction) -> dict[str, Any]:
 
 
 def summarise(prediction: Prediction) -> dict[str, Any]:
-    """Return an unbatched prediction's alarm, mean uncertainties and trusted shares, without what its model lacks."""
+    """Return an unbatched prediction's out-of-distribution flag and score, mean uncertainties and trusted shares."""
     summary: dict[str, Any] = {}
     if prediction.calibration:  # both are null if it had too few frames for an alarm
         score = math.nan if prediction.unfamiliarity is None else float(prediction.unfamiliarity)
@@ -111,5 +111,6 @@ def summarise(prediction: Prediction) -> dict[str, Any]:
 
 
 def _mean(values: Tensor) -> float | None:
+    """Return the mean to five significant digits, or None if it is not finite."""
     mean = float(values.mean())
     return float(f"{mean:.5g}") if math.isfinite(mean) else None

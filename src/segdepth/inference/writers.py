@@ -179,6 +179,7 @@ def make_outputs(name: str, prediction: Prediction, extras: Collection[str]) -> 
 
 
 def _maps(name: str, prediction: Prediction, domain: Domain) -> dict[str, Output]:
+    """Return the PNG of each map that the prediction has, by kind."""
     outputs = {}
     if prediction.labels is not None and prediction.entropy is not None:
         outputs["labels"] = _png(_label_image(prediction.labels, domain))

@@ -112,7 +112,7 @@ class Viewer:
 
 @dataclass(frozen=True)
 class Details:
-    """Blocks that are folded away under a `title`."""
+    """Blocks that are collapsed under a `title`."""
 
     title: str
     blocks: Sequence["Block"]
@@ -144,7 +144,7 @@ class Page:
     notes: Sequence[str] = ()  # repeated in the files of every table
 
     def blocks(self) -> Iterator[Block]:
-        """Yield all blocks in reading order, including those that are folded away."""
+        """Yield all blocks in reading order, including those that are collapsed."""
         return _unfolded([block for section in self.sections for block in section.blocks])
 
 
@@ -154,6 +154,7 @@ def _unfolded(blocks: Sequence[Block]) -> Iterator[Block]:
 
 
 def _text(value: object) -> str:
+    """Format a setting's value for display, with a dash for an empty one."""
     if isinstance(value, list | tuple):
         return ", ".join(map(_text, value)) or "–"
     if isinstance(value, bool):

@@ -139,6 +139,7 @@ def _area_table(results: Results, areas: dict[str, dict[str, Measured]]) -> list
 
 
 def _reliability(name: str, result: Result) -> Series:
+    """Return a result's curve for the reliability diagram, with its bootstrap band."""
     bins, rows = result.scores["segmentation"]["reliability"], result.rows["segmentation"]
     kept = [index for index, pixels in enumerate(bins["pixels"]) if pixels > _RARE * sum(bins["pixels"])]
     draws = None
@@ -149,5 +150,6 @@ def _reliability(name: str, result: Result) -> Series:
 
 
 def _point(name: str, time: Measured, score: Measured) -> Series:
+    """Return one result's point in the chart of quality against time, with its error bars."""
     spread = None if time.value is None or not time.spread else (time.value - time.spread, time.value + time.spread)
     return Series(name, [time.value], [score.value], [score.interval], [spread if spread and spread[0] > 0 else None])

@@ -109,6 +109,7 @@ def _ends(intervals: Intervals) -> np.ndarray:
 
 
 def _line(axes: Axes, series: Series, style: Style, index: int) -> None:
+    """Draw a series as a line, with a band for its intervals."""
     x, y = _numbers(series.x), _numbers(series.y)
     # Curves often lie on each other, so their markers take turns.
     step = 1 if len(x) <= _MOST_MARKERS else len(x) // 5
@@ -118,6 +119,7 @@ def _line(axes: Axes, series: Series, style: Style, index: int) -> None:
 
 
 def _points(axes: Axes, series: Series, style: Style) -> None:
+    """Draw a series as points with error bars."""
     x, y = _numbers(series.x), _numbers(series.y)
     if series.intervals is not None:
         axes.vlines(x, *_ends(series.intervals), color=style.colour, linewidth=1)
@@ -128,6 +130,7 @@ def _points(axes: Axes, series: Series, style: Style) -> None:
 
 
 def _bars(axes: Axes, series: Series, style: Style, names: list[str], index: int, total: int) -> None:
+    """Draw a series as horizontal bars, the `index`-th of `total` in each category."""
     thickness = 0.76 / total
     tops = _numbers([names.index(str(name)) for name in series.x]) - 0.38 + index * thickness
     boxes = [
@@ -240,6 +243,7 @@ def draw_chart(chart: Chart, styles: Mapping[str, Style]) -> Drawing:
 def _figure(
     chart: Chart, styles: Mapping[str, Style], prefix: str
 ) -> tuple[Figure, list[DrawnPanel], dict[str, DrawnPanel]]:
+    """Lay out and draw a chart's panels and legend."""
     used = [(_style_of(series, styles), panel.kind) for panel in chart.panels for series in panel.series]
     entries = {style.label: _line_settings(style, kind) for style, kind in used}
     across, pitch = min(len(chart.panels), _ACROSS), _TITLE + max(map(_height, chart.panels))
@@ -264,6 +268,7 @@ def _figure(
 
 
 def _height(panel: Panel) -> int:
+    """Return a panel's height in points."""
     if panel.kind != "bars":
         return _HEIGHT
     return _ABOVE + _BELOW + max(len(_categories(panel)), 2) * max(11, 3 + 4 * len(panel.series))

@@ -78,6 +78,7 @@ def _sentence(result: Result, key: str) -> str:
 
 
 def _accuracy(result: Result) -> Iterator[Finding]:
+    """Yield a finding on the accuracy of each task."""
     for key, meaning, other in (
         ("segmentation/pixel_accuracy", "of the pixels get the right class", "segmentation/miou"),
         ("depth/delta1", "of the depths are within a factor of 1.25 of the truth", "depth/rmse"),

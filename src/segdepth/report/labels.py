@@ -75,7 +75,7 @@ def score_name(key: str) -> str:
 
 
 def depth_notes(depth: Mapping[str, Any] | None) -> list[str]:
-    """Return a sentence for each help that depth had from its truth, given its block of a result or a comparison."""
+    """Return a note for each use of the ground truth in predicting depth: alignment, and known points."""
     notes = []
     if how := (depth or {}).get("aligned"):
         notes.append(

@@ -93,6 +93,7 @@ def _split_lines(table: Table) -> list[list[Line]]:
 
 
 def _tabular(table: Table, lines: Sequence[Line]) -> Iterator[str]:
+    """Yield the lines of LaTeX for one tabular."""
     alignment = "".join("l" if table.holds_text(index) else "r" for index in range(len(table.columns)))
     yield f"\\noindent\\begin{{tabular}}{{@{{}}{alignment}@{{}}}}"
     yield "\\toprule"
@@ -119,6 +120,7 @@ def _title(column: Column) -> list[_Text]:
 
 
 def _cells(line: Line) -> list[list[_Text]]:
+    """Return the lines of text in each cell of a row."""
     first, *others = line.cells
     if line.quoted:
         first = first._replace(text=f"{first.text} (paper)")
@@ -126,6 +128,7 @@ def _cells(line: Line) -> list[list[_Text]]:
 
 
 def _cell(cell: Cell, quoted: bool) -> list[_Text]:
+    """Return a cell's lines of text, with its interval last."""
     words = f"{cell.text} ({cell.remark})" if cell.remark else cell.text
     bold = cell.best or cell.remark == "worse"
     texts = _wrapped(words, _WRAP_TEXT, "itshape" if quoted else "bfseries" if bold else "")
@@ -133,6 +136,7 @@ def _cell(cell: Cell, quoted: bool) -> list[_Text]:
 
 
 def _wrapped(words: str, ems: float, command: str = "") -> list[_Text]:
+    """Wrap text to a width of about `ems`, with each line in the LaTeX font `command`."""
     words = printable(words)
     if not words.strip():
         return []
@@ -140,6 +144,7 @@ def _wrapped(words: str, ems: float, command: str = "") -> list[_Text]:
 
 
 def _rows(cells: Sequence[Sequence[_Text]]) -> Iterator[str]:
+    """Yield the LaTeX rows for one table row, whose cells may have several lines."""
     rows = list(zip_longest(*cells, fillvalue=_Text("")))
     for texts, following in zip_longest(rows, rows[1:], fillvalue=()):
         only_intervals_follow = {text.command for text in following if text.words} == {"tiny"}
@@ -151,6 +156,8 @@ def _spanning(columns: int, alignment: str, text: _Text) -> str:
 
 
 def _ems(words: str) -> float:
+    """Estimate the width of a text in ems."""
+
     def width(letter: str) -> float:
         if letter in " .,()|fijlt":
             return 0.4

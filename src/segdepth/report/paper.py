@@ -101,6 +101,7 @@ def _paper_split(result: Result) -> tuple[str, str] | None:
 
 
 def _caveat(results: Sequence[Result]) -> str:
+    """Return the sentences on how the scored frames differ from the paper's, or ""."""
     scores, caveat = results[0].scores, ""
     frames = _FRAMES[scores["data"]["name"]]
     if scores["images"] != frames and "rain" not in scores["data"]["split"]:

@@ -113,7 +113,7 @@ def provenance(results: Results, recipes: Mapping[str, Mapping[str, Any]] | None
 
 
 def notes(results: Results) -> list[str]:
-    """Return what every table of these results must say, even where it is passed on alone."""
+    """Return the notes on alignment and known points, which every table's files repeat."""
     return list(dict.fromkeys(note for result in results.values() for note in depth_notes(result.scores["depth"])))
 
 
@@ -164,6 +164,7 @@ def _subtitle(subject: str, results: Results) -> str:
 
 
 def _cautions(results: Results) -> Iterator[str]:
+    """Yield a warning for each thing that limits what the scores mean."""
     yield from notes(results)
     if any(map(is_generated, find_all(results, "data/name").values())):
         yield "These are generated scenes, not real data. The scores say nothing of real images."
@@ -195,6 +196,7 @@ def _unseen_scores(name: str, scores: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _inputs(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the model, data and timing that scores.json records, for the report's last section."""
     facts = {
         key: scores[key] for key in ("model", "predictions", "data", "camera", "height", "shift") if scores.get(key)
     }
@@ -206,7 +208,7 @@ def _inputs(scores: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _facts(title: str, facts: Mapping[str, Mapping[str, Any]]) -> list[Block]:
-    """Return the facts of each result, folded away. Those that several results share stand once."""
+    """Return the facts of each result, collapsed. Those that several results share stand once."""
     groups: dict[str, list[str]] = {}
     for name, entries in facts.items():
         groups.setdefault(repr(entries), []).append(name)

@@ -135,6 +135,7 @@ def percent(share: float) -> str:
 
 
 def _number(value: Value) -> float | None:
+    """Return a cell's numeric value, or None if it is text or undefined."""
     number = value.value if isinstance(value, Measured) else value
     return None if number is None or isinstance(number, str) or math.isnan(number) else number
 
@@ -144,6 +145,7 @@ def _is_defined(value: Value) -> bool:
 
 
 def _cells(column: Column, values: Sequence[Value]) -> list[Cell]:
+    """Format a column's values, and mark the one that is clearly best."""
     best, cells = _clear_leader(column, values), []
     for index, value in enumerate(values):
         interval, remark = "", ""

@@ -48,7 +48,7 @@ def finish_table(table: Table, intervals: str = IMAGE_INTERVALS) -> list[Block]:
 
 
 def folded(title: str, blocks: Sequence[Block]) -> list[Block]:
-    """Return the blocks folded away under a title, or nothing if there are none."""
+    """Return the blocks collapsed under a title, or nothing if there are none."""
     return [Details(title, blocks)] if blocks else []
 
 
@@ -84,7 +84,7 @@ def all_scores_table(results: Results) -> list[Block]:
 
 
 def differences_tables(differences: Sequence[Difference]) -> list[Block]:
-    """Return a table of the scores in which any two results differ, and a folded one of the other scores."""
+    """Return a table of the scores in which any two results differ, and a collapsed one of the other scores."""
     pairs = list(dict.fromkeys((each.result, each.baseline) for each in differences))
     titles = [Column(f"{result} − {baseline}", digits=4, signed=True) for result, baseline in pairs]
     cells: dict[str, dict[tuple[str, str], Measured]] = {}
@@ -218,7 +218,7 @@ def class_outcomes(scores: Mapping[str, Any]) -> list[ClassOutcome]:
 
 
 def class_coverage_table(results: Results) -> list[Block]:
-    """Return a folded table of each calibrated model's coverage, risk and share trusted by class."""
+    """Return a collapsed table of each calibrated model's coverage, risk and share trusted by class."""
     parts: dict[str, list[Row]] = {
         name: [
             [each.name, each.coverage, replace(each.risk.reached, remark=each.risk.verdict), each.kept]
@@ -233,7 +233,7 @@ def class_coverage_table(results: Results) -> list[Block]:
 
 
 def per_class(results: Results) -> list[Block]:
-    """Return a chart of each class's IoU and a folded table, with the commonest class first."""
+    """Return a chart of each class's IoU and a collapsed table, with the commonest class first."""
     found = find_all(results, "segmentation/per_class")
     if not found:
         return []
@@ -256,7 +256,7 @@ def per_class(results: Results) -> list[Block]:
 
 
 def per_distance(results: Results) -> list[Block]:
-    """Return a folded table of the depth's errors in each range of true depths."""
+    """Return a collapsed table of the depth's errors in each range of true depths."""
     scores = ("rmse", "abs_rel", "delta1")
     parts: dict[str, list[Row]] = {
         name: [

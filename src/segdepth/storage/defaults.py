@@ -31,6 +31,7 @@ def format_1_defaults(kind: type[Settings]) -> dict[str, Any]:
 
 @cache
 def _table() -> dict[str, dict[str, Any]]:
+    """Read defaults.toml: format 1's defaults, by the name of their settings class."""
     tables = read_toml(DEFAULTS_FILE)
     return {name: dict.fromkeys(table.pop("null", ())) | table for name, table in tables.items()}
 

@@ -28,7 +28,7 @@ _REMEDIES = {
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path with the same ending, and move it to `path` if the block succeeds."""
+    """Yield a temporary path with the same extension, and move it to `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{_partial_stem(path)}{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
@@ -166,6 +166,7 @@ def _write_lines(file: TextIO, header: Sequence[str], lines: Iterable[Sequence[o
 
 
 def _cell(value: object) -> object:
+    """Prepare a value for CSV: NaN becomes empty, and text that looks like a formula is escaped."""
     if not isinstance(value, str):
         return None if isinstance(value, float) and math.isnan(value) else value
     text = value.encode(errors="backslashreplace").decode()  # a file name need not be valid Unicode

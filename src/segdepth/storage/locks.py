@@ -92,6 +92,7 @@ def _new_lease(path: Path) -> SoftFileLease:
 
 
 def _acquire(lease: SoftFileLease, path: Path, patience: float) -> bool:
+    """Try to take the lease, and return False if a live process still holds it after `patience` seconds."""
     began, announced = time.monotonic(), False
     heartbeat, seen_at = None, began
     while True:
@@ -112,6 +113,7 @@ def _acquire(lease: SoftFileLease, path: Path, patience: float) -> bool:
 
 
 def _stat(path: Path) -> os.stat_result | None:
+    """Return a file's status, bypassing NFS's attribute cache, or None if it does not exist."""
     try:
         with path.open("rb") as file:  # NFS asks the server when a file is opened, but not on every stat
             return os.fstat(file.fileno())

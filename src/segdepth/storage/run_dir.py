@@ -55,7 +55,7 @@ class RunDir:
         return replace(self, _prefix=f"{self._prefix}{name}/")
 
     def file(self, name: str) -> Path:
-        """Record `name` (relative, with /) as ours and return its path. Refuse to hand out a user's own file."""
+        """Record `name` (relative, with /) in the manifest and return its path. Refuse a file that the user owns."""
         self._lock.confirm()
         if self._prefix + name not in self._files:
             if self._prefix + name not in self._replaced:
@@ -64,7 +64,7 @@ class RunDir:
         return self.path / name
 
     def adopt(self, name: str) -> None:
-        """Record a file as ours that a library has just made under a name of its own choosing."""
+        """Record in the manifest a file that a library has just written under a name of its own choosing."""
         record_file(self._root, self._prefix + name)
         self._files.add(self._prefix + name)
 
@@ -245,7 +245,7 @@ def _work_in(folder: Path, manifest: Manifest) -> Iterator[tuple[Path, list[str]
 
 
 def _tidy_manifest(folder: Path, finished: bool) -> None:
-    """Drop the names that no file has, so that a file which the user later gives such a name is not taken for ours."""
+    """Drop missing files from the manifest, so that a user's later file of such a name is never replaced."""
     if manifest := read_manifest(folder):
         tidy = replace(manifest, files=manifest.existing_files(folder), restarted=manifest.restarted and not finished)
         if tidy != manifest:
@@ -253,7 +253,7 @@ def _tidy_manifest(folder: Path, finished: bool) -> None:
 
 
 def _remove_partial_files(folder: Path, files: list[str]) -> None:
-    """Remove what killed writers left beside our files. In other subfolders, another process may be writing."""
+    """Delete temporary files that killed writers left, only in the folders of recorded files: others may be in use."""
     root = folder.resolve()
     for parent in {folder, *((folder / name).parent for name in files)}:
         if os.path.isdir(parent) and parent.resolve().is_relative_to(root):  # noqa: PTH112 (any length)

@@ -213,6 +213,7 @@ def _fastest(function: Callable[[], object], device: torch.device, calls: int = 
 
 
 def _now(device: torch.device) -> float:
+    """Return the clock's time once the device has finished its queued work."""
     synchronise(device)
     return time.perf_counter()
 

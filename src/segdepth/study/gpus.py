@@ -154,6 +154,7 @@ class _Worker:
         return "tried"
 
     def _start(self) -> None:
+        """Spawn the worker process on its GPUs, with a pipe to it."""
         context = multiprocessing.get_context("spawn")
         self.connection, child_connection = context.Pipe()
         study = replace(self.study, device=self.slot.device)

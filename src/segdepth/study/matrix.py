@@ -190,7 +190,7 @@ class Matrix:
         return self.conditions() != _planned_conditions(self.plan)
 
     def is_pictured(self, entry: Entry, condition: Condition) -> bool:
-        """Return whether the viewer shows it: the main model alone, and its ensemble also at each shift's worst."""
+        """Return whether the viewer shows this entry: the main model, and its ensemble also at each strongest shift."""
         heaviest = {each.table: each for each in self.conditions()}.values()
         largest = DEEP_ENSEMBLE if self.plan.methods.members else SINGLE
         shown = entry.method.name == largest or (entry.method.name == SINGLE and condition == CLEAR)
@@ -226,6 +226,7 @@ def _planned_kinds(plan: Plan) -> tuple[Kind, ...]:
 
 
 def _conditions(name: str, table: OutOfDomain) -> Iterator[Condition]:
+    """Yield the conditions of one of the plan's shifts: its stored splits, then its simulations."""
     for split in dict.fromkeys(filter(None, (table.clear, *table.splits))):
         names_the_shift = split == name or re.findall("fog|rain", split) == [name]
         folder_name = _folder_name(split if names_the_shift else f"{name}-{split}")

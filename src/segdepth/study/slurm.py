@@ -166,7 +166,7 @@ def submit(
 
 @contextmanager
 def _plan_outranks_environment(slurm: Slurm) -> Iterator[None]:
-    """Hide SBATCH_* variables, which would outrank the batch script, except site defaults that the plan leaves open."""
+    """Hide SBATCH_* variables, which override the batch script, except site defaults that the plan leaves open."""
     planned = {"account": slurm.account, "partition": slurm.partition} | dict.fromkeys(slurm.options, True)
     allowed = {f"SBATCH_{option.upper()}" for option in _SITE_OPTIONS if not planned.get(option)}
     if not slurm.memory_gb and not any(option.startswith("mem-per") for option in slurm.options):

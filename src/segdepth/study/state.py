@@ -153,6 +153,7 @@ class Records:
         return Status("stopped" if record.state == "begun" else "to do")
 
     def _fingerprint(self, job: Job, legacy: bool = False) -> dict[str, Any]:
+        """Return a job's settings together with the fingerprint of its data."""
         settings, source = job.settings(self.study), job.source(self.study)
         if source is None:
             return settings

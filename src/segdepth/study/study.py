@@ -96,12 +96,14 @@ class Sources:
         return not condition.split or self._truth(self._whole(condition)) == self._truth(self._whole(CLEAR))
 
     def _truth(self, split: Split) -> list[str]:
+        """Return the distinct hashes of a split's ground truth, in the order of the ids."""
         if split not in self._truths:
             hashes = dict(zip(split.ids, split.truth_hashes(), strict=True))
             self._truths[split] = list(dict.fromkeys(hashes[id] for id in sorted(hashes)))
         return self._truths[split]
 
     def _whole(self, condition: Condition) -> Split:
+        """Return a condition's split before it is thinned by `every`."""
         folder, name = Path(condition.folder or self.folder), condition.split or self.plan.data.test
         return self._split(folder, name, _missing_split_remedy(condition, self.plan.key_of(condition.table)))
 
@@ -118,6 +120,7 @@ class Sources:
         return self._splits[folder, name]
 
     def _stored(self, folder: Path, name: str, remedy: str) -> Split:
+        """Open and check a split on disk. The classes of another dataset are matched to the study's."""
         dataset = self._dataset(folder)
         if (wanted := name or dataset.default_split) not in dataset.splits:
             raise SegdepthError(f"{folder} has no split {wanted!r}. It has: {', '.join(dataset.splits)}. {remedy}")
@@ -127,6 +130,7 @@ class Sources:
         return match_classes(split, self.train.split.domain, f"the model of {self.folder}")
 
     def _dataset(self, folder: Path) -> Dataset:
+        """Open a dataset, once for each folder."""
         if folder not in self._datasets:
             self._datasets[folder] = self._cityscapes_weather(folder) or open_dataset(folder)
         return self._datasets[folder]
@@ -211,6 +215,7 @@ def _missing_split_remedy(condition: Condition, key: str) -> str:
 
 
 def _shift(condition: Condition, split: Split, key: str) -> Shift | None:
+    """Return a condition's simulated shift, or None. An error names the plan's key."""
     try:
         return make_shift(condition.shift, split, seed=0) if condition.shift else None
     except SegdepthError as error:

@@ -117,6 +117,7 @@ def _digest(content: dict[str, Any]) -> str:
 
 
 def _leaves(content: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield each value of a nested dict with its path of keys."""
     for key, value in content.items():
         if isinstance(value, dict) and value:
             yield from _leaves(value, f"{prefix}{key}/")

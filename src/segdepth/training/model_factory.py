@@ -80,6 +80,7 @@ class ModelFactory:
         return network
 
     def _encoder(self, member: int) -> Encoder:
+        """Return a member's initial encoder: shared if it is frozen, and otherwise its own."""
         recipe, index = self.recipe, member % len(self._encoders)
         encoder = self._encoders[index]
         # Freezing turns an encoder's MC dropout off, so a kept task needs it as it was.

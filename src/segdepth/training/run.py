@@ -89,7 +89,7 @@ def holds_model(out: Path, command: str, settings: Mapping[str, Any]) -> bool:
 
 @dataclass(frozen=True)
 class Run:
-    """Everything that is settled before the first step. It is pickled for the processes of DDP.
+    """Everything that is decided before the first step. It is pickled for the processes of DDP.
 
     Attributes:
         domain: With the tasks that are trained. The factory's is the model's, and may have one more.
@@ -145,7 +145,7 @@ class Run:
         return Trainer(fabric, objective, dataset, self.parts.validation, member, self.folder, self.on_step)
 
     def seen_frames(self) -> SeenFrames:
-        """Return the model's record of frames. It inherits those that shaped the model that it starts from."""
+        """Return the frames that the model has seen, including those of the model that it is fine-tuned from."""
         uses = frame_uses([self.factory.parent.frames]) if self.factory.parent else {}
         inherited = sorted(digest for digest, use in uses.items() if use != "calibration")
         return self.stats.frames.model_copy(update={"inherited": tuple(inherited)})
@@ -218,6 +218,7 @@ class Run:
         return f"The checkpoint of step {state.step} is kept, and {rescued.path} holds it as a model for `init`."
 
     def _model(self, networks: tuple[Network, ...]) -> Model:
+        """Wrap trained networks as an uncalibrated `Model`, with the recipe and the frames that they have seen."""
         recipe, frames = self.recipe, self.seen_frames()
         record = recipe.model_dump(mode="json")
         return Model("model", networks, self.factory.domain, recipe.input, recipe.samples, frames, recipe=record)

@@ -228,7 +228,7 @@ class Trainer:
         return open_log(self.folder, self.member, self.state.step, self.objective.terms, self.recipe.tensorboard)
 
     def _save_if_due(self) -> None:
-        """Write a checkpoint if it is time to, or if a stop was requested; then heed that request."""
+        """Write a checkpoint if one is due. If a stop was requested, write one and stop."""
         if not self.folder:
             return
         fabric, state, stop = self.fabric, self.state, stop_requested()

@@ -74,6 +74,7 @@ def paint_labels(labels: np.ndarray, domain: Domain) -> Image.Image:
 
 
 def _hatch(colours: np.ndarray, unknown: np.ndarray) -> Image.Image:
+    """Draw hatching over the `unknown` pixels, in place, and return the image."""
     rows, columns = np.nonzero(unknown)
     colours[rows, columns] = np.where((rows + columns) % 6 < 2, 200, 246)[:, None]
     return Image.fromarray(colours)
@@ -123,6 +124,7 @@ def unknown_key(meaning: str, width: int) -> Image.Image:
 
 
 def _entry(name: str, label: int, domain: Domain, width: int) -> Image.Image:
+    """Draw one entry of a legend: a class's colour and its name."""
     swatch = paint_labels(np.full((_SWATCH, _SWATCH), label), domain)
     ImageDraw.Draw(swatch).rectangle((0, 0, _SWATCH - 1, _SWATCH - 1), outline=FAINT)
     return row([swatch, text(name, width - _SWATCH - 7)], gap=6)
@@ -144,6 +146,7 @@ def colour_bar(scale: Scale, width: int) -> Image.Image:
 
 
 def _axis(scale: Scale, length: int, margin: int) -> Image.Image:
+    """Draw the ticks and labels of a colour bar, leaving out labels that would overlap."""
     axis, face, taken = blank(length + 2 * margin, 20), font(13), -np.inf
     draw = ImageDraw.Draw(axis)
     ticks = _ticks(scale)
@@ -158,6 +161,7 @@ def _axis(scale: Scale, length: int, margin: int) -> Image.Image:
 
 
 def _ticks(scale: Scale) -> np.ndarray:
+    """Return round values within the scale's range."""
     if scale.logarithmic:
         steps = (1.0, 2.0, 5.0) if scale.high < 200 * scale.low else (1.0,)
         ticks = np.asarray(LogLocator(subs=steps, numticks=12).tick_values(scale.low, scale.high))

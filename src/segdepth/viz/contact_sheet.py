@@ -54,6 +54,7 @@ def draw_contact_sheet(examples: Sequence[Example], domain: Domain) -> Image.Ima
 
 
 def _shrink(example: Example, number: int, domain: Domain) -> _Thumbnail:
+    """Resize an example's image, labels and depth to one cell of the sheet."""
     size = fit((example.image.shape[0], example.image.shape[1]), _CELL)
     labels = None if example.labels is None else pick(example.labels, size).numpy()
     depth = None
@@ -64,6 +65,7 @@ def _shrink(example: Example, number: int, domain: Domain) -> _Thumbnail:
 
 
 def _strip(thumbnail: _Thumbnail, domain: Domain, scale: Scale) -> Image.Image:
+    """Draw one example's image, labels and depth side by side, under its title."""
     cells = [thumbnail.image]
     if domain.classes:
         cells.append(_absent("No labels") if thumbnail.labels is None else paint_labels(thumbnail.labels, domain))

@@ -174,6 +174,7 @@ def _trust_panel(title: str, picture: Image.Image, kept: np.ndarray) -> Image.Im
 
 
 def _quantity(title: str, values: np.ndarray, scale: Scale) -> Image.Image:
+    """Draw a titled panel for a map of values, with its colour bar."""
     width = _width(values.shape)
     keys = [colour_bar(scale, width)]
     if np.isnan(values).any():

@@ -71,6 +71,7 @@ def read_disparity(path: Path, camera: Path) -> Tensor:
 
 
 def _number(content: dict[str, Any], group: str, key: str, camera: Path) -> float:
+    """Return a positive number from a camera file, and refuse a missing or invalid one."""
     value = content[group].get(key) if isinstance(content.get(group), dict) else None
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e9:
         found = "missing" if value is None else f"{value!r:.40}"
@@ -196,6 +197,7 @@ def _list_images(packages: Mapping[str, Path]) -> dict[str, tuple[str, str, dict
 
 
 def _matches(package: Path) -> Iterator[re.Match[str]]:
+    """Yield the match of each Cityscapes image name in a package, and warn of other files."""
     misnamed = []
     for name in (f"{split}/{name}" for split in _SPLITS for name in walk(package / split)):
         if found := _IMAGE.fullmatch(name):
@@ -209,6 +211,7 @@ def _matches(package: Path) -> Iterator[re.Match[str]]:
 
 
 def _variant(image: re.Match[str]) -> str:
+    """Return the suffix that an image's weather adds to its split's name, such as "-fog-0.01"."""
     if image["rain"]:
         return f"-rain-{_RAIN_LEVELS[image['rain']]}"
     return f"-fog-{image['beta']}" if image["beta"] else ""

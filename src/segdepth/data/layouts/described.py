@@ -113,7 +113,7 @@ class _Files:
                 )
 
     def check_skipped_images(self) -> None:
-        """Name the pictures and videos that miss the images' pattern only by their ending. Refuse any with truth."""
+        """Warn of images and videos that the pattern skips only for their extension. Refuse any with ground truth."""
         images = self.patterns["images"]
         any_ending = Pattern(images.root, re.sub(r"\.\w+$", ".*", images.text), MEDIA_ENDINGS)
         skipped = []
@@ -154,6 +154,7 @@ class _Files:
 
 
 def _indexes(root: Path, description: Description, files: _Files) -> dict[str, Callable[[], Index]]:
+    """Return, for each split, a function that lists its frames: by list file, by folder or by share."""
     images = files.found["images"]
     if lists := {name: root / path for name, path in description.splits.items() if isinstance(path, str)}:
         return {name: partial(files.list_index, path) for name, path in lists.items()}

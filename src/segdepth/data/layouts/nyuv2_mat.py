@@ -69,6 +69,7 @@ class _Frames:
         return [f"{number:05d}" for number, split in enumerate(splits, 1) if split == name], self.locate
 
     def locate(self, id: str) -> ExampleFiles:
+        """Return the readers of one frame's image, labels and depth, without reading them."""
         readers = (self._image, self._labels, self._depth)
         image, labels, depth = (MapFile(self.path, partial(read, number=int(id)), _REMEDY) for read in readers)
         return ExampleFiles(id, image, labels, depth, name=id, camera=nyuv2.CAMERA)
@@ -91,6 +92,7 @@ def _read(path: Path, key: str, number: int) -> np.ndarray:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    """Open the MATLAB file with h5py, and turn any failure into a `SegdepthError`."""
     try:
         import h5py
     except ImportError:

@@ -84,6 +84,7 @@ def open_sequence(items: Items, domain: Domain | None = None) -> Dataset:
 
 
 def _classes(label_sets: set[frozenset[int]], domain: Domain | None) -> tuple[str, ...]:
+    """Return the class names for the label values that occur, and refuse labels that do not fit the model's."""
     highest = max((value for values in label_sets for value in values if value != _WHITE), default=0)
     classes = domain.classes if domain and domain.classes else tuple(map(str, range(max(2, highest + 1))))
     check_class_limit(len(classes), "The data")
@@ -165,6 +166,7 @@ class _Item:
         return self.sequence.entries[self.id].hashes.get(role, "")
 
     def _maps(self) -> dict[str, Tensor]:
+        """Read the item and return its tensors by key, with 255 as void where that applies."""
         maps = _read_item(self.sequence.items, self.sequence.entries[self.id].index).maps
         if "labels" in maps and self.sequence.white_is_void:
             maps["labels"] = maps["labels"].masked_fill(maps["labels"] == _WHITE, VOID)
@@ -228,6 +230,7 @@ def _as_map(value: object, role: str, size: tuple[int, ...]) -> np.ndarray:
 
 
 def _labels(values: np.ndarray) -> Tensor:
+    """Convert an item's labels to int16 with `VOID` for the negative void values, and refuse invalid ones."""
     void = np.isin(values, _NEGATIVE_VOID)
     with np.errstate(invalid="ignore"):
         labels = values.astype(np.int16, order="C")

@@ -99,7 +99,7 @@ class Conclusion:
 
 
 def checks_table(conclusions: Sequence[Conclusion]) -> list[Block]:
-    """Return a folded table of every check."""
+    """Return a collapsed table of every check."""
     rows: list[Row] = []
     for part in (part for conclusion in conclusions for part in conclusion.parts if part.checks):
         rows += [Heading(part.claim), *([check.what, check.value, check.verdict] for check in part.checks)]
@@ -108,6 +108,7 @@ def checks_table(conclusions: Sequence[Conclusion]) -> list[Block]:
 
 
 def _combined(verdicts: Sequence[Verdict]) -> Verdict:
+    """Combine the verdicts of several checks or claims into one."""
     counts = Counter(verdicts)
     supported, failed = counts["held"] + counts["partly held"], counts["did not hold"]
     if not verdicts:
@@ -150,6 +151,7 @@ def conclusions(results: StudyResults) -> list[Conclusion]:
 
 
 def _ensembles(results: StudyResults) -> Conclusion:
+    """Test the paper's conclusion on deep ensembles."""
     parts = [
         Claim("The deep ensemble is the most accurate", _against_the_best_rival(results, ACCURACY)),
         Claim("It has the best uncertainty", _against_the_best_rival(results, UNCERTAINTY)),
@@ -161,6 +163,7 @@ def _ensembles(results: StudyResults) -> Conclusion:
 
 
 def _sub_ensembles(results: StudyResults) -> Conclusion:
+    """Test the paper's conclusion on sub-ensembles."""
     heads, single = results.variant(SUB_ENSEMBLE), results.variant(SINGLE)
     parts = [
         Claim("The sub-ensemble is faster than the deep ensemble", list(_faster(results, heads))),
@@ -171,6 +174,7 @@ def _sub_ensembles(results: StudyResults) -> Conclusion:
 
 
 def _mc_dropout(results: StudyResults) -> Conclusion:
+    """Test the paper's conclusion on MC dropout."""
     rates, single = [each for each in results.variants() if each.method.rate], results.variant(SINGLE)
 
     def at_each_rate(keys: Sequence[str], change: Change) -> list[Check]:
@@ -187,6 +191,8 @@ def _mc_dropout(results: StudyResults) -> Conclusion:
 
 
 def _multi_task(results: StudyResults) -> Conclusion:
+    """Test the paper's conclusion on multi-task learning."""
+
     def checks(keys: Sequence[str], change: Change) -> list[Check]:
         differences = {key: joint_against_single_task(results, key).get(ALL_METHODS, BootstrapScore()) for key in keys}
         what = "both tasks − one, over the methods"
@@ -204,6 +210,7 @@ def _multi_task(results: StudyResults) -> Conclusion:
 
 
 def _thresholds(results: StudyResults) -> Conclusion:
+    """Test the paper's conclusion on the choice of threshold."""
     parts = [
         Claim("Every method puts the four rules in the same order", list(_same_order(results))),
         Claim("The median scores highest", list(_median_highest(results))),
@@ -215,6 +222,7 @@ def _thresholds(results: StudyResults) -> Conclusion:
 def _against(
     results: StudyResults, first: Variant, second: Variant, keys: Sequence[str], change: Change, where: str = ""
 ) -> list[Check]:
+    """Check, for each score in `keys`, that `first` differs from `second` as `change` claims."""
     checks = []
     for key in keys:
         if baseline := results.score(second, key):
@@ -269,6 +277,7 @@ def _near_ten(results: StudyResults) -> Iterator[Check]:
 
 
 def _faster(results: StudyResults, variant: Variant) -> Iterator[Check]:
+    """Check that a method is faster than the deep ensemble, by a 95 % t interval."""
     ensemble = results.variant(DEEP_ENSEMBLE)
     if (own := results.time(variant)) and (other := results.time(ensemble)):
         saved = other["ratio"] - own["ratio"]

@@ -72,6 +72,7 @@ def _shift_section(results: StudyResults, shift: str) -> Section:
 
 
 def _unfinished(results: StudyResults) -> list[Block]:
+    """Return a warning that counts the unfinished jobs and names the failed ones, or nothing if all are done."""
     statuses = results.statuses
     states = Counter(status.state for status in statuses.values() if status.state != "done")
     if not states:
@@ -84,6 +85,7 @@ def _unfinished(results: StudyResults) -> list[Block]:
 
 
 def _limits(results: StudyResults) -> Iterator[str]:
+    """Yield a sentence for each limitation of the study, such as a single seed."""
     study = results.study
     if len(study.plan.seeds) == 1:
         yield "Each model was trained once. Intervals show the noise of the choice of frames, and not that of training."
@@ -123,6 +125,7 @@ def _findings(results: StudyResults) -> list[Block]:
 
 
 def _verdicts(judged: Sequence[Conclusion]) -> list[Block]:
+    """Return the blocks that state the verdict on each of the paper's conclusions."""
     if not judged:
         return ["Generated scenes say nothing of real images, so this study gives no verdict on the paper."]
     return [Findings([conclusion.finding for conclusion in judged]), RULES_OF_JUDGING, *checks_table(judged)]
@@ -152,6 +155,8 @@ def _percentiles(results: StudyResults) -> list[Block]:
 
 
 def _viewer(results: StudyResults) -> list[Block]:
+    """Return the viewer of example frames, for each method and condition that has any."""
+
     def name(variant: Variant) -> str:
         if variant.condition == CLEAR:
             return variant.label
@@ -161,6 +166,7 @@ def _viewer(results: StudyResults) -> list[Block]:
 
 
 def _provenance(results: StudyResults, main: Results) -> list[Block]:
+    """Return the blocks that record the plan, the recipes and the environment, without local paths."""
     study = results.study
     # A report is passed on, and these name places on the machine or an account.
     private: dict[str, Any] = {table: {"folder"} for table in ("data", "fog", "rain")}

@@ -81,7 +81,7 @@ class BootstrapScore:
 
     @property
     def draws(self) -> Array:
-        """The replicates of the mean over the runs. Several runs add their scatter as Student's t, being few."""
+        """The bootstrap replicates of the mean over the runs, plus Student's t noise for the spread between runs."""
         runs = np.stack(list(self.runs.values()))
         draws, count = runs[:, 1:].mean(0), len(runs)
         if count == 1:
@@ -104,6 +104,7 @@ class BootstrapScore:
         return 0 if ends is None else int(ends[0] > of) - int(ends[1] < of)
 
     def _with(self, other: "BootstrapScore", combine: Callable[[Array, Array], Array]) -> "BootstrapScore":
+        """Combine two scores run by run, keeping the runs that both have and for which the result is defined."""
         runs = {key: combine(run, other.runs[key]) for key, run in self.runs.items() if key in other.runs}
         return BootstrapScore({key: run for key, run in runs.items() if np.isfinite(run[0])})
 
@@ -137,6 +138,7 @@ def bootstrap_scores(
 
 
 def _only(rows: Rows, units: Mapping[str, str]) -> Rows:
+    """Return the rows of the images in `units`, grouped by their resampling unit."""
     kept = [index for index, image in enumerate(rows.ids) if image in units]
     columns = {name: column[kept] for name, column in rows.columns.items() if name != "group"}
     ids = [rows.ids[index] for index in kept]
@@ -280,6 +282,7 @@ class StudyResults:
         return (job for job in jobs if (job.entry.kind, job.entry.method, job.condition) == wanted)
 
     def _resample(self, variant: Variant, task: str, protocol: str) -> dict[int, dict[str, Array]]:
+        """Return a method's bootstrap scores for one task, by seed."""
         units = None
         if variant.every > 1:  # drawn as in a result of these frames alone, so that a difference with one is paired
             frames = list(self.study.sources.test(replace(CLEAR, every=variant.every)).split.frames())

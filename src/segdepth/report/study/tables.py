@@ -41,7 +41,7 @@ _DIFFERENCE_SCORES = (*PAPER_COLUMNS[:5], "segmentation/auroc", *PAPER_COLUMNS[5
 
 
 def main_tables(results: StudyResults) -> list[Block]:
-    """Return the paper's columns for each model and method, and a folded table of further scores."""
+    """Return the paper's columns for each model and method, and a collapsed table of further scores."""
     rows: list[Row] = []
     for kind in results.matrix.kinds:
         if variants := results.variants(kind):
@@ -71,13 +71,13 @@ def threshold_tables(results: StudyResults) -> list[Block]:
 
 
 def shift_tables(results: StudyResults, shift: str) -> list[Block]:
-    """Return the scores under one of the plan's shifts after those without it, and a folded table of the changes."""
+    """Return the scores under one of the plan's shifts after those without it, and a collapsed table of the changes."""
     scores = _in_both_protocols(results, lambda results, protocol: _shift_table(results, protocol, shift))
     return scores + folded("What the shift changes", _change_table(results, shift))
 
 
 def member_curves(results: StudyResults) -> list[Block]:
-    """Return a chart and a folded table of the scores against the number of members."""
+    """Return a chart and a collapsed table of the scores against the number of members."""
     variants = results.by_size()
     if len(variants) < 2:
         return []

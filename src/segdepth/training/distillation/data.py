@@ -126,11 +126,13 @@ class StudentDataset(TrainDataset):
         return ([*views, *((first + frame, view) for frame, view in more)] for views, more in pairs)
 
     def _labelled(self) -> TrainDataset:
+        """The dataset of the labelled frames, with their part of the batch size."""
         frames = len(self.split) - self.unlabelled
         slots = unlabelled_slots(self.recipe, frames, self.unlabelled)
         return self._part(self.split[:frames] if frames else self.split, batch_size=self.recipe.batch_size - slots)
 
     def _part(self, split: Split, **changes: int) -> TrainDataset:
+        """Return a dataset for some of the frames, with these changes to the recipe."""
         recipe = self.recipe.model_copy(update=changes)
         return TrainDataset(split, self.domain, recipe, self.multiple, focal_range=self.focal_range)
 

@@ -164,7 +164,7 @@ class DistillRun(Run):
         return trainer
 
     def seen_frames(self) -> SeenFrames:
-        """Return the student's record of frames. It inherits those that shaped the teacher, unless it validates too."""
+        """Return the frames that the student has seen, including the teacher's training and validation frames."""
         validation = set(self.stats.frames.validation.values())
         inherited = [
             digest

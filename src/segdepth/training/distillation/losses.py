@@ -97,10 +97,12 @@ class StudentObjective(Objective):
         return features, self.teacher(batch.images, batch.focal, (height, width), {encoder: features})
 
     def _mask(self, batch: TrainBatch) -> Tensor:
+        """Return the mask of the pixels that are not padding, at the size of the loss."""
         assert isinstance(batch, StudentBatch)
         return self._subsample(batch.mask)
 
     def _kl(self, sample: Sample, targets: Targets, mask: Tensor) -> Tensor:
+        """Return the summed KL divergence from the teacher's probabilities, or 0 if either has no classes."""
         if sample.logits is None or targets.probs is None:
             return self.weights.new_zeros(())
         return kl_divergence(upsample(sample.logits.float(), (mask.shape[1], mask.shape[2])), targets.probs, mask)

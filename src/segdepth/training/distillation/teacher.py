@@ -89,6 +89,7 @@ class Teacher:
         return Targets(**{name: torch.cat([one[name] for one in each]) for name in present})
 
     def _targets(self, batch: Batch, size: tuple[int, int], known: dict[Encoder, Sequence[Tensor]]) -> Targets:
+        """Run the teacher and fuse its samples at `size`. `known` has encoder features that are already computed."""
         fused = fuse(self.engine.samples(batch, _KnownFeatures(known)), size)
         maps = fused.probs, fused.depth, fused.depth_var
         return Targets(*(None if each is None else each.to(batch.images.device) for each in maps))
@@ -151,6 +152,7 @@ class TargetCache:
     def _maps(
         self, image: Tensor, focal: Tensor, size: tuple[int, int], features: Sequence[Tensor]
     ) -> dict[str, Tensor]:
+        """Return the teacher's targets for one image from the cache, computing and storing them if need be."""
         digest = tensors_digest(
             {"image": image, "focal": focal} if self.teacher.uses_camera else {"image": image}, size
         )

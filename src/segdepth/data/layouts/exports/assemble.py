@@ -154,7 +154,7 @@ def _split(frames: Sequence[Frame], options: ExportOptions) -> dict[str, list[Fr
 
 
 def _by_id(frames: Sequence[Frame]) -> dict[str, Frame]:
-    """Name each frame by its image's path below the folder that holds them all, without the ending if that is clear."""
+    """Return the frames by id: the image's path below their common folder, without the extension if unambiguous."""
     paths = [frame.image.path.absolute() for frame in frames]
     common = os.path.commonpath([path.parent for path in paths])
     stems = Counter(path.with_suffix("") for path in paths)

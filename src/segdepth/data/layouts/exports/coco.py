@@ -62,7 +62,7 @@ def _name(category: dict[str, Any]) -> str:
 
 
 def _starts_with_heading(categories: list[dict[str, Any]]) -> bool:
-    """Return whether the first category only heads the others, as Roboflow's does."""
+    """Return whether the first category is only the supercategory of the others, as in Roboflow's exports."""
     if len(categories) < 2:
         return False
     first, *others = categories
@@ -79,6 +79,7 @@ def _holds_prelabels(file: Path, content: dict[str, Any]) -> bool:
 
 
 def _frames(file: Path, content: dict[str, Any], split: str) -> list[Frame]:
+    """Return the frames of one annotation file, with their shapes."""
     names = {category["id"]: _name(category) for category in content["categories"]}
     images = {image["id"]: image for image in content["images"]}
     if len(images) < len(content["images"]) or len(names) < len(content["categories"]):
@@ -102,6 +103,7 @@ def _frames(file: Path, content: dict[str, Any], split: str) -> list[Frame]:
 
 
 def _shape(annotation: dict[str, Any], label: str) -> Shape:
+    """Convert an annotation to run lengths, to polygons, or else to its bounding box."""
     segmentation = annotation.get("segmentation") or []
     if isinstance(segmentation, dict):
         height, width = map(int, segmentation["size"])

@@ -76,7 +76,7 @@ class Drawing:
 
 
 def is_void_box(shape: Shape, options: ExportOptions) -> bool:
-    """Return whether a shape only says that some of its pixels are an object, and not which."""
+    """Return whether a shape is only a bounding box, whose pixels are to be void."""
     return isinstance(shape, Polygons) and shape.is_box and options.boxes == "void"
 
 

@@ -35,7 +35,7 @@ def find_parts(root: Path, find: Callable[[Path], list[Path]]) -> list[Path]:
 
 
 def files_ending(folder: Path, *endings: str) -> list[Path]:
-    """Return the files directly in `folder` that have one of the endings, in any case."""
+    """Return the files directly in `folder` that have one of the extensions, in any case."""
     return [file for file in files_in(folder) if file.name.lower().endswith(endings)]
 
 

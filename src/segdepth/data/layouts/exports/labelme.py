@@ -80,7 +80,7 @@ def _shape(shape: dict[str, Any]) -> LabelMeShape:
 
 
 def _image(file: Path, content: dict[str, Any]) -> MapFile:
-    """Return the image of a JSON file. Its namesake comes first, since renaming a pair leaves `imagePath` stale."""
+    """Return the image of a JSON file. One with the same stem is preferred, since renaming leaves `imagePath` stale."""
     name = (content.get("imagePath") or f"{file.stem}.jpg").replace("\\", "/")
     named = file.parent / name
     for path in (file.with_suffix(named.suffix), named):

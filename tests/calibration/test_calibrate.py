@@ -127,8 +127,8 @@ def test_predict_writes_the_masks_and_warns_of_an_unfamiliar_image(cli, model, d
     finished = cli("predict", *tmp_path.glob("*.png"), "--model", model, "--out", tmp_path / "out")
     images = json.loads((tmp_path / "out/predictions.json").read_text())["images"]
     assert {id: entry["unfamiliar"] for id, entry in images.items()} == {"street": False, "magenta": True}
-    assert "image magenta is unlike" in finished.err
-    assert "image street" not in finished.err
+    assert "magenta: Unfamiliar image" in finished.err
+    assert "street: " not in finished.err
     answer = segdepth.load(model)(street)
     for kind in ("labels_trusted", "depth_trusted"):
         mask = Image.open(tmp_path / "out" / images["street"]["files"][kind]["file"])
@@ -204,6 +204,17 @@ def test_a_task_whose_truth_is_all_void_keeps_its_calibration(cli, trained, data
     fitted, earlier = stored(tmp_path / "out")["calibration"], stored(trained)["calibration"]
     assert (fitted["variance_scale"], fitted["depth_trust"]) == (earlier["variance_scale"], earlier["depth_trust"])
     assert fitted["class_sets"]["frames"] == 10
+
+
+@pytest.mark.parametrize("task", ["labels", "depth"])
+def test_unfamiliar_frames_with_one_task_do_not_bring_back_the_other_tasks_trust(model, data, task):
+    frames, before = open_dataset(data).split("test"), segdepth.load(model)
+    other = {"labels": "depth_trusted", "depth": "labels_trusted"}[task]
+    tinted = [frame.image // 8 + frame.image.new_tensor([220, 0, 220]) for frame in frames]
+    assert before(tinted[0]).unfamiliar and getattr(before(frames[0].image), other).any()
+    examples = [{"image": image, task: getattr(frame, task)} for image, frame in zip(tinted, frames, strict=True)]
+    after = segdepth.calibrate(before, examples)(tinted[0])
+    assert not after.unfamiliar and not getattr(after, other).any()
 
 
 def test_other_samples_than_those_calibrated_with_drop_the_calibration(mit):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from segdepth.calibration.fit import fit_calibration
-from segdepth.calibration.ood import REFERENCE_VIEWS, fit_ood
+from segdepth.calibration.ood import REFERENCE_VIEWS, fit_ood, unfamiliar_share
 from segdepth.core.calibration import Calibration, CalibrationTargets, DepthCalibration
 from segdepth.core.domain import ANY_DEPTH, Domain
 from segdepth.core.errors import SegdepthError, argument
@@ -97,6 +97,13 @@ def calibrate_model(
     engine = Engine([replace(model, calibration=None, detector=None)], seed=seed)
     if not (parts := fit_calibration(engine, held.frames, held.relative_focals, targets, features, check)):
         return model
+    if kept and unfamiliar_share(model, engine, held.frames, features) > 0.5:
+        # The new detector takes such frames for familiar, which would bring back a trust that was fitted on others.
+        log.warning(
+            "Most of these frames were unfamiliar to the model, so no pixel is trusted in the task that they have no "
+            "truth for. To trust it, calibrate on frames with both labels and depth."
+        )
+        kept = kept.without_trust()
     calibration, detector = (kept or Calibration()).model_copy(update=parts), model.detector
     if ood := fit_ood(engine, held.frames, training, targets.false_alarms, features):
         calibration, detector = calibration.model_copy(update={"familiarity": ood[0]}), ood[1]

@@ -55,7 +55,7 @@ def fit_calibration(
                 "The frames have no camera, so the calibrated model is for their lens only, and ignores any other."
             )
     if lenses:
-        parts |= _fit_lenses(engine, frames, lenses, targets, cache)
+        parts |= _fit_lenses(engine, frames, lenses, targets, cache, check)
     return parts
 
 
@@ -86,7 +86,12 @@ def _check_metres(frames: Sequence[DepthPixels], domain: Domain) -> None:
 
 
 def _fit_lenses(
-    engine: Engine, frames: Split, lenses: Sequence[float], targets: CalibrationTargets, cache: FeatureSource | None
+    engine: Engine,
+    frames: Split,
+    lenses: Sequence[float],
+    targets: CalibrationTargets,
+    cache: FeatureSource | None,
+    check: bool,
 ) -> dict[str, Any]:
     known: dict[float, list[DepthPixels]] = defaultdict(list)
     unknown: dict[float, list[DepthPixels]] = defaultdict(list)
@@ -103,6 +108,8 @@ def _fit_lenses(
     # With frames of several cameras, the widest lenses may have too few frames to be calibrated by themselves.
     enough = min(max(map(len, known.values())), max(frames_needed_for(targets)[:3]))
     usable = [lens for lens, pixels in known.items() if len(pixels) >= enough]
+    if check:
+        _check_metres(known[usable[0]], frames.domain)
     fitted = [
         LensCalibration(relative_focal=lens, **dict(fit_depth([known[lens]], targets, _lens_name(lens / lenses[0]))))
         for lens in usable

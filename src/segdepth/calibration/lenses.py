@@ -7,6 +7,7 @@ from segdepth.core.example import Example
 from segdepth.core.transforms import BORDER_SHARE, Transform
 from segdepth.models.model import Model
 
+BORDERLESS_ZOOM = 1 / (1 - 2 * BORDER_SHARE)
 _STEP = 1.45  # between the focal lengths of neighbouring lenses, at most
 _SAME_LENS = math.sqrt(_STEP)
 
@@ -26,12 +27,15 @@ def through_lens(example: Example, relative_focal: float, turned: bool) -> Examp
     """Return the middle of a frame as a longer lens would see it, or None if the frame's own lens is longer.
 
     Args:
-        turned: Whether to make a landscape frame a portrait, or the reverse, where that fits.
+        turned: Whether to make a landscape frame a portrait, or the reverse, where that fits. Through the frame's
+            own lens it never fits, and the frame loses its border instead.
     """
     assert example.camera is not None
     zoom = relative_focal / example.camera.relative_focal
+    if zoom <= 1 / _SAME_LENS:
+        return None
     if zoom < _SAME_LENS:
-        return example if zoom > 1 / _SAME_LENS else None
+        return zoomed(example, BORDERLESS_ZOOM) if turned else example
     return zoomed(example, zoom, turned)
 
 

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from segdepth.calibration.conformal import frame_threshold, frames_needed
-from segdepth.calibration.lenses import zoomed
+from segdepth.calibration.lenses import BORDERLESS_ZOOM, zoomed
 from segdepth.core.calibration import OodThreshold
 from segdepth.core.example import Example
 from segdepth.core.ood import MahalanobisDetector
 from segdepth.core.progress import track
-from segdepth.core.transforms import BORDER_SHARE
 from segdepth.data.dataset import Split
 from segdepth.data.loader import batches, read_ahead
 from segdepth.inference.cache import FeatureCache
@@ -92,6 +91,16 @@ def fit_ood(
     return threshold, detector
 
 
+def unfamiliar_share(model: Model, engine: Engine, frames: Split, cache: FeatureCache | None) -> float:
+    """Return the share of the frames whose masks the model's detector clears. `engine` has the model's members."""
+    alarm = model.calibration and model.calibration.familiarity
+    if not (alarm and alarm.clears_masks and model.detector):
+        return 0
+    views = [(index, 1.0) for index in range(len(frames))]
+    features = torch.cat(_pooled_features(engine, frames, views, cache, "Looking for unfamiliar frames"))
+    return float((model.detector.unfamiliarity(features) > alarm.threshold).float().mean())
+
+
 def _evenly_spaced(frames: Split) -> Split:
     """Return at most `REFERENCE_VIEWS` of the frames."""
     count = min(len(frames), REFERENCE_VIEWS)
@@ -100,7 +109,7 @@ def _evenly_spaced(frames: Split) -> Split:
 
 def _zooms(model: Model) -> list[float]:
     """Return the zooms at which a frame is familiar: as it is, without its border, and those of training."""
-    zooms = [1, 1 / (1 - 2 * BORDER_SHARE)]
+    zooms = [1, BORDERLESS_ZOOM]
     if trained := model.members[0].focal_range:
         zooms += [(trained[1] / trained[0]) ** power for power in (1 / 3, 2 / 3)]
     return zooms

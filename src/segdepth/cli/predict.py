@@ -49,7 +49,7 @@ def predict(
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Write classes, depth and their uncertainties for images and videos.
+    """Predict classes and depth for images and videos.
 
     Each image gets a PNG for each map, and <id>.overview.png, which shows them all. Each video gets <id>.overview.mp4,
     and <id>.frames.csv with a row for each frame. predictions.json has the units, the class names and the cameras.

@@ -68,6 +68,9 @@ class TrustThreshold(Settings):
     kept: float = Field(ge=0, le=1)
     by_class: tuple[NonNegativeFloat | None, ...] = ()
 
+    def keeping_nothing(self) -> "TrustThreshold":
+        return self.model_copy(update={"threshold": None, "kept": 0.0, "by_class": ()})
+
 
 class OodThreshold(Settings):
     """The threshold above which a frame is out of distribution, or "unfamiliar".
@@ -144,8 +147,17 @@ class Calibration(DepthCalibration):
         nearest = self.lenses[distances.index(min(distances))]
         parts = {name: getattr(nearest, name) for name in DepthCalibration.model_fields}
         if nearest.depth_trust and not self.covers(camera):
-            parts["depth_trust"] = nearest.depth_trust.model_copy(update={"threshold": None, "kept": 0.0})
+            parts["depth_trust"] = nearest.depth_trust.keeping_nothing()
         return self.model_copy(update=parts)
+
+    def without_trust(self) -> "Calibration":
+        """Return this calibration with masks that keep no pixel."""
+
+        def cleared(part: DepthCalibration) -> dict[str, TrustThreshold]:
+            return {name: each.keeping_nothing() for name, each in part if isinstance(each, TrustThreshold)}
+
+        lenses = tuple(lens.model_copy(update=cleared(lens)) for lens in self.lenses)
+        return self.model_copy(update={**cleared(self), "lenses": lenses})
 
     def _distances(self, camera: Camera) -> list[float]:
         return [abs(math.log(lens.relative_focal / camera.relative_focal)) for lens in self.lenses]

@@ -89,9 +89,9 @@ class Smoothing:
             (sources, weights), cells = self._bags, channels_last(maps).contiguous()
             mixed = F.embedding_bag(sources, cells.flatten(0, 2), per_sample_weights=weights, mode="sum")
             return channels_first(mixed.view(cells.shape))
-        rows, weights = self._shifted(maps.contiguous()), self.weights.chunk(2 * self.radius + 1)
-        total = rows[0] * weights[0]
-        for row, weight in zip(rows[1:], weights[1:], strict=True):
+        rows, row_weights = self._shifted(maps.contiguous()), self.weights.chunk(2 * self.radius + 1)
+        total = rows[0] * row_weights[0]
+        for row, weight in zip(rows[1:], row_weights[1:], strict=True):
             total = total.addcmul(row, weight)
         return total.sum(0)
 

@@ -119,7 +119,7 @@ def _fit_lenses(
 
 
 def _lens_views(frames: Split, lens: float, tells_camera: bool, description: str) -> Iterator[Example]:
-    """Yield the frames that have a true depth and a camera, as that lens sees them. The second half is turned."""
+    """Yield centre crops that simulate a longer lens, of the frames with a depth and a camera. Half are portraits."""
 
     def read(index: int) -> Example | None:
         example = frames[index]

@@ -237,7 +237,7 @@ def _for_capture(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _recording(recording: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
-    """Record the current stream."""
+    """Capture the current stream into a CUDA graph."""
     collects = gc.isenabled()
     gc.disable()  # destroying an earlier graph would spoil this one
     try:

@@ -207,7 +207,7 @@ class MetricCollection:
         }
 
     def _fetch(self) -> None:
-        """Move the pending rows to their states."""
+        """Copy the pending per-image counts to the CPU, and add them to the totals."""
         pending, self._pending = self._pending, []
         has_nan = False
         for batch, columns in zip(pending, to_host([each.columns for each in pending]) if pending else (), strict=True):

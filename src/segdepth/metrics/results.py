@@ -64,7 +64,7 @@ class Result:
 
 
 def depth_conditions(block: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return the help that depth had from its truth, from a task's scores: "aligned" and "known_points", if any."""
+    """Return how the ground truth was used to predict depth: "aligned" and "known_points", if any."""
     return {key: value for key, value in (block or {}).items() if key in ("aligned", "known_points")}
 
 

@@ -144,7 +144,7 @@ class FastDecoder:
 
 
 def _sources(features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Return the table rows that each of the finest maps' N cells mixes, and their weights. Both are (N, k)."""
+    """Return the indices and weights (N, k) that upsample all coarser maps bilinearly to the finest."""
     batch, _, height, width = features[0].shape
     images, cells, weights, start = torch.arange(batch, device="cpu").view(-1, 1, 1, 1, 1), [], [], 0
     for maps in features[1:]:

@@ -196,6 +196,28 @@ def test_known_depths_are_read_with_their_unit_and_are_part_of_the_work(predict,
     assert "another set of known depths" in predict(photo, *flags).err
 
 
+@pytest.mark.parametrize(
+    ("image", "file", "given"),
+    [
+        ("a.png", "lidar/a.png", "lidar"),
+        ("a.png", "tape.png", "tape.png"),
+        ("a.jpg", "a.png", "."),
+        ("a.png", "a.npy", "."),
+    ],
+)
+def test_known_depths_among_the_images_are_no_images(predict, out, tmp_path, image, file, given):
+    folder, millimetres = tmp_path / "recording", np.full((48, 64), 3000, np.uint16)
+    (folder / "lidar").mkdir(parents=True)
+    Image.fromarray(IMAGE).save(folder / image)
+    if file.endswith(".npy"):
+        np.save(folder / file, millimetres)
+    else:
+        Image.fromarray(millimetres).save(folder / file)
+    finished = predict(folder, "--no-overview", "--known-depth", folder / given, "--known-depth-unit", 0.001)
+    assert finished.code == 0 and "1 predicted" in finished.out
+    assert np.median(depth(out, "a")) == pytest.approx(3, rel=0.02)
+
+
 def test_a_folder_of_known_depths_is_matched_by_id(predict, photo, out, tmp_path):
     for name in ("b", "c"):
         Image.fromarray(IMAGE).save(photo.with_name(f"{name}.png"))

@@ -66,7 +66,7 @@ def predict(
     if known_depth is None and (known_depth_unit is not None or known_depth_noise is not None):
         raise SegdepthError("--known-depth-unit and --known-depth-noise describe --known-depth. Give that too.")
     require_apart(out, model or ())
-    named, cameras = name_images(sources), CameraChoice(camera, fov)
+    named, cameras = name_images(sources, known_depth), CameraChoice(camera, fov)
     measured = KnownDepthFiles(
         files=match_known_depths(known_depth, named) if known_depth else {},
         unit=known_depth_unit,

@@ -17,19 +17,25 @@ from segdepth.storage.manifest import FETCH, read_manifest
 log = logging.getLogger(__name__)
 
 
-def name_images(sources: Sequence[Path]) -> dict[str, Path]:
+def name_images(sources: Sequence[Path], known_depth: Path | None = None) -> dict[str, Path]:
     """Return the images and videos in files and folders, by id. What segdepth wrote below a folder is skipped.
 
     An id is the path below the folder, or the file's own name, without the extension. Of files that differ only in
     their extensions, as IMG_1.JPG and IMG_1.HEIC do, the commonest format gets that id and the others keep theirs.
+
+    Args:
+        known_depth: A file or a folder. Its maps are skipped too, if they lie among the images.
     """
+    listed = {source: _list_source(source) for source in sources}
+    maps = _maps_among(listed, known_depth) if known_depth else set()
     files: dict[str, Path] = {}
-    for source in sources:
-        for name, file in _list_source(source).items():
-            if files.setdefault(name, file) != file:
+    for named in listed.values():
+        for name, file in named.items():
+            if file not in maps and files.setdefault(name, file) != file:
                 raise _same_id(files[name], file, name.removesuffix(file.suffix))
     if not files:
-        raise SegdepthError(f"{sources[0]} holds only files that segdepth wrote. Name a folder of your own images.")
+        others = "known depths" if maps else "files that segdepth wrote"
+        raise SegdepthError(f"{sources[0]} holds only {others}. Name a folder of your own images.")
 
     ids, taken = {}, dict[str, Path]()
     for name in sorted(files, key=_format_rank):
@@ -59,14 +65,12 @@ def match_known_depths(path: Path, sources: Mapping[str, Path]) -> dict[str, Pat
         return {first: path}
 
     matched: dict[str, Path] = {}
-    for name in walk(path):
-        if not name.lower().endswith(MAP_ENDINGS):
-            continue
+    for name in filter(_has_map_ending, walk(path)):
         id = name.rpartition(".")[0]
         folder, _, number = id.rpartition("/")
         if folder in videos and number.isdecimal():
             id = frame_id(folder, int(number))
-        elif id not in sources or id in videos:
+        elif id not in sources or id in videos or sources[id].resolve() == (path / name).resolve():
             continue
         if matched.setdefault(id, path / name) != path / name:
             raise SegdepthError(f"{matched[id]} and {path / name} both hold known depths for {id!r}. Move one.")
@@ -94,6 +98,27 @@ def _list_source(source: Path) -> dict[str, Path]:
             if manifest and not (folder == source and manifest.command == FETCH):
                 outputs.update(folder / name for name in manifest.files)
     return {name: file for name, file in files.items() if file not in outputs and not is_saved_map(file)}
+
+
+def _maps_among(listed: Mapping[Path, Mapping[str, Path]], known_depth: Path) -> set[Path]:
+    """Return those of the sources' files, given by name, that are maps of `known_depth`.
+
+    A source that lies in that folder itself may hold both. There a map has a photo's stem, as a.png beside a.jpg.
+    """
+    inside = [known_depth, *(known_depth / name for name in walk(known_depth))]
+    candidates = {file.resolve() for file in inside if _has_map_ending(file.name)}
+    photos = {name.rpartition(".")[0] for named in listed.values() for name in named if not _has_map_ending(name)}
+    maps = set()
+    for source, named in listed.items():
+        is_mixed = source.resolve().is_relative_to(known_depth.resolve())
+        for name, file in named.items():
+            if file.resolve() in candidates and (not is_mixed or name.rpartition(".")[0] in photos):
+                maps.add(file)
+    return maps
+
+
+def _has_map_ending(name: str) -> bool:
+    return name.lower().endswith(MAP_ENDINGS)
 
 
 def _format_rank(name: str) -> int:

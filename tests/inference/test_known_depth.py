@@ -9,7 +9,7 @@ from PIL import Image
 
 import segdepth
 from segdepth import Camera, Predictor, SegdepthError
-from segdepth.inference.known_depth import apply_known_depth
+from segdepth.inference.known_depth import apply_known_depth, read_known_depth
 
 TRUTH = room()
 ACCELERATORS = [name for name, there in (("cuda", torch.cuda), ("mps", torch.backends.mps)) if there.is_available()]
@@ -103,6 +103,16 @@ def test_an_unfamiliar_image_is_trusted_as_far_as_the_measurements_bear_it_out()
     assert one.depth_trusted[30, 60] and one.depth_trusted.float().mean() < 0.1
 
 
+@pytest.mark.parametrize("pixels", [([30], [5]), ([30, 50], [5, 8])])
+@pytest.mark.parametrize("scale_there", [1, 1.6])
+def test_one_or_two_points_confirm_no_wrong_scale_where_the_model_is_sure(pixels, scale_there):
+    depth, deviations = TRUTH * 1.6, torch.full(SIZE, 0.04)
+    depth[:, :12], deviations[:, :12] = TRUTH[:, :12] * scale_there, 0.3
+    after = apply_known_depth(prediction_of(depth, deviations, unfamiliar=True), only(*pixels))
+    assert after.depth_trusted[pixels].all()
+    assert (after.depth / TRUTH)[after.depth_trusted].max() < 1.25
+
+
 @pytest.mark.parametrize("unfamiliar", [False, True])
 def test_depth_that_the_measurements_contradict_loses_its_trust(unfamiliar):
     nonsense = TRUTH * torch.randn(SIZE, generator=torch.Generator().manual_seed(0)).mul(0.5).exp()
@@ -143,6 +153,14 @@ def test_one_point_scales_relative_depth_but_cannot_settle_inverse_depth():
 def test_bad_measurements_are_refused(known, noise, message):
     with pytest.raises(SegdepthError, match=message):
         apply_known_depth(prediction_of(TRUTH), known, noise)
+
+
+def test_the_rotated_bits_of_sun_rgbd_are_not_taken_for_millimetres(tmp_path):
+    millimetres = (TRUTH * 1000).numpy().astype(np.uint16)
+    Image.fromarray(millimetres << 3).save(file := tmp_path / "depth.png")
+    with pytest.raises(SegdepthError, match="SUN RGB-D"):
+        read_known_depth(file, 0.001)
+    torch.testing.assert_close(read_known_depth(file, 0.000125), TRUTH, rtol=0, atol=0.0011)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 700), (700, 2)])

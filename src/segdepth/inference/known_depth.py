@@ -16,7 +16,7 @@ from torch.nn.functional import avg_pool2d, interpolate, pad
 from segdepth.core.calibration import LEAST_DEPTH, Calibration, relative_deviation
 from segdepth.core.errors import SegdepthError, argument
 from segdepth.core.prediction import Prediction
-from segdepth.data.truth import read_depth_values, to_metres, without_markers
+from segdepth.data.truth import read_depth, read_depth_values, without_markers
 from segdepth.inference.gaussian_process import FEWEST_TO_OUTVOTE, ErrorProcess, Pixels
 from segdepth.inference.measurements import KnownDepth, Measurements
 
@@ -35,13 +35,12 @@ def read_known_depth(path: Path, unit: float | None = None) -> Tensor:
     """Read a map of measurements as float32 (H, W), metres, with 0 where there is none. Floats need no `unit`."""
     if unit is not None and not 0 < unit < math.inf:
         raise SegdepthError(f"{argument('known_depth_unit', unit)} is not possible. Give the metres of a stored 1.")
-    stored = without_markers(read_depth_values(path))
-    if unit is None and stored.dtype.kind != "f":
+    if unit is None and (stored := read_depth_values(path)).dtype.kind != "f":
         raise SegdepthError(
-            f"{path} holds whole numbers up to {stored.max()}, and their unit is unknown. "
+            f"{path} holds whole numbers up to {without_markers(stored).max()}, and their unit is unknown. "
             f"Give it in metres, as in {argument('known_depth_unit', 0.001)} for millimetres."
         )
-    return to_metres(stored, unit or 1.0)
+    return read_depth(path, unit)
 
 
 def apply_known_depth(prediction: Prediction, known: KnownDepth, noise: float = DEFAULT_NOISE) -> Prediction:
@@ -81,6 +80,10 @@ def apply_known_depth(prediction: Prediction, known: KnownDepth, noise: float = 
     tested = (process.left_out_variance / prior_variance[points.pixels]).quantile(0.75)
     variance = _rescaled(remaining, tested, evidence, prior_factor=1) * prior_variance
     cautious = _rescaled(remaining, tested, evidence, _UNCALIBRATED_FACTOR) * prior_variance
+    if len(points) < FEWEST_TO_OUTVOTE:
+        # So few leave the image's scale open. It may be off by their error, and by the model's own at these points.
+        own = _UNCALIBRATED_FACTOR**2 * prior_variance[points.pixels].mean() / len(points)
+        cautious += (errors[chosen].mean() - correction).square() + own * remaining
 
     # Each inlier is fused into its own pixel, and its residual corrects the pixels next to it.
     offsets, fused_variance = _fuse(measurements, misses, expected_variance)

@@ -12,6 +12,7 @@ from inference import videos
 from PIL import Image
 
 import segdepth
+from segdepth.data.cameras import CameraChoice
 from segdepth.inference.job import Job, KnownDepthFiles
 from segdepth.inference.predict import PredictCounts, predict_files
 
@@ -172,6 +173,27 @@ def test_an_interrupted_run_resumes_at_its_frame(network, walk, out, tmp_path, m
     overviews = (videos.read(folder / "walk.overview.mp4") for folder in (out, whole))
     for (time, picture), (expected_time, expected) in zip(*overviews, strict=True):
         assert time == expected_time and np.abs(picture.astype(int) - expected).mean() < 1
+
+
+@pytest.mark.parametrize("mishap", ["deleted", "replaced"])
+def test_a_resumed_run_predicts_again_the_frames_that_it_lost(network, walk, out, mishap):
+    def run(**options):
+        job = Job(extras=frozenset(), every=2, **options)
+        return predict_files(segdepth.Predictor(network).engine, {"walk": walk}, out, job, overwrite=True)
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with passes(network, 3, interrupt), pytest.raises(KeyboardInterrupt):
+        run()
+    if mishap == "deleted":
+        (out / "walk/000000.depth.png").unlink()
+    else:
+        with passes(network, 1, interrupt), pytest.raises(KeyboardInterrupt):
+            run(cameras=CameraChoice(None, 60))
+    assert run() == PredictCounts(1, 0, 0)
+    assert {f"walk/00000{frame}.depth.png" for frame in (0, 2, 4)} <= names(out)
+    assert [entry["camera"] for entry in index(out)["images"].values()] == [None] * 3
 
 
 def test_the_overview_keeps_its_size_when_only_some_frames_have_metres(walk, out, tmp_path):

@@ -68,8 +68,7 @@ class VideoRun:
         """Return whether every file that the job asks for is there."""
         if not self._index.has_files(self._id, ["frames", "video"] if self._has_overview else ["frames"]):
             return False
-        chosen = range(0, self._index.entry(self._id)["frames"], self._every) if self._every else ()
-        return all(self._index.has_files(frame_id(self._id, index), self._frame_extras) for index in chosen)
+        return self._has_frame_files(range(self._index.entry(self._id)["frames"]))
 
     def predict(self, cameras: CameraLog) -> None:
         """Predict the frames that no earlier run has finished, and write the video's files."""
@@ -78,7 +77,7 @@ class VideoRun:
 
         check_name_length(queue.folder.path / (self._id + ENDINGS["video"]), self._file)
         key = json_digest([self.inputs, sorted(self._job.extras), self._every])
-        with closing(Parts(queue.folder.inside(f"{self._id}/.parts"), key, queue.pool)) as parts:
+        with closing(Parts(queue.folder.inside(f"{self._id}/.parts"), key, queue.pool, self._has_frame_files)) as parts:
             if parts.frames:
                 log.info("Resuming %s at frame %d.", self._file, parts.frames)
             try:
@@ -89,6 +88,14 @@ class VideoRun:
                 video.check_whole()
             self._join(video, parts)
             parts.delete()
+
+    def _has_frame_files(self, frames: range) -> bool:
+        """Return whether those of the frames that get files have them, and from the same inputs."""
+        ids = (frame_id(self._id, index) for index in frames if self._every and index % self._every == 0)
+        return all(
+            self._index.has_files(id, self._frame_extras) and not changed_input(self._index.entry(id), self.inputs)
+            for id in ids
+        )
 
     def _predict_rest(self, video: Video, parts: "Parts", cameras: CameraLog) -> None:
         saved, to_example = time.monotonic(), partial(self._job.example, self._engine, self._id, self._file)

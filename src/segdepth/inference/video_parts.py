@@ -53,20 +53,22 @@ class Parts:
         folder: Holds nothing but this video's parts, which are named after their first frames.
         key: A digest of the work. Parts of other work are not resumed.
         pool: Draws the pictures. One further thread encodes them in order.
+        has_files: Returns whether these frames' own files are still there. A part without them is not resumed.
 
     Attributes:
         frames: How many frames are in finished parts.
         view: The size and the camera of the first frame, as predictions.json gives them.
     """
 
-    def __init__(self, folder: RunDir, key: str, pool: Executor) -> None:
+    def __init__(self, folder: RunDir, key: str, pool: Executor, has_files: Callable[[range], bool]) -> None:
         self._folder, self._key, self._pool = folder, key, pool
         self._starts: list[int] = []
         self.frames, self.style = 0, VideoStyle()
         self.view: dict[str, Any] = {}
         while folder.has(self._name(self.frames, ".json")):
             part = self._read(self.frames)
-            if part.style.canvas and not folder.has(self._name(self.frames, ".mp4")):
+            lacks_piece = part.style.canvas and not folder.has(self._name(self.frames, ".mp4"))
+            if lacks_piece or not has_files(range(self.frames, self.frames + len(part.rows))):
                 folder.file(self._name(self.frames, ".json")).unlink()
                 break
             self._starts.append(self.frames)

@@ -31,7 +31,7 @@ def write(path, content):
     if isinstance(content, np.ndarray):
         Image.fromarray(content).save(path)
     else:
-        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        path.write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
 
 
 def photo(path, **options):
@@ -175,6 +175,10 @@ EXPORTS = {
         },
     ),
     "YOLO of Label Studio": (("train",), {"classes.txt": "cat\ndog\n", "images/a.jpg": None, "labels/a.txt": YOLO}),
+    "YOLO with a byte order mark": (
+        ("train",),
+        {"data.yaml": "\ufeffnames: [cat, dog]\ntrain: images", "images/a.jpg": None, "labels/a.txt": YOLO},
+    ),
     "masks of CVAT": (
         ("train", "test"),
         {
@@ -402,6 +406,20 @@ def test_yolo_polygons_refer_to_the_upright_image(tmp_path):
     exif[0x0112] = 6
     photo(tmp_path / "images/a.jpg", exif=exif)
     assert (names_in(tmp_path) == "dog").sum(1).tolist() == [HEIGHT] * 15 + [0] * 15
+
+
+@pytest.mark.parametrize("keys", ["path: {}\ntrain: images", "path: ../pets\ntrain: images", "train: {}/images"])
+def test_a_yolo_file_may_lie_away_from_its_images(keys, tmp_path):
+    root = build(tmp_path / "pets", {"images/a.jpg": None, "labels/a.txt": YOLO})
+    write(tmp_path / "configs/pets.yaml", f"names: [cat, dog]\n{keys.format(root)}")
+    assert np.array_equal(names_in(tmp_path / "configs/pets.yaml"), PETS)
+
+
+@pytest.mark.parametrize("background", ["_background_", "Background"])
+def test_a_labelmap_may_spell_the_background_otherwise(background, tmp_path):
+    build(tmp_path, {"JPEGImages/a.jpg": None, "SegmentationClass/a.png": PET_VALUES})
+    write(tmp_path / "labelmap.txt", f"{background}\ncat\ndog")
+    assert np.array_equal(names_in(tmp_path), painted(("cat", CAT), ("dog", DOG), rest=background))
 
 
 def test_voc_itself_has_its_classes_its_void_and_images_without_masks(tmp_path):

@@ -23,6 +23,7 @@ from segdepth.data.layouts.exports.export import (
     ExportOptions,
     Frame,
     crosses_border,
+    is_background,
     is_void_box,
 )
 from segdepth.data.layouts.joined import open_frames
@@ -103,7 +104,7 @@ def _classes(root: Path, export: Export, options: ExportOptions) -> tuple[tuple[
         known = ", ".join(dict.fromkeys(export.names))
         raise SegdepthError(f"[mapping] names {unknown[0]!r}, which {root} does not have. Use one of: {known:.500}.")
     targets = {name: "void" if name in _VOID_NAMES else name for name in (*export.names, IGNORED)}
-    backgrounds = [name for name in (*options.classes, *export.names) if name.strip("_").lower() == "background"]
+    backgrounds = [name for name in (*options.classes, *export.names) if is_background(name)]
     rest = options.unannotated or next(iter(backgrounds), "background")
     if all(frame.is_model_labelled for frame in export.frames):
         targets[UNANNOTATED] = options.unannotated or "void"

@@ -75,6 +75,11 @@ class Drawing:
         return torch.from_numpy(labels)
 
 
+def is_background(name: str) -> bool:
+    """Return whether a class is the background, in any tool's spelling."""
+    return name.strip("_").lower() == "background"
+
+
 def is_void_box(shape: Shape, options: ExportOptions) -> bool:
     """Return whether a shape is only a bounding box, whose pixels are to be void."""
     return isinstance(shape, Polygons) and shape.is_box and options.boxes == "void"

@@ -9,7 +9,15 @@ from pathlib import Path
 from segdepth.core.domain import Colour
 from segdepth.core.errors import SegdepthError
 from segdepth.data.decoding import IMAGE_ENDINGS
-from segdepth.data.layouts.exports.export import IGNORED, Export, ExportOptions, Frame, MaskFile, image_file
+from segdepth.data.layouts.exports.export import (
+    IGNORED,
+    Export,
+    ExportOptions,
+    Frame,
+    MaskFile,
+    image_file,
+    is_background,
+)
 from segdepth.data.layouts.exports.files import files_ending, find_parts, images_below, reading, split_in
 from segdepth.data.listing import walk
 from segdepth.data.truth import MAP_ENDINGS
@@ -79,7 +87,7 @@ def _read_voc_classes(home: Path, ids: Sequence[str], options: ExportOptions) ->
 def _read_labelmap(file: Path) -> _Names:
     """Read CVAT's lines of the form name:red,green,blue:parts:actions."""
     entries = [line.rsplit(":", 3) for line in _lines(file) if not line.startswith("#")]
-    if all(entry[0] != "background" and entry[1:2] != ["0,0,0"] for entry in entries):
+    if not any(is_background(entry[0]) or entry[1:2] == ["0,0,0"] for entry in entries):
         entries.insert(0, ["background", "0,0,0"])
     names: _Names = {}
     for index, (name, *rest) in enumerate(entries):

@@ -1,6 +1,7 @@
 """YOLO polygons: a text file for each image, and the classes and splits in a data.yaml or classes.txt."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,13 @@ from segdepth.storage.files import read_text
 
 log = logging.getLogger(__name__)
 
+_NAMES_KEY = rb"(?m)^(\xef\xbb\xbf)?names\s*:"  # perhaps after a byte order mark
+
 
 def find(root: Path) -> list[Path]:
     """Return the files that could name an export's classes, the likeliest first. `root` may also be one."""
     files = [root] if root.suffix.lower() in (".yaml", ".yml") else files_ending(root, ".yaml", ".yml")
-    configs = [file for file in files if file.is_file() and starts_with_key(file, rb"(?m)^names\s*:")]
+    configs = [file for file in files if file.is_file() and starts_with_key(file, _NAMES_KEY)]
     if not configs and (root / "classes.txt").is_file():
         has_labels = any(name.endswith(".txt") for name in walk(root / "labels"))
         return [root / "classes.txt"] if has_labels else []
@@ -59,9 +62,9 @@ def _read_config(file: Path) -> Any:
 
 def _list_images(config_file: Path, config: dict[str, Any]) -> dict[str, list[Path]]:
     """Return the images of each split. A key names folders, or files that list images."""
-    root = config_file.parent
-    base = resolve(config.get("path") or "", [root])
-    folders = [base, root] if base else [root]
+    root, stated = config_file.parent, config.get("path") or ""
+    base = resolve(stated, [root])
+    folders = [base, root] if base else [root, root / stated]  # root first: a copied export states its old place
     splits: dict[str, list[Path]] = {}
     for key in sorted(filter(split_in, config), key=lambda key: split_in(key) != "train"):
         entries = config[key] if isinstance(config[key], list) else [config[key]]
@@ -78,6 +81,8 @@ def _list_images(config_file: Path, config: dict[str, Any]) -> dict[str, list[Pa
 
 def _images_of(entry: str, folders: list[Path]) -> list[Path]:
     path = resolve(entry, folders)
+    if path is None and Path(entry).is_absolute() and os.path.exists(entry):  # noqa: PTH110 (any length)
+        path = Path(entry)
     if path is None and "images" in entry and (labels := resolve(entry.replace("images", "labels"), folders)):
         raise SegdepthError(f"{labels} is there, but the folder of its images, {entry}, is missing. Export them too.")
     if path is None:  # Roboflow names a test split even where there is none

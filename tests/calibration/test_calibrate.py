@@ -58,6 +58,7 @@ def test_evaluate_reports_what_the_predictions_reach(cli, model, data, tmp_path)
     content, model = stored(model), shutil.copytree(model, tmp_path / "model")
     assert content["calibration"]["depth_trust"]["kept"] > 0
     content["calibration"]["depth_trust"]["threshold"] = 1.0  # no risk makes this poor model keep only a part
+    content["calibration"]["familiarity"]["threshold"] *= 1.001  # one frame lies on it, and batches round otherwise
     (model / "model.json").write_text(json.dumps(content))
     finished = cli("evaluate", model, "--data", data, "--out", tmp_path / "out", "--scores", "miou,rmse,intervals")
     assert "10 in calibration" in finished.err

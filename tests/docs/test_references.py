@@ -84,8 +84,8 @@ def test_every_public_name_is_listed_with_its_arguments():
 @pytest.mark.parametrize(("page", "settings"), [("training", Recipe), ("datasets", Description), ("studies", Plan)])
 def test_every_key_is_explained(page, settings):
     explained = {span.strip("[]") for span in code(f"docs/{page}.md")}
-    # The format number has a page of its own, rain has the keys of fog, and the last two tables have their own pages.
-    elsewhere = ("format", "rain.", "scoring.", "slurm.")
+    # The format number has a page of its own, fog and rain are shifts, and the last two tables have their own pages.
+    elsewhere = ("format", "fog.", "rain.", "scoring.", "slurm.")
     assert not [key for key in keys(settings) if key not in explained and not key.startswith(elsewhere)]
 
 

@@ -94,15 +94,16 @@ def run_on_slots(study: Study, jobs: Sequence[Job], slots: Sequence[GpuSlot]) ->
     workers = [_Worker(study, slot, max(1, torch.get_num_threads() // len(slots))) for slot in slots]
     retry_at: dict[str, float] = {}  # for jobs that another process is running
     try:
-        while pending:
+        while pending or any(worker.job for worker in workers):
             _assign(records, pending, workers, retry_at)
-            if pending:
-                wait([worker.connection for worker in workers if worker.job], POLL_SECONDS)
+            busy = [worker.connection for worker in workers if worker.job]
+            if pending or busy:
+                wait(busy, POLL_SECONDS)
             for worker in workers:
                 if job := worker.job:
                     outcome = worker.poll()
                     if outcome == "tried":
-                        del pending[job.name]
+                        pending.pop(job.name, None)  # its record may have said "done" before the worker did
                     elif outcome == "locked":
                         retry_at[job.name] = time.monotonic() + POLL_SECONDS
     finally:

@@ -138,7 +138,7 @@ def _main_table(results: StudyResults, protocol: str) -> Table:
             f"itself, that pass took {format_value(Measured(time['mean_ms'], time['std_ms']), digits=1)} ms."
         )
     if results.study.plan.methods.mc_dropout:
-        caption += " MC dropout drops where the network has dropout layers. A ResNet or a frozen encoder has none."
+        caption += " MC dropout drops only where the network has dropout layers. A ResNet has none."
     columns = [Column("method"), *map(score_column, PAPER_COLUMNS), Column("× single pass", "Time", digits=2)]
     return Table(columns, rows, caption + quotation_note(shown), "methods")
 

@@ -55,7 +55,7 @@ def reader(stand_ins, tmp_path, monkeypatch, caplog):
 
 def test_every_block_says_what_it_is():
     assert len(RUN) > 20
-    assert not [block.place for block in BLOCKS if block.language not in ("sh", "python", "toml", "text")]
+    assert not [block.place for block in BLOCKS if block.language not in ("sh", "python", "toml", "yaml", "text")]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if set(blocks(page)) & set(RUN)])

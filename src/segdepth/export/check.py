@@ -76,6 +76,7 @@ def _agrees(name: str, found: Tensor, prediction: Prediction) -> Tensor:
             replace(prediction, depth_var=prediction.depth_var * (1 + margin)).depth_trusted
             for margin in (_ROUNDING, -_ROUNDING)
         )
+        assert least is not None and most is not None
         return (found >= least) & (found <= most)
     if not found.is_floating_point():
         return found == expected

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from onnx import TensorProto
-from onnxscript import opset18 as op
+from onnxscript import opset18
 
 Value = Any  # a value in the graph that is being built
+op: Any = opset18  # its annotations refuse the Python numbers that it takes
 
 
 def translation_table() -> dict[Any, Callable[..., Value]]:
@@ -52,7 +53,7 @@ def translation_table() -> dict[Any, Callable[..., Value]]:
         torch.ops.aten._upsample_bicubic2d_aa.default: bicubic,
         torch.ops.aten.softmax.int: softmax,
         # The arithmetic of a working size.
-        torch._sym_sqrt: root,
+        torch.sym_sqrt: root,
         round: nearest_integer,
         # Later releases than torch 2.7 have these.
         torch.sym_float: _float,

@@ -34,7 +34,7 @@ def resize_like_pillow(images: Tensor, height: int, width: int, resample: Resamp
         return columns_then_rows(images)
     excess = images.shape[1] - height - torch.sym_max(2 * (images.shape[2] - width), 0)
     if isinstance(excess, torch.SymInt):  # an export for any size cannot branch
-        is_tall = images.new_full((1,), excess) > 0
+        is_tall = images.new_full((1,), excess) > 0  # type: ignore[arg-type]
         return torch.where(is_tall, rows_then_columns(images), columns_then_rows(images))
     return rows_then_columns(images) if excess > 0 else columns_then_rows(images)
 

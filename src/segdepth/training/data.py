@@ -247,7 +247,8 @@ class TrainDataset(Dataset[Example]):
 
     @staticmethod
     def _collate(examples: list[Example]) -> TrainBatch:
-        return TrainBatch(*stack_fields(examples, "image", "labels", "depth"), focal_lengths(examples))
+        images, labels, depth = stack_fields(examples, "image", "labels", "depth")
+        return TrainBatch(images, labels, depth, focal_lengths(examples))
 
 
 def steps_per_epoch(frames: int, batch_size: int) -> int:

@@ -27,6 +27,7 @@ from segdepth.models.folder import (
     save_model,
     write_member,
 )
+from segdepth.models.member import Member
 from segdepth.models.model import Model, SeenFrames, frame_uses
 from segdepth.models.network import Network
 from segdepth.models.preprocess import to_pixels
@@ -217,13 +218,13 @@ class Run:
         save_model(self._model((state.network,)), rescued)
         return f"The checkpoint of step {state.step} is kept, and {rescued.path} holds it as a model for `init`."
 
-    def _model(self, networks: tuple[Network, ...]) -> Model:
+    def _model(self, networks: tuple[Member, ...]) -> Model:
         """Wrap trained networks as an uncalibrated `Model`, with the recipe and the frames that they have seen."""
         recipe, frames = self.recipe, self.seen_frames()
         record = recipe.model_dump(mode="json")
         return Model("model", networks, self.factory.domain, recipe.input, recipe.samples, frames, recipe=record)
 
-    def _finish(self, networks: tuple[Network, ...], device: torch.device) -> Model:
+    def _finish(self, networks: tuple[Member, ...], device: torch.device) -> Model:
         """Return the model, with the calibration of a kept task and the one that the recipe asks for."""
         model, parent, kept_task = self._model(networks), self.factory.parent, self.factory.kept_task
         frames = model.frames

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 import segdepth
 from segdepth import SegdepthError
+from segdepth.core.example import image_digest
+from segdepth.data.check import open_split
 from segdepth.data.dataset import Split
 from segdepth.models.folder import open_model
-from segdepth.training.holdout import divide, divide_by_position, without_fold
+from segdepth.training.holdout import divide, divide_by_position, photograph_digests, without_fold
 from segdepth.training.recipe import Holdout, read_recipe
 
 
@@ -41,6 +43,14 @@ def test_copies_stay_in_one_part_and_count_once(copies, rng):
     parts = divide(numbered(len(digests)), Holdout(validation=5, calibration=12), digests=digests)
     assert [len({digests[index] for index in part.ids}) for part in parts] == [24, 5, 12]
     assert sum(map(len, parts)) == len(digests)
+
+
+def test_roboflows_versions_of_a_photograph_stay_in_one_part(real_data):
+    split = open_split(real_data / "exports/roboflow-masks", "train")
+    digests = photograph_digests(split, [image_digest(example.image) for example in split])
+    parts = divide(split, Holdout(calibration=1), digests=digests)
+    trained, held = ({id.partition(".rf.")[0] for id in part.ids} for part in (parts.train, parts.calibration))
+    assert len(held) == 1 < len(parts.calibration) and not trained & held
 
 
 def test_train_and_distill_keep_copies_under_other_names_in_one_part(streets, settings, tmp_path):

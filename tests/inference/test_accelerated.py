@@ -135,7 +135,7 @@ def test_no_other_kind_reads_a_value(encoders, kind):
     assert operations(model(encoders, **OTHER_KINDS[kind]))
 
 
-@pytest.mark.parametrize("recipe", ["paper-nyuv2", "indoor-fast"])
+@pytest.mark.parametrize("recipe", ["paper-nyuv2", "nyuv2-lenses"])
 def test_a_training_step_reads_no_value(encoders, recipe, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses the device "meta"
     recipe = read_recipe(recipe)

@@ -23,7 +23,7 @@ FORMATS = {
     "cached answers": ("training.distillation.teacher:CACHE_FORMAT", None),  # the number is part of the folder's name
     "predictions.json": ("inference.index:FORMAT", "predictions/predictions.json"),
     "map": ("inference.writers:FORMAT", "predictions/*.png"),
-    "point cloud": ("inference.points:FORMAT", "clouds/*.points.ply"),
+    "point cloud": ("inference.points:FORMAT", "clouds/*.ply"),
     "video": ("inference.video_parts:FORMAT", "video/walk.overview.mp4"),
     "selection": ("selection.select:FORMAT", "selection/selection.json"),
     "pre-labels": ("data.layouts.exports.coco:PRELABELS_FORMAT", "selection/annotations.json"),

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import segdepth
 from segdepth import SegdepthError
-from segdepth.core.example import image_digest
 from segdepth.data.check import open_split
 from segdepth.data.dataset import Split
 from segdepth.models.folder import open_model
@@ -47,7 +46,7 @@ def test_copies_stay_in_one_part_and_count_once(copies, rng):
 
 def test_roboflows_versions_of_a_photograph_stay_in_one_part(real_data):
     split = open_split(real_data / "exports/roboflow-masks", "train")
-    digests = photograph_digests(split, [image_digest(example.image) for example in split])
+    digests = photograph_digests(split, split.ids)
     parts = divide(split, Holdout(calibration=1), digests=digests)
     trained, held = ({id.partition(".rf.")[0] for id in part.ids} for part in (parts.train, parts.calibration))
     assert len(held) == 1 < len(parts.calibration) and not trained & held

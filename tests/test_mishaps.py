@@ -242,7 +242,7 @@ def test_a_model_that_is_cut_short_or_of_a_later_release(bench, refusal, name, f
     model, out = shutil.copytree(bench.model, tmp_path / "model"), tmp_path / "out.onnx"
     content = (file := next(model.glob(file))).read_bytes()
     is_json = file.suffix == ".json"
-    file.write_bytes(json.dumps(json.loads(content) | {"format": 2}).encode() if is_json else content[:-100])
+    file.write_bytes(json.dumps(json.loads(content) | {"format": 99}).encode() if is_json else content[:-100])
     said = refusal(*(model if each == bench.model else each for each in bench.command(name)), "--out", out)
     assert str(file) in said and ("Upgrade segdepth" if is_json else "cut short") in said and not out.exists()
 

@@ -163,7 +163,7 @@ def test_wrong_arguments_are_named_as_python_has_them(streets, arguments, messag
 
 
 def test_calibrate_names_wrong_arguments_too(trained, streets):
-    with pytest.raises(SegdepthError, match=r"as segdepth\.load returns"):
+    with pytest.raises(SegdepthError, match=r"from segdepth\.load or segdepth\.wrap"):
         segdepth.calibrate(trained, streets)
     with pytest.raises(SegdepthError, match="level=90 is not a share"):
         segdepth.calibrate(segdepth.load(trained), streets, level=90)

@@ -60,7 +60,8 @@ def logged(folder):
 
 def distances(model, teacher, images):
     """Of the probabilities, the variances and the depths from the teacher's, none of them calibrated."""
-    ours, theirs = (Teacher([open_model(name)], 0)(images, (32, 64), {}) for name in (model, teacher))
+    unknown = torch.zeros(len(images))  # focal lengths
+    ours, theirs = (Teacher([open_model(name)], 0)(images, unknown, (32, 64), {}) for name in (model, teacher))
     return torch.stack(
         [
             (theirs.probs * (theirs.probs / ours.probs).log()).sum(1).mean(),
@@ -185,7 +186,8 @@ def test_fixed_views_are_encoded_and_taught_once(run, frozen, monkeypatch):
         monkeypatch.setattr(kind, name, counting)
     clear_cache([])
     first = run("a", "epochs=8", teachers=[frozen])
-    assert calls == {Encoder: 10 * 2 + 1, Teacher: 10 * 2}  # the views, and the validation frame
+    # Of 96 draws from four views of ten frames, each is encoded once, and taught with and without its camera.
+    assert 10 < calls[Encoder] <= 10 * 4 + 1 and calls[Encoder] < calls[Teacher] < 2 * calls[Encoder]
     assert first.frames.validation == open_model(frozen).frames.validation
     calls.clear()
     assert run("b", "epochs=8", teachers=[frozen]).members[0].digest() == first.members[0].digest()

@@ -45,7 +45,8 @@ def test_the_table_lists_exactly_the_optional_keys_of_its_classes():
     for name, table in tomllib.loads(DEFAULTS_FILE.read_text(encoding="utf-8")).items():
         kinds = [each for each in subclasses(Settings) if f"{each.__module__}.{each.__name__}".endswith(f".{name}")]
         assert len(kinds) == 1, f"Rename [{name}] in {DEFAULTS_FILE} along with its class."
-        own = kinds[0].model_fields.keys() - kinds[0].__base__.model_fields.keys()
+        inherited = {key: field.default for key, field in kinds[0].__base__.model_fields.items()}
+        own = [key for key, field in kinds[0].model_fields.items() if (key, field.default) not in inherited.items()]
         optional = {key for key in own if not kinds[0].model_fields[key].is_required()}
         assert {*table.pop("null", ()), *table} == optional, f"Add each new key to [{name}] in {DEFAULTS_FILE}."
 

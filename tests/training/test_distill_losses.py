@@ -45,7 +45,8 @@ def batch_of(depth=2.0):
     """Two images without labels, the second with padding on its right."""
     mask = torch.ones(2, 64, 96, dtype=torch.bool)
     mask[1, :, 40:] = False
-    return StudentBatch(tiny.images(2), torch.full((2, 64, 96), VOID, dtype=torch.int16), depth * mask, mask)
+    labels = torch.full((2, 64, 96), VOID, dtype=torch.int16)
+    return StudentBatch(tiny.images(2), labels, depth * mask, torch.zeros(2), mask)
 
 
 def views_of(streets, *changes, unlabelled=0):

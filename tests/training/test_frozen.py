@@ -41,8 +41,10 @@ def encoded(monkeypatch):
 
 def test_each_view_is_encoded_once_for_all_members_and_runs(run, encoded, tmp_path):
     model = run("a")
-    assert sum(encoded) == 10 * 2 + 1 + 1  # the views, the validation frame and the calibration frame
-    assert sorted(entry.images for entry in list_cache()) == [2, 20]
+    held_out, views = sorted(entry.images for entry in list_cache())
+    assert held_out == 1 + 4  # the validation frame, and the calibration frame through four lenses
+    assert 10 * 3 < views <= 10 * 4  # two views of a small frame can come out the same
+    assert sum(encoded) == held_out + views
     assert model.calibration is not None
     assert len(list((tmp_path / "a").glob("encoder-*"))) == 1
     encoded.clear()

@@ -19,7 +19,8 @@ WEIGHTS = torch.tensor([1.0, 2.0, 0.5, 0.0, 3.0])
 def batch():
     chance = torch.Generator().manual_seed(0)
     labels = torch.randint(VOID, 5, (2, 64, 96), generator=chance, dtype=torch.int16)
-    return TrainBatch(tiny.images(2), labels, (10 * torch.rand(2, 64, 96, generator=chance) - 3).clamp(min=0))
+    depth = (10 * torch.rand(2, 64, 96, generator=chance) - 3).clamp(min=0)
+    return TrainBatch(tiny.images(2), labels, depth, torch.zeros(2))
 
 
 def objective_of(mit):

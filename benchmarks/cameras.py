@@ -32,7 +32,7 @@ CROPS = {
     "16:9 crop": (351 / 480, 624 / 640),
 }
 SHIFTS = ("fog:1.5", "rain:3", "noise:5", "blur:5", "dark:5", "jpeg:5")
-STREETS = 50
+STREETS = 20
 
 
 def measure(engine: Engine, examples: Iterable[Example], depth_range: tuple[float, float] | None) -> dict[str, float]:
@@ -125,13 +125,15 @@ def main() -> None:
     parser.add_argument("--split")
     parser.add_argument("--others", nargs="*", default=[], help="datasets with depth from other cameras")
     parser.add_argument("--unfamiliar", nargs="*", default=[], help="datasets whose frames should all be flagged")
-    parser.add_argument("--shift-every", type=int, default=3, help="simulate shifts on every Nth frame")
+    parser.add_argument("--every", type=int, default=1, help="use every Nth frame of --data and --unfamiliar")
+    parser.add_argument("--shift-every", type=int, default=3, help="simulate shifts on every Nth of those")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--out", type=Path, help="a JSON file for the table")
     options = parser.parse_args()
     engine = segdepth.load(options.model, device=options.device).engine
-    others, unfamiliar = ([open_split(data) for data in each] for each in (options.others, options.unfamiliar))
-    table = report(engine, conditions(open_split(options.data, options.split), others, unfamiliar, options.shift_every))
+    frames, others = open_split(options.data, options.split)[:: options.every], map(open_split, options.others)
+    unfamiliar = [open_split(data)[:: options.every] for data in options.unfamiliar]
+    table = report(engine, conditions(frames, others, unfamiliar, options.shift_every))
     if options.out:
         rows = {name: {key: value for key, value in row.items() if value == value} for name, row in table.items()}
         options.out.write_text(json.dumps({"format": FORMAT, "model": engine.describe(), "rows": rows}, indent=1))

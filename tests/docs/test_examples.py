@@ -14,7 +14,7 @@ import pytest
 from docs.commands import parameters
 from docs.pages import PAGES, ROOT, blocks
 from docs.stand_ins import BROUGHT, MADE_EARLIER, StandIns, blank_drawing, run
-from typer import TyperException
+from typer import BadParameter
 
 import segdepth
 from segdepth.core.config import parse
@@ -138,7 +138,7 @@ def test_the_script_of_a_picture_imports_what_exists(script):
 
 def test_a_wrong_command_is_noticed():
     for words in (["studdy"], ["study", "demo", "--out=x", "--gpu=all"], ["data", "check"]):
-        with pytest.raises((AssertionError, TyperException)):
+        with pytest.raises((AssertionError, BadParameter.__base__)):  # click's UsageError, which typer may vendor
             parameters(words)
 
 

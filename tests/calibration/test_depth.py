@@ -54,6 +54,14 @@ def test_one_calibration_for_several_lenses_holds_through_the_worst():
     assert 0.9 <= coverage <= 0.94 and risk <= 0.11
 
 
+def test_the_first_lens_sets_the_scale_and_the_intervals_still_hold_through_the_others():
+    lenses = [frames(0, 0.8), frames(1, 1.5)]
+    fitted = fit_depth([pixels([sample], truth) for sample, truth in lenses], CalibrationTargets(), "depths")
+    assert fitted.depth_scale == pytest.approx(0.8, rel=0.01)
+    sample, truth = frames(2, 1.5, count=200)
+    assert reached(fitted, [sample], truth)[0] >= 0.89
+
+
 def test_a_single_pass_without_a_variance_gets_a_constant_relative_one():
     sample, truth = frames(0)
     fitted = fit_depth([pixels([Sample(depth=sample.depth)], truth)], CalibrationTargets(depth_risk=0.2), "depths")

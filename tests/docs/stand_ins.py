@@ -179,9 +179,9 @@ class StandIns:
 
     @cached_property
     def bundled(self):
-        """A folder like the package's, with a small `indoor`."""
-        shutil.copytree(self.model, self.folder / "bundled" / "indoor")
-        (self.folder / "bundled" / "indoor" / "README.md").write_text("# A stand-in.\n")
+        """A folder like the package's, with a small `indoor-fast`."""
+        shutil.copytree(self.model, self.folder / "bundled" / "indoor-fast")
+        (self.folder / "bundled" / "indoor-fast" / "README.md").write_text("# A stand-in.\n")
         return self.folder / "bundled"
 
     @cached_property

@@ -83,11 +83,11 @@ def fit_depth(groups: Sequence[Sequence[DepthPixels]], targets: CalibrationTarge
     """Return one calibration whose level and risk hold in each group of frames, such as those of several lenses.
 
     Args:
-        groups: Every frame must have some pixels.
+        groups: The first is the usual case, and sets the depth scale. Every frame must have some pixels.
         name: What to call the depths in a warning.
     """
     frames = [frame for group in groups for frame in group]
-    scales = DepthCalibration(depth_scale=_fit_depth_scale(frames, min(map(len, groups))))
+    scales = DepthCalibration(depth_scale=_fit_depth_scale(groups[0]))
     scales = scales.model_copy(update=_fit_variance([frame.calibrated(scales) for frame in frames]))
 
     miscoverage, risks = [], []
@@ -103,10 +103,10 @@ def fit_depth(groups: Sequence[Sequence[DepthPixels]], targets: CalibrationTarge
     return scales.model_copy(update={"depth_interval": interval, "depth_trust": trust})
 
 
-def _fit_depth_scale(frames: Sequence[DepthPixels], independent: int) -> float:
+def _fit_depth_scale(frames: Sequence[DepthPixels]) -> float:
     """Return the factor that removes the bias of a typical frame, or 1 if that bias is within two standard errors."""
     biases = np.array([float(frame.log_error.median()) for frame in frames])
-    if independent < 2 or abs(biases.mean()) <= 2 * biases.std(ddof=1) / math.sqrt(independent):
+    if len(frames) < 2 or abs(biases.mean()) <= 2 * biases.std(ddof=1) / math.sqrt(len(frames)):
         return 1.0
     return math.exp(biases.mean())
 

@@ -9,8 +9,9 @@ MODELS = _PACKAGE / "models" / "bundled"
 
 
 def bundled_models() -> dict[str, Path]:
-    """Return the folder of each bundled model, by name."""
-    return {card.parent.name: card.parent for card in sorted(MODELS.glob(f"*/{CARD_FILE}"))}
+    """Return the folder of each bundled model, by name. `indoor` is another name for `indoor-fast`."""
+    folders = {card.parent.name: card.parent for card in sorted(MODELS.glob(f"*/{CARD_FILE}"))}
+    return {DEFAULT_MODEL: MODELS / "indoor-fast"} | folders
 
 
 def shipped_recipes() -> dict[str, Path]:

@@ -1,9 +1,10 @@
 """The fusion of class probabilities, rearranged for a CPU's caches. `core.fusion.ClassAccumulator` defines it.
 
 A few rows at a time go through every sample and the temperature, in three buffers that stay in the cache. Maps here
-have their rows first: (rows, B, C, W).
+have their rows first: (rows, B, C, W). Logits are in bits, since torch's exp2 is twice as fast as its exp on AMD.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -16,7 +17,8 @@ from segdepth.core.transforms import taps
 
 _VALUES_PER_THREAD = 2**17
 _MAX_WAITING_VALUES = 2**24
-_LEAST_LOGIT = -69  # keeps the products clear of slow subnormal numbers
+_NATS_PER_BIT = math.log(2)
+_LEAST_LOGIT = -100  # keeps the products clear of slow subnormal numbers
 
 
 class ChunkedClassAccumulator:
@@ -48,9 +50,9 @@ class ChunkedClassAccumulator:
             if self.count > 1:
                 mixture.of_probs(index, probs.mul_(1 / self.count), logits, spare)
             elif temperature != 1:
-                torch.clamp(probs, min=TINY, out=logits).log_()
+                torch.clamp(probs, min=TINY, out=logits).log2_()
             if temperature != 1:
-                factor = tempered.of_logits(index, _subtract_max(logits.mul_(1 / temperature)), probs)
+                factor = tempered.of_logits(index, _subtract_max(logits, temperature), probs)
                 probs.mul_(factor)
             labels.append(top_class(probs.flatten(0, 1).unsqueeze(2))[1])
             target.copy_(probs)
@@ -100,19 +102,19 @@ class _Entropy:
             The factor (rows, B, 1, W) that makes probabilities of the exponentials, which are left in `weights`.
         """
         totals, products = self._chunks[index]
-        torch.sum(torch.exp(logits, out=weights), 2, keepdim=True, out=totals)
+        torch.sum(torch.exp2(logits, out=weights), 2, keepdim=True, out=totals)
         torch.sum(logits.mul_(weights), 2, keepdim=True, out=products)
         return totals.reciprocal()
 
     def of_probs(self, index: int, probs: Tensor, logarithms: Tensor, spare: Tensor) -> Tensor:
         """Take a chunk from probabilities, leave their logarithms in `logarithms`, and return a factor of 1."""
         totals, products = self._chunks[index]
-        torch.clamp(probs, min=TINY, out=logarithms).log_()
+        torch.clamp(probs, min=TINY, out=logarithms).log2_()
         torch.sum(torch.mul(logarithms, probs, out=spare), 2, keepdim=True, out=products)
         return totals.fill_(1)
 
     def nats(self) -> Tensor:
-        return self._totals.log().addcdiv_(self._products, self._totals, value=-1).clamp_(min=0)
+        return self._totals.log().addcdiv_(self._products, self._totals, value=-_NATS_PER_BIT).clamp_(min=0)
 
 
 class _Scores:
@@ -135,7 +137,7 @@ class _Scores:
         first, stop = int(sources[0, 0]), int(sources[-1, 1]) + 1
         maps = maps[first:stop].float().contiguous()
         if self._are_logits:
-            maps = (maps - maps.amax(2, keepdim=True)).clamp_(min=LOWEST_LOGIT)
+            maps = (maps - maps.amax(2, keepdim=True)).div_(_NATS_PER_BIT).clamp_(min=LOWEST_LOGIT)
             self._is_bounded = bool(maps.amin() >= _LEAST_LOGIT)  # interpolation stays within its sources' range
         self.maps = F.interpolate(maps.flatten(1, 2), size[1], mode="linear").flatten(1)
         self._sources = (sources - first).tolist()
@@ -147,12 +149,17 @@ class _Scores:
             rows = slice(index * self.entropy.step, index * self.entropy.step + len(values))
             sources = slice(self._sources[rows.start][0], self._sources[rows.stop - 1][1] + 1)
             torch.mm(self._mixture[rows, sources], self.maps[sources], out=values.flatten(1))
+            if self._are_logits and not self._is_bounded:
+                _subtract_max(values)
         else:
             values.copy_(self._chunks[index])
+            if self._are_logits:
+                _subtract_max(values, _NATS_PER_BIT)
         if not self._are_logits:
             return values, self.entropy.of_probs(index, values, weights, weights)
-        return weights, self.entropy.of_logits(index, values if self._is_bounded else _subtract_max(values), weights)
+        return weights, self.entropy.of_logits(index, values, weights)
 
 
-def _subtract_max(logits: Tensor) -> Tensor:
-    return logits.sub_(logits.amax(2, keepdim=True)).clamp_(min=_LEAST_LOGIT)
+def _subtract_max(logits: Tensor, divisor: float = 1) -> Tensor:
+    """Bring logits ÷ `divisor` between `_LEAST_LOGIT` and 0, in place."""
+    return logits.sub_(logits.amax(2, keepdim=True)).mul_(1 / divisor).clamp_(min=_LEAST_LOGIT)

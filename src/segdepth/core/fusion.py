@@ -13,7 +13,7 @@ from segdepth.core.cpu_fusion import ChunkedClassAccumulator
 from segdepth.core.devices import is_tracing
 from segdepth.core.limits import check_probabilities
 from segdepth.core.prediction import Prediction
-from segdepth.core.sample import TINY, Sample, entropy, temper, top_class
+from segdepth.core.sample import TINY, Sample, softmax_with_entropy
 
 MAX_DENSE_VALUES = 2**27  # classes × pixels
 
@@ -86,14 +86,16 @@ class EnsembleAccumulator:
 
 
 class ClassAccumulator:
-    """Sums of the samples' probabilities and entropies."""
+    """Sums of the samples' probabilities and entropies.
+
+    The classes are on the last axis, along which the runtimes of an exported file reduce fastest.
+    """
 
     def __init__(self, size: tuple[int, int], rows: slice | None = None) -> None:
         self.size, self.rows, self.count = size, rows, 0
 
     def add(self, sample: Sample) -> None:
-        probs = sample.probs_at(self.size, self.rows)
-        probs, nats = _sum_stack(probs, sample.count), _sum_stack(entropy(probs), sample.count)
+        probs, nats = (_sum_stack(maps, sample.count) for maps in sample.classes_at(self.size, self.rows))
         self.probs: Tensor = self.probs + probs if self.count else probs
         self.entropy: Tensor = self.entropy + nats if self.count else nats
         self.count += sample.count
@@ -105,15 +107,17 @@ class ClassAccumulator:
         """
         probs, total, epistemic = self.probs, self.entropy, torch.zeros_like(self.entropy)
         if self.count > 1:
-            probs = probs / self.count
-            total = entropy(probs)
+            probs = probs * (1 / self.count)
+        if self.count > 1 or temperature != 1:
+            logits = probs.clamp(min=TINY).log()
+        if self.count > 1:
+            total = -(probs * logits).sum(-1)
             epistemic = (total - self.entropy / self.count).clamp(min=0)
         if temperature != 1:
             share = (epistemic / total.clamp(min=TINY)).clamp(max=1)
-            probs = temper(probs, temperature)
-            total = entropy(probs)
+            probs, total = softmax_with_entropy(logits * (1 / temperature))
             epistemic = share * total
-        return probs, top_class(probs)[1], total, epistemic
+        return probs.movedim(-1, 1), probs.argmax(-1), total, epistemic
 
 
 class DepthAccumulator:

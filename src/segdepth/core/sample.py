@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from segdepth.core.devices import is_tracing
-from segdepth.core.transforms import upsample
+from segdepth.core.transforms import upsample, upsample_channels_last
 
 TINY = torch.finfo(torch.float32).tiny  # stands in for 0 under a logarithm
 LOWEST_LOGIT = -1e30  # stands in for −∞, which interpolation would turn into NaN
@@ -26,9 +26,15 @@ def top_class(probs: Tensor) -> tuple[Tensor, Tensor]:
     return top.view(batch, height, width), best.view(batch, height, width)
 
 
-def entropy(probs: Tensor) -> Tensor:
-    """Return the entropy in nats, float (B, H, W), of probabilities (B, C, H, W)."""
-    return probs.clamp(min=TINY).log_().mul_(probs).sum(1).neg_()
+def entropy(probs: Tensor, axis: int = 1) -> Tensor:
+    """Return the entropy in nats of float probabilities, without their class `axis`."""
+    return probs.clamp(min=TINY).log_().mul_(probs).sum(axis).neg_()
+
+
+def softmax_with_entropy(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the probabilities of finite logits (..., C) and their entropy in nats (...), with no logarithm of each."""
+    probs = logits.softmax(-1)
+    return probs, (logits.amax(-1) - (probs * logits).sum(-1) - probs.amax(-1).log()).clamp(min=0)
 
 
 def temper(probs: Tensor, temperature: float) -> Tensor:
@@ -81,13 +87,15 @@ class Sample:
             }
             yield replace(self, **maps, count=min(most, self.count - start))
 
-    def probs_at(self, size: tuple[int, int], rows: slice | None = None) -> Tensor:
-        """Return the probabilities at `size`, float32 (B, C, H, W), or only some rows of them."""
+    def classes_at(self, size: tuple[int, int], rows: slice | None = None) -> tuple[Tensor, Tensor]:
+        """Return float32 probabilities (B, H, W, C) and their entropy in nats (B, H, W), at `size` or its `rows`."""
         if self.logits is None:
             assert self.probs is not None
-            return upsample(self.probs.float(), size, rows)
-        # Contiguous while it is small, or the softmax would copy it at full size.
-        return upsample(self.logits.float().clamp(min=LOWEST_LOGIT).contiguous(), size, rows).softmax(1)
+            probs = upsample_channels_last(self.probs.float(), size, rows)
+            return probs, entropy(probs, -1)
+        logits = self.logits.float().clamp(min=LOWEST_LOGIT)
+        logits = logits - logits.amax(1, keepdim=True)  # the entropy is precise for logits near 0
+        return softmax_with_entropy(upsample_channels_last(logits, size, rows))
 
     def depth_at(self, size: tuple[int, int], rows: slice | None = None) -> tuple[Tensor, Tensor | None]:
         """Return the depth in metres and its variance in square metres at `size`, each float32 (B, H, W)."""

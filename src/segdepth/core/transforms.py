@@ -118,6 +118,16 @@ def upsample(maps: Tensor, size: tuple[int, int], rows: slice | None = None) -> 
     return above.lerp_(below, weights[:, 1:].to(maps.device, maps.dtype))
 
 
+def upsample_channels_last(maps: Tensor, size: tuple[int, int], rows: slice | None = None) -> Tensor:
+    """Return what `upsample` does, as (B, H, W, C)."""
+    if not torch.compiler.is_exporting():
+        return upsample(maps.contiguous(memory_format=torch.channels_last), size, rows).movedim(1, -1)
+    # One axis at a time, with no transpose at full size: ONNX runtimes would move the channels back to the front.
+    batch, channels = maps.shape[:2]
+    wide = upsample(maps.movedim(1, -1), (size[1], channels)).flatten(2)
+    return upsample(wide[:, None], (size[0], wide.shape[2]), rows).reshape(batch, -1, size[1], channels)
+
+
 @lru_cache(64)
 @torch.inference_mode(False)  # the cached tensors may be used under autograd later
 def taps(length: int, resized: int) -> tuple[Tensor, Tensor]:

@@ -12,22 +12,15 @@ op: Any = opset18  # its annotations refuse the Python numbers that it takes
 
 
 def translation_table() -> dict[Any, Callable[..., Value]]:
-    """Return the `custom_translation_table` of `torch.onnx.export`.
+    """Return the `custom_translation_table` of `torch.onnx.export`."""
 
-    The parameters have defaults because torch 2.7 passes over a function with a required one that it cannot match.
-    """
-
-    def bilinear(
-        maps: Value = None, size: Value = None, _corners: Value = None, _h: Value = None, _w: Value = None
-    ) -> Value:
+    def bilinear(maps: Value, size: Value, _corners: Value, _h: Value = None, _w: Value = None) -> Value:
         return _resize_antialiased(maps, size, _triangle, support=1.0)
 
-    def bicubic(
-        maps: Value = None, size: Value = None, _corners: Value = None, _h: Value = None, _w: Value = None
-    ) -> Value:
+    def bicubic(maps: Value, size: Value, _corners: Value, _h: Value = None, _w: Value = None) -> Value:
         return _resize_antialiased(maps, size, _cubic, support=2.0)
 
-    def softmax(scores: Value = None, dim: int = -1, dtype: Value = None) -> Value:
+    def softmax(scores: Value, dim: int, dtype: Value = None) -> Value:
         if dtype not in (None, -1):
             scores = op.Cast(scores, to=dtype)
         if dim in (-1, len(scores.shape) - 1):
@@ -39,12 +32,6 @@ def translation_table() -> dict[Any, Callable[..., Value]]:
     def root(number: Value) -> Value:
         return op.Sqrt(_float(number))
 
-    def larger(one: Value, other: Value) -> Value:
-        return op.Max(one, other)
-
-    def smaller(one: Value, other: Value) -> Value:
-        return op.Min(one, other)
-
     def nearest_integer(number: Value, digits: None = None) -> Value:
         return op.Cast(op.Round(number), to=TensorProto.INT64)
 
@@ -55,10 +42,6 @@ def translation_table() -> dict[Any, Callable[..., Value]]:
         # The arithmetic of a working size.
         torch.sym_sqrt: root,
         round: nearest_integer,
-        # Later releases than torch 2.7 have these.
-        torch.sym_float: _float,
-        torch.sym_max: larger,
-        torch.sym_min: smaller,
     }
 
 

@@ -1,4 +1,4 @@
-"""Each fast path against its definition: transformers' own MiT, and `Decoder.forward`."""
+"""Each fast path against its definition: transformers' own MiT and DINOv2, and `Decoder.forward`."""
 
 import copy
 
@@ -14,9 +14,10 @@ from segdepth import Predictor, SegdepthError
 from segdepth.core import devices as bands
 from segdepth.core.devices import seeded, suits_fast_paths
 from segdepth.models.decoder import Decoder
+from segdepth.models.fast import dinov2
 from segdepth.models.fast.decoder import FastDecoder
 from segdepth.models.fast.layers import Masks
-from segdepth.models.fast.mit import mit_maps, takes_fast_path
+from segdepth.models.fast.mit import mit_maps, suits_mit_maps
 from segdepth.models.network import predicting
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -91,9 +92,37 @@ def test_mit_trains_as_transformers_does(mit, same_masks, rate):
 def test_the_installed_transformers_takes_the_fast_path_and_a_rearranged_one_would_not(mit):
     backbone, pixels = tiny.network(mit).encoder.backbone, torch.zeros(1, 3, 32, 32)
     stock_maps(backbone, pixels)  # which leaves transformers' own hooks behind
-    assert takes_fast_path(backbone, pixels)
+    assert suits_mit_maps(backbone, pixels)
     backbone.stages[0].blocks[0].layer_scale = torch.nn.Identity()
-    assert not takes_fast_path(backbone, pixels)
+    assert not suits_mit_maps(backbone, pixels)
+
+
+@pytest.fixture
+def vit(tmp_path, monkeypatch):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(dinov2, "_has_fast_onednn", lambda: True)
+    tiny.checkpoint(tmp_path, "Dinov2")
+    return tiny.network(tmp_path).encoder.eval()
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 56, 56), (3, 3, 42, 98)])
+@torch.no_grad()
+def test_dinov2_predicts_as_transformers_does(vit, shape):
+    pixels = torch.randn(shape, generator=torch.Generator())
+    stock = list(vit.backbone(pixels).feature_maps)
+    assert dinov2.suits_dinov2_maps(vit.backbone, pixels)
+    torch.testing.assert_close(dinov2.dinov2_maps(vit.backbone, pixels, vit.layers), stock, **CLOSE)
+
+
+def test_dinov2_takes_its_definition_for_gradients_dropout_and_hooks(vit):
+    backbone, pixels = vit.backbone, torch.zeros(1, 3, 56, 56)
+    assert not dinov2.suits_dinov2_maps(backbone, pixels)
+    with torch.no_grad():
+        with predicting(vit, dropout=True):
+            assert not dinov2.suits_dinov2_maps(backbone, pixels)
+        backbone.encoder.layer[1].mlp.register_forward_hook(lambda *_: None)
+        assert not dinov2.suits_dinov2_maps(backbone, pixels)
 
 
 @given(st.integers(1, 3), st.integers(2, 40), st.integers(1, 40), st.integers(1, 13), st.integers(1, 4))
@@ -199,7 +228,7 @@ def test_function_transforms_and_checkpointing_get_the_definitions(mit):
         [by_transform], torch.autograd.grad(network(pixels.requires_grad_()).logits.mean(), pixels)
     )
     network.encoder.backbone.activation_checkpointing_enable()
-    assert not takes_fast_path(network.encoder.backbone, pixels)
+    assert not suits_mit_maps(network.encoder.backbone, pixels)
 
 
 def test_a_network_in_half_precision_is_told_of_autocast(mit):

@@ -13,7 +13,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from segdepth.core.config import Record, Settings
 from segdepth.core.errors import SegdepthError
 from segdepth.models import hub
-from segdepth.models.fast.mit import mit_maps, takes_fast_path
+from segdepth.models.fast.dinov2 import dinov2_maps, suits_dinov2_maps
+from segdepth.models.fast.mit import mit_maps, suits_mit_maps
 from segdepth.models.hub import Normalisation, read_preprocessor
 from segdepth.storage.files import read_json
 from segdepth.storage.fingerprint import fingerprint, json_digest, tensors_digest
@@ -84,9 +85,11 @@ class Encoder(nn.Module):
         """Return maps (B, channels[i], h, w) for float (B, 3, H, W), RGB from 0 to 1."""
         pixels = (pixels - self.mean) / self.std
         if isinstance(self.backbone, SegformerModel):
-            if takes_fast_path(self.backbone, pixels):
+            if suits_mit_maps(self.backbone, pixels):
                 return mit_maps(self.backbone, pixels)
             return list(self.backbone(pixels, output_hidden_states=True).hidden_states)
+        if suits_dinov2_maps(self.backbone, pixels):
+            return dinov2_maps(self.backbone, pixels, self.layers)
         return list(self.backbone(pixels).feature_maps)
 
     def freeze(self, frozen: bool = True) -> Self:

@@ -23,6 +23,10 @@ def has_only_known_code(model: nn.Module) -> bool:
     return all(type(module).__module__.startswith(packages) and not _has_hooks(module) for module in model.modules())
 
 
+def child_names(module: nn.Module) -> set[str]:
+    return {name for name, _ in module.named_children()}
+
+
 def _is_plain_layer(module: nn.Module) -> bool:
     if type(module) is nn.BatchNorm2d:
         return module.affine and module.running_mean is not None

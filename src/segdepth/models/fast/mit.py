@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from segdepth.core.devices import row_chunks, suits_fast_paths
-from segdepth.models.fast.layers import Masks, is_unmodified, masks_of
+from segdepth.models.fast.layers import Masks, child_names, is_unmodified, masks_of
 from segdepth.models.neck import channels_first, channels_last
 
 _BLOCK = {"layernorm_before", "attention", "hidden_dropout", "drop_path", "layernorm_after", "mlp"}
@@ -21,7 +21,7 @@ _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 _FEED_CHUNK_FACTOR = 4
 
 
-def takes_fast_path(backbone: Any, pixels: Tensor) -> bool:
+def suits_mit_maps(backbone: Any, pixels: Tensor) -> bool:
     """Return whether `mit_maps` gives what the backbone itself would."""
     recomputes = any(getattr(module, "gradient_checkpointing", False) for module in backbone.modules())
     return suits_fast_paths(pixels) and _has_known_layout(backbone) and is_unmodified(backbone) and not recomputes
@@ -30,7 +30,7 @@ def takes_fast_path(backbone: Any, pixels: Tensor) -> bool:
 def _has_known_layout(backbone: Any) -> bool:
     """Return False if a release of transformers has rearranged its modules."""
     blocks = [block for stage in getattr(backbone, "stages", ()) for block in getattr(stage, "blocks", ())]
-    return bool(blocks) and _parts(blocks[0]) == _BLOCK and _parts(blocks[0].attention) >= _ATTENTION
+    return bool(blocks) and child_names(blocks[0]) == _BLOCK and child_names(blocks[0].attention) >= _ATTENTION
 
 
 def mit_maps(backbone: Any, pixels: Tensor) -> list[Tensor]:
@@ -105,7 +105,3 @@ def _convolve(convolution: nn.Module, cells: Tensor) -> Tensor:
 
 def _tensors(layer: Any) -> tuple[Tensor, Tensor]:
     return layer.weight, layer.bias
-
-
-def _parts(module: nn.Module) -> set[str]:
-    return {name for name, _ in module.named_children()}

@@ -175,6 +175,11 @@ def test_a_fine_tuned_teacher_does_not_override_the_students_network(run, traine
         run("c", "neck.width=8", teachers=[tmp_path / "tuned"])
 
 
+def test_cached_targets_serve_in_mixed_precision(run, frozen):
+    student = run("a", "epochs=1", "precision=bfloat16", teachers=[frozen])
+    assert all(weights.isfinite().all() for weights in student.members[0].parameters())
+
+
 def test_fixed_views_are_encoded_and_taught_once(run, frozen, monkeypatch):
     calls = Counter()
     for kind, name in ((Encoder, "forward"), (Teacher, "__call__")):

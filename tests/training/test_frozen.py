@@ -57,6 +57,14 @@ def test_each_view_is_encoded_once_for_all_members_and_runs(run, encoded, tmp_pa
     assert prediction.depth_var_aleatoric.min() > 0
 
 
+def test_cached_features_train_in_bfloat16_as_in_float32(run):
+    """It is what "auto" chooses on a CPU that has the instructions."""
+    models = [run(each, f"precision={each}", "members=1", "calibrate=false") for each in ("float32", "bfloat16")]
+    exact, rounded = (segdepth.Predictor(model.members[0])(tiny.images()[0]).depth for model in models)
+    assert not torch.equal(exact, rounded)
+    torch.testing.assert_close(rounded, exact, rtol=0.1, atol=0)
+
+
 def test_a_killed_run_with_muon_ends_with_the_same_weights(run, interrupt_after):
     whole = run("whole", "members=1")
     with pytest.raises(KeyboardInterrupt):

@@ -162,7 +162,8 @@ class FeatureCache:
             for index, *own in zip(group, *maps, strict=True):
                 entries[index] = {level: each.clone() for level, each in zip(levels, own, strict=True)}
                 cache.store(digests[index], entries[index])
-        return [torch.stack([entry[level] for entry in entries]) for level in levels]
+        with torch.autocast("cpu", enabled=False):  # in bfloat16, it refuses to stack float16
+            return [torch.stack([entry[level] for entry in entries]) for level in levels]
 
 
 def uses_feature_cache(device: torch.device) -> bool:

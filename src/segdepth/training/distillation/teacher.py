@@ -144,7 +144,7 @@ class TargetCache:
             self._maps(image, focal[index : index + 1], size, [level[index : index + 1] for level in features])
             for index, image in enumerate(images)
         ]
-        maps = {name: torch.cat([one[name] for one in each]).to(images.device).float() for name in each[0]}
+        maps = {name: torch.cat([one[name].float() for one in each]).to(images.device) for name in each[0]}
         if "probs" in maps:
             maps["probs"] /= maps["probs"].sum(1, keepdim=True)
         return Targets(**maps)

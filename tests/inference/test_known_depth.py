@@ -143,7 +143,8 @@ def test_one_point_scales_relative_depth_but_cannot_settle_inverse_depth():
     ("known", "noise", "message"),
     [
         (np.ones(SIZE, np.uint16), 0.01, "floats, in metres"),
-        (TRUTH * 1000, 0.01, "probably not in metres"),
+        (TRUTH * 1000, 0.01, "probably not in metres.*millimetres"),
+        (TRUTH * 100, 0.01, "probably not in metres.*centimetres"),
         (TRUTH.T, 0.01, r"shape \(80, 60\)"),
         (-TRUTH, 0.01, "negative"),
         ("depth.png", 0.01, "got str"),

@@ -138,6 +138,14 @@ def test_known_depths_go_to_the_frames_that_they_are_named_after(predict, walk, 
     assert [abs(float(row["mean_depth"]) - 7) < 0.2 for row in rows(out)] == [False, False, False, True, False]
 
 
+def test_known_depths_that_are_numbered_from_1_are_refused(predict, walk, out, tmp_path):
+    (folder := tmp_path / "lidar/walk").mkdir(parents=True)
+    for number in range(1, 6):
+        np.save(folder / f"{number}.npy", np.full((32, 48), 7.0, np.float32))
+    assert "Number the known depths from 0" in predict(walk, "--known-depth", folder.parent).err
+    assert not (out / "walk.frames.csv").exists()
+
+
 def test_a_file_that_is_cut_short_gives_its_frames_a_message_and_status_1(predict, walk, out):
     videos.cut(videos.write(walk, FRAMES, movflags="faststart"), 0.8)
     for state in ("predicted", "already there"):

@@ -141,10 +141,10 @@ def _prior(prediction: Prediction, points: Measurements) -> tuple[Tensor, Tensor
     ratio = float((points.depths / values[points.pixels].clamp(min=1e-12)).median())
     if prediction.depth_kind == "relative":
         values = values * ratio
-    elif ratio > 300 and points.depths.median() > 200:
+    elif ratio > 50 and points.depths.median() > 50:
         raise SegdepthError(
             f"The known depths are {ratio:.0f} times the predicted ones, so they are probably not in metres. "
-            "Convert them, as in millimetres / 1000."
+            f"Convert them, as in {'millimetres / 1000' if ratio > 300 else 'centimetres / 100'}."
         )
     return values.clamp(min=LEAST_DEPTH), deviation
 

@@ -76,6 +76,7 @@ class VideoRun:
         from segdepth.inference.video_parts import Parts  # it imports PyAV, whose absence `Video` has reported
 
         check_name_length(queue.folder.path / (self._id + ENDINGS["video"]), self._file)
+        self._check_numbering(video)
         key = json_digest([self.inputs, sorted(self._job.extras), self._every])
         with closing(Parts(queue.folder.inside(f"{self._id}/.parts"), key, queue.pool, self._has_frame_files)) as parts:
             if parts.frames:
@@ -88,6 +89,17 @@ class VideoRun:
                 video.check_whole()
             self._join(video, parts)
             parts.delete()
+
+    def _check_numbering(self, video: Video) -> None:
+        """Refuse known depths that are numbered from 1, as ffmpeg numbers files: each would be a frame late."""
+        files = self._job.known_depth.files
+        if not video.length or frame_id(self._id, 0) in files:
+            return
+        if last := files.get(frame_id(self._id, video.length)):
+            raise SegdepthError(
+                f"{last} is for frame {video.length}, but {self._file} has the frames 0 to {video.length - 1}. "
+                "Number the known depths from 0."
+            )
 
     def _has_frame_files(self, frames: range) -> bool:
         """Return whether those of the frames that get files have them, and from the same inputs."""

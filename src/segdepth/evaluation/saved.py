@@ -21,13 +21,11 @@ from segdepth.evaluation.saved_files import FrameFiles, find_files
 from segdepth.metrics.results import Result
 from segdepth.metrics.settings import Scoring
 from segdepth.metrics.validation import check_keys, check_size, prediction_from_arrays
-from segdepth.storage.arrays import CLASS_KEYS, DEPTH_KEYS
+from segdepth.storage.arrays import CLASS_KEYS, DEPTH_KEYS, INDEX_FILE, INDEX_FORMAT
 from segdepth.storage.files import read_versioned_json
 from segdepth.storage.fingerprint import json_digest
 
 log = logging.getLogger(__name__)
-
-_INDEX_FILE, _INDEX_FORMAT = "predictions.json", 1
 
 
 class SavedEvaluation:
@@ -126,7 +124,7 @@ def _recorded_classes(folder: Path, files: Collection[Path]) -> tuple[str, ...]:
         other_file, other = others[0]
         raise SegdepthError(
             f"{folder} mixes two models: {first_file} is from {first.name}, and {other_file} from another model "
-            f"({other.name}). Predict every frame with one model or, to score the mix, delete {_INDEX_FILE}."
+            f"({other.name}). Predict every frame with one model or, to score the mix, delete {INDEX_FILE}."
         )
     return first.classes
 
@@ -143,14 +141,14 @@ def _model_of(file: Path, folder: Path, indexes: Mapping[Path, _Index]) -> tuple
 
 
 def _read_index(folder: Path) -> _Index:
-    file = folder / _INDEX_FILE
+    file = folder / INDEX_FILE
     if not os.access(file, os.R_OK) or not file.is_file():
         return _Index()
     with file.open("rb") as stream:
         if b'"models"' not in stream.read(2**16):  # other programs write files of this name too
             return _Index()
     try:
-        return _Index.model_validate(read_versioned_json(file, _INDEX_FORMAT))
+        return _Index.model_validate(read_versioned_json(file, INDEX_FORMAT))
     except ValidationError as error:
         raise SegdepthError(f"{file} is damaged, so the classes' order is unknown. Restore or delete it.") from error
 

@@ -12,11 +12,10 @@ from segdepth.core.config import Record, Settings, parse
 from segdepth.core.errors import SegdepthError
 from segdepth.inference.engine import Engine
 from segdepth.inference.writers import ENDINGS, MAP_KINDS, StagedFiles
+from segdepth.storage.arrays import INDEX_FILE, INDEX_FORMAT
 from segdepth.storage.files import atomic, read_versioned_json
 from segdepth.storage.run_dir import RunDir
 
-FORMAT = 1
-INDEX_FILE = "predictions.json"
 # The keys of an entry that decide its maps, with what a message calls them.
 INPUTS = {
     "model": "model or working size",
@@ -150,7 +149,7 @@ class Index:
         used = {line.model for line in entries.values()}
         models = {digest: about for digest, about in self._models.items() if digest in used}
         with path.open("w", encoding="utf-8", newline="\n") as file:
-            file.write(f'{{"format": {FORMAT},\n"models": {json.dumps(models, allow_nan=False)}')
+            file.write(f'{{"format": {INDEX_FORMAT},\n"models": {json.dumps(models, allow_nan=False)}')
             for section in ("videos", "images"):
                 file.write(f',\n"{section}": {{')
                 separator = ""
@@ -170,7 +169,7 @@ def uses_camera(engine: Engine) -> bool:
 
 
 def _read_index(file: Path) -> _StoredIndex:
-    content = read_versioned_json(file, FORMAT)
+    content = read_versioned_json(file, INDEX_FORMAT)
     damaged = SegdepthError(f"{file} is damaged. Delete it, and the images are predicted again.")
     try:
         stored = parse(_StoredIndex, content, file)

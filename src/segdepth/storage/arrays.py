@@ -20,6 +20,8 @@ from segdepth.core.prediction import DepthKind, Prediction
 from segdepth.storage.files import atomic, check_format
 
 FORMAT = 1
+INDEX_FILE = "predictions.json"  # lists what a folder of predictions holds
+INDEX_FORMAT = 1
 CLASS_KEYS = ("probs", "logits", "entropy_epistemic", "class_uncertainty")
 DEPTH_KEYS = ("depth", "depth_var", "depth_var_epistemic", "depth_uncertainty")
 _WRITTEN = ("probs", "entropy_epistemic", "depth", "depth_var", "depth_var_epistemic")

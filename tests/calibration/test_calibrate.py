@@ -42,7 +42,9 @@ def data(streets, tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(trained, data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "calibrated"
-    segdepth.calibrate(segdepth.load(trained, device="cpu"), data, "test", out=folder, **LOOSE.model_dump())
+    segdepth.calibrate(
+        segdepth.load(trained, device="cpu"), data, "test", out=folder, **LOOSE.model_dump(exclude_unset=True)
+    )
     return folder
 
 

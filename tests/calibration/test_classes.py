@@ -49,6 +49,17 @@ def test_the_risk_holds_for_each_predicted_class_although_one_threshold_would_tr
     )
 
 
+@pytest.mark.parametrize("places", [3, 40])
+def test_doubtful_labels_are_not_trusted_on_the_strength_of_a_few_easy_places(places):
+    logits, labels = torch.zeros(40, 4, 30, 40), torch.zeros(40, 30, 40, dtype=torch.long)
+    logits[:, 0] = 6
+    logits[:places, POLE, :, :20], labels[:places, :, :20] = 12, POLE
+    logits[:, :, 0, 39] = torch.tensor([0, 0, 0, 0.5])  # in every frame, one doubtful pole that is none
+    prediction = calibrated(logits, labels, logits)
+    assert prediction.labels_trusted[labels == POLE].all()
+    assert prediction.labels_trusted[:, 0, 39].any() == (places == 40)
+
+
 def test_a_class_without_evidence_is_not_trusted():
     logits, labels = frames(40, seed=0)
     logits[2:, POLE] = -9

@@ -54,6 +54,22 @@ def test_one_calibration_for_several_lenses_holds_through_the_worst():
     assert 0.9 <= coverage <= 0.94 and risk <= 0.11
 
 
+@pytest.mark.parametrize(("noise", "zoom_risk", "risk"), [(1.1, 0.2, 0.05), (2, 0.2, 0.2), (2, 0, 0.05)])
+def test_a_longer_lens_gets_the_zoom_risk_only_if_it_would_keep_few_depths(noise, zoom_risk, risk):
+    def fit(noise, own_lens=None):
+        sample, truth = frames(0, noise=noise)
+        targets = CalibrationTargets(depth_risk=0.05, zoom_risk=zoom_risk)
+        return fit_depth([pixels([sample], truth)], targets, "depths", own_lens)
+
+    own = fit(1).depth_trust
+    fitted = fit(noise, own)
+    assert fitted.depth_trust.risk == risk
+    assert fitted.depth_trust.kept > fit(noise).depth_trust.kept or risk == 0.05
+    assert fitted.depth_trust.threshold <= own.threshold or risk == 0.05
+    sample, truth = frames(1, noise=noise, count=200)
+    assert reached(fitted, [sample], truth)[1] <= risk + 0.005
+
+
 def test_the_first_lens_sets_the_scale_and_the_intervals_still_hold_through_the_others():
     lenses = [frames(0, 0.8), frames(1, 1.5)]
     fitted = fit_depth([pixels([sample], truth) for sample, truth in lenses], CalibrationTargets(), "depths")

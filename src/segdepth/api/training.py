@@ -83,6 +83,7 @@ def calibrate(
     *,
     class_risk: float | None = None,
     depth_risk: float | None = None,
+    zoom_risk: float | None = None,
     false_alarms: float = 0.05,
     cache: bool = True,
     check: bool = True,
@@ -100,17 +101,20 @@ def calibrate(
         risk: The share of the trusted pixels that may be wrong: of the depths, and of each predicted class.
         per_class: Whether the class sets reach `level` for each true class, and not only over all pixels.
         class_risk, depth_risk: `risk` for one task alone.
+        zoom_risk: A higher risk for longer lenses through which few depths would be trusted otherwise.
         false_alarms: The share of ordinary images that may be called unfamiliar.
         cache: Whether a frozen encoder's features are kept in the feature cache.
         check: False calibrates a depth that is clearly not in metres, instead of refusing it.
         out, overwrite: As for `train`.
     """
     engine, destination = _engine(predictor), _out(out)
-    _check_shares(level=level, risk=risk, class_risk=class_risk, depth_risk=depth_risk, false_alarms=false_alarms)
+    _check_shares(level=level, false_alarms=false_alarms)
+    _check_shares(risk=risk, class_risk=class_risk, depth_risk=depth_risk, zoom_risk=zoom_risk)
     targets = CalibrationTargets(
         level=level,
         class_risk=class_risk or risk,
         depth_risk=depth_risk or risk,
+        zoom_risk=zoom_risk or 0,
         false_alarms=false_alarms,
         per_class=bool(per_class),
     )

@@ -29,6 +29,7 @@ from segdepth.core.sample import TINY, entropy, temper
 log = logging.getLogger(__name__)
 
 TEMPERATURE_BOUNDS = (0.2, 5.0)
+_EVEN_ODDS_ENTROPY = math.log(2)  # up to here, the predicted class has a probability of at least a half
 MAX_SAMPLED_VALUES = 2**26  # classes × pixels of all frames together
 _TEMPERATURE_VALUES = 2**23  # one temperature needs no more
 # Each class has a threshold of its own, so some would be too high by chance. They get a wider margin than depth's one.
@@ -133,7 +134,9 @@ def _fit_trust(frames: Sequence[ClassPixels], temperature: float, risk: float) -
         masks = (torch.isin(labels, group) for labels in predicted)
         own = ((values[mask], wrong[mask], weight) for (values, wrong, weight), mask in zip(images, masks, strict=True))
         curve = RiskCurve(own, _STANDARD_ERRORS)
-        threshold = highest_threshold([curve], risk)
+        # A class that is seen in few places may be easy in all of them, which says little of its doubtful pixels.
+        limit = math.inf if curve.effective_frames >= 2 / risk else _EVEN_ODDS_ENTROPY
+        threshold = highest_threshold([curve], risk, limit)
         kept += curve.kept(threshold)
         for index in group.tolist():
             by_class[index] = threshold

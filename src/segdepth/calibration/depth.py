@@ -79,12 +79,18 @@ class DepthPixels:
         return replace(self, depth=depth, variance=variance + scales.variance_floor * depth.clamp(min=LEAST_DEPTH) ** 2)
 
 
-def fit_depth(groups: Sequence[Sequence[DepthPixels]], targets: CalibrationTargets, name: str) -> DepthCalibration:
+def fit_depth(
+    groups: Sequence[Sequence[DepthPixels]],
+    targets: CalibrationTargets,
+    name: str,
+    own_lens: TrustThreshold | None = None,
+) -> DepthCalibration:
     """Return one calibration whose level and risk hold in each group of frames, such as those of several lenses.
 
     Args:
         groups: The first is the usual case, and sets the depth scale. Every frame must have some pixels.
         name: What to call the depths in a warning.
+        own_lens: For crops that stand for a longer lens, the threshold of the frames' own.
     """
     frames = [frame for group in groups for frame in group]
     scales = DepthCalibration(depth_scale=_fit_depth_scale(groups[0]))
@@ -96,11 +102,20 @@ def fit_depth(groups: Sequence[Sequence[DepthPixels]], targets: CalibrationTarge
         miscoverage.append(MiscoverageCurve(frame.log_error.abs() / frame.deviation for frame in scaled))
         risks.append(RiskCurve((each.deviation, fails_delta1(each.depth, each.truth), each.weight) for each in scaled))
     interval = conformal_threshold(miscoverage, targets.level, f"intervals of {name}")
-    if (threshold := highest_threshold(risks, targets.depth_risk)) is None:
+    trust = _trust_threshold(risks, targets.depth_risk)
+    may_relax = targets.zoom_risk > targets.depth_risk
+    if may_relax and own_lens and own_lens.threshold is not None and trust.kept < own_lens.kept / 2:
+        relaxed = _trust_threshold(risks, targets.zoom_risk, own_lens.threshold)
+        trust = relaxed if relaxed.kept > trust.kept else trust
+    if trust.threshold is None:
         warn_of_empty_mask(risks, targets.depth_risk, name)
-    kept = min(1, sum(curve.kept(threshold) for curve in risks) / sum(curve.pixels for curve in risks))
-    trust = TrustThreshold(risk=targets.depth_risk, frames=min(map(len, groups)), threshold=threshold, kept=kept)
     return scales.model_copy(update={"depth_interval": interval, "depth_trust": trust})
+
+
+def _trust_threshold(curves: Sequence[RiskCurve], risk: float, limit: float = math.inf) -> TrustThreshold:
+    threshold = highest_threshold(curves, risk, limit)
+    kept = min(1, sum(curve.kept(threshold) for curve in curves) / sum(curve.pixels for curve in curves))
+    return TrustThreshold(risk=risk, frames=min(curve.frames for curve in curves), threshold=threshold, kept=kept)
 
 
 def _fit_depth_scale(frames: Sequence[DepthPixels]) -> float:

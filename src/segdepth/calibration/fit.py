@@ -110,10 +110,11 @@ def _fit_lenses(
     usable = [lens for lens, pixels in known.items() if len(pixels) >= enough]
     if check:
         _check_metres(known[usable[0]], frames.domain)
-    fitted = [
-        LensCalibration(relative_focal=lens, **dict(fit_depth([known[lens]], targets, _lens_name(lens / lenses[0]))))
-        for lens in usable
-    ]
+    fitted: list[LensCalibration] = []
+    for lens in usable:
+        own_lens = fitted[0].depth_trust if fitted else None
+        parts = fit_depth([known[lens]], targets, _lens_name(lens / lenses[0]), own_lens)
+        fitted.append(LensCalibration(relative_focal=lens, **dict(parts)))
     without_camera = fit_depth([unknown[lens] for lens in usable], targets, "depths from an unknown camera")
     return {**dict(without_camera), "lenses": tuple(fitted)}
 

@@ -35,6 +35,11 @@ class RiskCurve:
                 self.frames, self.pixels = self.frames + 1, self.pixels + weight * len(uncertainty)
                 self.sums += kept, wrong, kept * kept, kept * wrong, wrong * wrong
 
+    @property
+    def effective_frames(self) -> float:
+        """Kish's effective sample size: far below `frames` if a few images hold most of the pixels."""
+        return float(self.sums[0, -1] ** 2 / max(1, self.sums[2, -1]))
+
     def bound(self) -> NDArray[np.float64]:
         """Return each threshold's risk plus the margin; inf where too few pixels are kept."""
         kept, wrong, kept_kept, kept_wrong, wrong_wrong = self.sums
@@ -49,9 +54,9 @@ class RiskCurve:
         return 0.0 if threshold is None else float(self.sums[0, np.searchsorted(EDGES.numpy(), np.float32(threshold))])
 
 
-def highest_threshold(curves: Sequence[RiskCurve], risk: float) -> float | None:
-    """Return the highest threshold whose bound is within `risk` on every curve, or None."""
-    met = np.flatnonzero(np.max([curve.bound() for curve in curves], 0) <= risk)
+def highest_threshold(curves: Sequence[RiskCurve], risk: float, limit: float = math.inf) -> float | None:
+    """Return the highest threshold up to `limit` whose bound is within `risk` on every curve, or None."""
+    met = np.flatnonzero((np.max([curve.bound() for curve in curves], 0) <= risk) & (EDGES.numpy() <= limit))
     if not len(met) or min(curve.frames for curve in curves) < frames_needed(risk):
         return None
     # Past the highest uncertainty that was seen nothing is known, so the threshold stops there.

@@ -46,6 +46,7 @@ def calibrate(
     risk: Annotated[float, Option(metavar="SHARE", help="The share of trusted pixels that may be wrong.")] = 0.1,
     class_risk: Annotated[float | None, Option(metavar="SHARE", help="--risk for the labels alone.")] = None,
     depth_risk: Annotated[float | None, Option(metavar="SHARE", help="--risk for the depths alone.")] = None,
+    zoom_risk: Annotated[float | None, Option(metavar="SHARE", help="A higher risk for long lenses.")] = None,
     false_alarms: Annotated[float, Option(metavar="SHARE", help=_ALARMS_HELP)] = 0.05,
     per_class: Annotated[bool, Option("--per-class", help="Make the class sets cover each true class.")] = False,
     no_check: Annotated[bool, Option("--no-check", help="Calibrate depth that is evidently not in metres.")] = False,
@@ -76,6 +77,7 @@ def calibrate(
         per_class=per_class,
         class_risk=class_risk,
         depth_risk=depth_risk,
+        zoom_risk=zoom_risk,
         false_alarms=false_alarms,
         cache=not no_cache,
         check=not no_check,
@@ -157,8 +159,8 @@ def _print_calibration(predictor: "Predictor") -> None:
         shortest = calibration.lenses[0].relative_focal
         cases = {f"known, {lens.relative_focal / shortest:.2g}× zoom": lens for lens in calibration.lenses}
         rows = [
-            [name, f"{each.depth_scale:.3f}", f"{each.variance_scale:.3f}", f"{each.depth_trust.kept:.1%}"]
+            [name, f"{each.depth_scale:.3f}", f"{each.variance_scale:.3f}", f"{trust.kept:.1%}", f"{trust.risk:.1%}"]
             for name, each in [*cases.items(), ("unknown", calibration)]
-            if each.depth_trust
+            if (trust := each.depth_trust)
         ]
-        console.print_table(["camera", "depth scale", "variance scale", "depths trusted"], rows)
+        console.print_table(["camera", "depth scale", "variance scale", "depths trusted", "risk"], rows)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from segdepth.core.camera import Camera
 from segdepth.core.config import Settings
+from segdepth.core.devices import row_chunks, suits_fast_paths
 
 Share = Annotated[float, Field(gt=0, lt=1)]
 FeatureLevel = Literal["first", "last"]
@@ -24,6 +25,7 @@ class CalibrationTargets(Settings):
         level: The share of an image's pixels whose truth should lie in their class set, or depth interval.
         class_risk: The share of the trusted labels that may be wrong.
         depth_risk: The share of the trusted depths that may fail δ1.
+        zoom_risk: A higher `depth_risk` for a longer lens through which few depths would be trusted otherwise.
         false_alarms: The share of ordinary frames that may be called unfamiliar.
         per_class: Whether the class sets reach `level` for each true class, and not only over all pixels.
     """
@@ -31,6 +33,7 @@ class CalibrationTargets(Settings):
     level: Share = 0.9
     class_risk: Share = 0.1
     depth_risk: Share = 0.1
+    zoom_risk: float = Field(0.0, ge=0, lt=1)
     false_alarms: Share = 0.05
     per_class: bool = False
 
@@ -174,13 +177,25 @@ def relative_deviation(depth: Tensor, depth_var: Tensor) -> Tensor:
 
 def class_sets(probs: Tensor, threshold: ConformalThreshold) -> Tensor:
     """Return the conformal sets, bool (..., C, H, W), for probabilities of that shape. The top class is always in."""
-    ratios = probs.new_tensor([math.exp(-reach) for reach in threshold.by_class or (threshold.reach,)])
-    return probs >= probs.amax(-3, keepdim=True) * ratios[:, None, None]
+    return probs >= _least_in_set(probs, threshold, -3)
 
 
 def set_size(probs: Tensor, threshold: ConformalThreshold) -> Tensor:
     """Return the size of each conformal set, int32 (..., H, W), for probabilities (..., C, H, W)."""
-    return class_sets(probs, threshold).sum(-3, dtype=torch.int32)
+    # It counts in floats: a CPU compares into bools, and sums them, one at a time.
+    if not suits_fast_paths(probs):
+        probs = probs.movedim(-3, -1)  # as `ClassAccumulator` has them
+        return (probs >= _least_in_set(probs, threshold, -1)).float().sum(-1).int()
+    sizes = []
+    for rows in row_chunks(probs.shape[-2], probs[..., 0, :].numel(), probs.device):
+        chunk = probs[..., rows, :]
+        sizes.append(torch.ge(chunk, _least_in_set(chunk, threshold, -3), out=chunk.new_empty(chunk.shape)).sum(-3))
+    return torch.cat(sizes, -2).int()
+
+
+def _least_in_set(probs: Tensor, threshold: ConformalThreshold, class_axis: int) -> Tensor:
+    ratios = probs.new_tensor([math.exp(-reach) for reach in threshold.by_class or (threshold.reach,)])
+    return probs.amax(class_axis, keepdim=True) * ratios[:, None, None].movedim(0, class_axis)
 
 
 def depth_interval(depth: Tensor, depth_var: Tensor, threshold: ConformalThreshold) -> tuple[Tensor, Tensor]:

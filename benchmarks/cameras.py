@@ -18,6 +18,7 @@ from segdepth.data.dataset import Split
 from segdepth.data.loader import read_ahead
 from segdepth.data.shifts import make_shift
 from segdepth.data.streets import street_example
+from segdepth.inference.cache import FeatureCache
 from segdepth.inference.engine import Engine
 
 FORMAT = 1
@@ -38,7 +39,8 @@ STREETS = 20
 def measure(engine: Engine, examples: Iterable[Example], depth_range: tuple[float, float] | None) -> dict[str, float]:
     """Return shares that are pooled over all pixels with a truth. It does not use the library's scores."""
     sums: Counter[str] = Counter()
-    for example, prediction in engine.predict_each(examples):
+    cache = FeatureCache(1)  # each frame comes twice, with and without its camera
+    for example, prediction in engine.predict_each(examples, cache):
         sums.update(frames=1, flagged=int(prediction.unfamiliar))
         if example.depth is not None and depth_range:
             truth = example.depth.to(engine.device)

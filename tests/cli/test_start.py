@@ -88,7 +88,7 @@ def offers(cli, monkeypatch, tmp_path):
         ("train paper", ["paper-cityscapes", "paper-nyuv2"]),
         ("distill a --recipe t", ["tiny"]),
         ("study ny", ["nyuv2-cpu-study"]),
-        ("show ny", ["nyuv2-cpu", "nyuv2-gpu", "nyuv2-lenses", "nyuv2-cpu-study"]),
+        ("show ny", ["nyuv2-cpu", "nyuv2-lenses", "nyuv2-lenses-base", "nyuv2-cpu-study"]),
         ("evaluate in", ["indoor", "indoor-fast"]),
         ("predict a.jpg --model in", ["indoor", "indoor-fast"]),
         ("predict --no", ["--no-overview"]),

@@ -91,8 +91,10 @@ class StandIns:
                     (shutil.copytree if source.is_dir() else shutil.copy)(source, path)
 
     def shrunk(self, words):
-        """The same command, with changes that make its training take a moment."""
+        """The same command, with changes that make it take a moment."""
         given = parameters(words)
+        if words[0] == "export" and "--size" not in words:
+            return [*words, "--size=480x640"]  # tracing for any size takes a minute, and has tests of its own
         if words[0] == "train":
             recipe = read_recipe(given["recipe"], given["changes"] or ())
             changes = as_flags(self._small(recipe) | {"members": min(recipe.members, 2)})
@@ -150,9 +152,10 @@ class StandIns:
             Image.fromarray(tiny.images(seed=index)[0].numpy()).save(self.folder / "photos" / f"{index}.jpg")
         return self.folder / "photos"
 
-    @property
+    @cached_property
     def photo(self):
-        return self.photos / "0.jpg"
+        Image.fromarray(tiny.images(1, 480, 640)[0].numpy()).save(self.folder / "photo.jpg")
+        return self.folder / "photo.jpg"
 
     @cached_property
     def video(self):
@@ -179,9 +182,10 @@ class StandIns:
 
     @cached_property
     def bundled(self):
-        """A folder like the package's, with a small `indoor-fast`."""
-        shutil.copytree(self.model, self.folder / "bundled" / "indoor-fast")
-        (self.folder / "bundled" / "indoor-fast" / "README.md").write_text("# A stand-in.\n")
+        """A folder like the package's, with small models."""
+        for name in ("indoor", "indoor-fast"):
+            shutil.copytree(self.model, self.folder / "bundled" / name)
+            (self.folder / "bundled" / name / "README.md").write_text("# A stand-in.\n")
         return self.folder / "bundled"
 
     @cached_property

@@ -21,7 +21,7 @@ FORMATS = {
     "training log": ("training.log:FORMAT", "models/heads/log.csv"),
     "cached features": ("inference.cache:FORMAT", "cache/features/*/about.json"),
     "cached answers": ("training.distillation.teacher:CACHE_FORMAT", None),  # the number is part of the folder's name
-    "predictions.json": ("inference.index:FORMAT", "predictions/predictions.json"),
+    "predictions.json": ("storage.arrays:INDEX_FORMAT", "predictions/predictions.json"),
     "map": ("inference.writers:FORMAT", "predictions/*.png"),
     "point cloud": ("inference.points:FORMAT", "clouds/*.ply"),
     "video": ("inference.video_parts:FORMAT", "video/walk.overview.mp4"),

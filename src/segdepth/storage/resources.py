@@ -9,16 +9,19 @@ MODELS = _PACKAGE / "models" / "bundled"
 
 
 def bundled_models() -> dict[str, Path]:
-    """Return the folder of each bundled model, by name. `indoor` is another name for `indoor-fast`."""
-    folders = {card.parent.name: card.parent for card in sorted(MODELS.glob(f"*/{CARD_FILE}"))}
-    return {DEFAULT_MODEL: MODELS / "indoor-fast"} | folders
+    """Return the folder of each bundled model, by name."""
+    return {card.parent.name: card.parent for card in sorted(MODELS.glob(f"*/{CARD_FILE}"))}
 
 
 def shipped_recipes() -> dict[str, Path]:
     """Return the file of each built-in recipe, by name."""
-    return {file.stem: file for file in sorted(_PACKAGE.glob("training/recipes/*.toml"))}
+    return _by_name("training/recipes/*.toml")
 
 
 def shipped_plans() -> dict[str, Path]:
     """Return the file of each built-in study plan, by name."""
-    return {file.stem: file for file in sorted(_PACKAGE.glob("study/plans/*.toml"))}
+    return _by_name("study/plans/*.toml")
+
+
+def _by_name(pattern: str) -> dict[str, Path]:
+    return dict(sorted((file.stem, file) for file in _PACKAGE.glob(pattern)))

@@ -105,6 +105,15 @@ def test_sums_in_copies_of_a_table_are_the_plain_sums(monkeypatch, threads, coun
     assert table.flatten().tolist() == approx(1 + np.bincount(cells, amounts, 6), rel=1e-12)
 
 
+@pytest.mark.parametrize("count", [3, 1000])  # fewer and more pixels than cells
+def test_counts_by_class_are_the_plain_counts(count):
+    random = np.random.default_rng(0)
+    cells, weights = (random.integers(high, size=(1, rows, count), dtype=np.int32) for high, rows in ((8, 3), (2, 1)))
+    table = torch.ones(3, 8, dtype=torch.int64)
+    pixels.count_by_class(table, torch.tensor(cells), torch.tensor(weights[0]))
+    assert table.tolist() == [(1 + np.bincount(row, weights[0, 0], 8)).tolist() for row in cells[0]]
+
+
 def test_a_second_thread_takes_one_job_at_a_time_on_its_share_of_the_threads(three_threads):
     release, here = threading.Event(), threading.get_ident()
     with pixels.second_thread() as other, ThreadPoolExecutor(1) as users:

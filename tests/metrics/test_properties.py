@@ -170,7 +170,7 @@ class Operations(torch.overrides.TorchFunctionMode):
 
 
 def test_the_work_for_other_scores_is_skipped():
-    costly = {"log_", "scatter_add_", "searchsorted", "trapezoid"}  # of entropy, ACE, thresholds and AUSE
+    costly = {"neg_", "log_", "scatter_add_", "searchsorted", "trapezoid"}  # of entropy, NLL, ACE, thresholds and AUSE
     with Operations() as every:
         scorer().update(**BATCH)
     with Operations() as few:

@@ -111,6 +111,13 @@ def sum_in_float64(values: Tensor) -> Tensor:
     return values.sum(1, dtype=torch.float64)
 
 
+def log_(values: Tensor) -> Tensor:
+    """Take the logarithm of positive float32 values, in place."""
+    if on_host(values.device) and torch.get_num_threads() <= _FEW_THREADS:  # torch's is three times slower on AMD
+        return torch.from_numpy(np.log(values.numpy(), out=values.numpy()))
+    return values.log_()
+
+
 def extract(values: Tensor, mask: Tensor) -> Tensor:
     """Return a new (N,) tensor of the values where the bool `mask` is true. This waits for an accelerator."""
     if on_host(values.device):  # torch first lists the indices, at 8 bytes per pixel and axis
@@ -122,9 +129,24 @@ def add_at(table: Tensor, cells: Tensor, amounts: Tensor | None = None) -> None:
     """Add `amounts`, or ones, to the int32 or int64 `cells` (B, N) of a contiguous table that all images share."""
     if not on_host(table.device):
         return _scatter(table.view(1, -1), cells.reshape(1, -1), None if amounts is None else amounts.reshape(1, -1))
+    if amounts is None and cells.numel() >= table.numel():  # twice as fast, but it makes a whole table
+        table += torch.bincount(cells.flatten(), minlength=table.numel()).view_as(table)
+        return None
     amounts = table.new_ones(1).expand(cells.numel()) if amounts is None else amounts.flatten().to(table.dtype)
     table.view(-1).index_add_(0, cells.flatten(), amounts)
     return None
+
+
+def count_by_class(table: Tensor, cells: Tensor, weights: Tensor) -> None:
+    """Count int32 `cells` (B, C, N), which are overwritten, in int64 (C, K). The int32 (B, N) weights are 0 or 1."""
+    if not on_host(table.device) or cells.numel() < table.numel():
+        index = cells.transpose(0, 1).to(torch.int64, memory_format=torch.contiguous_format).flatten(1)
+        table.scatter_add_(1, index, weights.flatten().long().expand_as(index))
+        return
+    # Pixels of weight 0 go to a spare cell in front of the table.
+    starts = torch.arange(1, table.numel() + 1, table.shape[1], dtype=torch.int32, device=table.device)
+    index = cells.add_(starts[:, None]).mul_(weights[:, None]).flatten()
+    table += torch.bincount(index, minlength=table.numel() + 1)[1:].view_as(table)
 
 
 def sum_at(tables: Tensor, cells: Tensor, amounts: Tensor | None = None) -> None:

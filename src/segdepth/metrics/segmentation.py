@@ -15,12 +15,15 @@ from segdepth.core.sample import TINY, top_class
 from segdepth.metrics import ranking
 from segdepth.metrics.order import select
 from segdepth.metrics.pixels import (
+    VALUES_PER_PIXEL,
     BackgroundWorker,
     add_at,
     chunks,
     class_chunks,
     compare,
+    count_by_class,
     dot,
+    log_,
     on_host,
     sum_at,
     sum_in_float64,
@@ -68,8 +71,8 @@ class ClassPixels:
 
     @cached_property
     def weights(self) -> Tensor:
-        """int64 (B, N), 1 where valid and 0 where void."""
-        return self.valid.long()
+        """int32 (B, N), 1 where valid and 0 where void."""
+        return self.valid.view(torch.uint8).int()
 
     @cached_property
     def weights64(self) -> Tensor:
@@ -98,13 +101,10 @@ class ClassPixels:
         """Return new int32 (B, N) bins. They are equal and include their lower edge; the last also includes 1."""
         return (self.confidence64 * bins).int().clamp_(0, bins - 1)
 
-    def slices(self) -> Iterator[slice]:
-        """Yield slices of the N pixels whose probabilities fit the cache, with a few temporaries."""
-        return chunks(self.labels.shape[1], len(self.labels) * self.classes, self.probs.device)
-
     def over_classes(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-        """Reduce the probabilities to (B, N), slice by slice, with a function from (B, C, n) to (B, n)."""
-        return torch.cat([reduce(self.probs[..., part]) for part in self.slices()], 1)
+        """Reduce the probabilities to (B, N), in slices that fit the cache, by a function from (B, C, n) to (B, n)."""
+        parts = chunks(self.labels.shape[1], len(self.labels) * self.classes, self.probs.device)
+        return torch.cat([reduce(self.probs[..., part]) for part in parts], 1)
 
     def total(self, values: Tensor) -> Tensor:
         """Return the float64 (B,) sums of finite (B, N) values over the valid pixels."""
@@ -186,7 +186,7 @@ def _uncertainty(measure: str | None, pixels: ClassPixels, given: Tensor | None)
 
 def _entropy(probs: Tensor) -> Tensor:
     # Summed in float32, the same probabilities in another order or place would differ in the last bit and not tie.
-    return sum_in_float64(probs.clamp(min=TINY).log_().mul_(probs)).neg_().float()
+    return sum_in_float64(log_(probs.clamp(min=TINY)).mul_(probs)).neg_().float()
 
 
 def _finish_miou(counts: Counts) -> None:
@@ -273,10 +273,8 @@ def _count_ace(pixels: ClassPixels, counts: Counts) -> None:
     # The bins' width adds an error that falls as 1 / classes, so many classes need fewer.
     bins = _OCTAVES << min(10, 14 - (pixels.classes - 1).bit_length())
     every, labelled = counts.table("odds", (2, pixels.classes, bins), torch.int64)
-    for part in pixels.slices():
-        by_class = _odds_bin(pixels.probs[..., part], bins).transpose(0, 1)
-        cells = by_class.to(torch.int64, memory_format=torch.contiguous_format).flatten(1)
-        every.scatter_add_(1, cells, pixels.weights[:, part].flatten().expand_as(cells))
+    for some in chunks(pixels.classes, VALUES_PER_PIXEL * pixels.labels.numel(), every.device):
+        count_by_class(every[some], _odds_bin(pixels.probs[:, some], bins), pixels.weights)
     add_at(labelled, _odds_bin(pixels.label_prob, bins).add_(pixels.labels, alpha=bins), pixels.weights)
 
 

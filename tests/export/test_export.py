@@ -115,6 +115,18 @@ def test_it_agrees_at_another_size_and_batch_and_leaves_the_network_as_it_was(tm
     assert outputs["entropy_epistemic"].mean() > 0.01
 
 
+def test_both_kinds_of_gelu_agree(tmp_path):
+    class Activations(torch.nn.Module):
+        def forward(self, images):
+            values = 8 * images[:, 0] - 4
+            exact, approximate = (torch.nn.functional.gelu(values, approximate=kind) for kind in ("none", "tanh"))
+            return {"depth": 5 + exact + 100 * (approximate - exact)}
+
+    predictor = segdepth.wrap(Activations(), depth=True)
+    export_onnx(predictor, tmp_path / "model.onnx", size=(32, 48))
+    assert_agrees(tmp_path / "model.onnx", predictor, tiny.images(1, 32, 48))
+
+
 def test_mc_dropout_is_refused_with_a_pointer_to_distillation(mit, tmp_path):
     with pytest.raises(SegdepthError, match=r"MC dropout.*segdepth\.distill"):
         export_onnx(

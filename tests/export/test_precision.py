@@ -55,8 +55,11 @@ def test_a_lossy_file_is_small_and_close_and_records_its_check(frames, tmp_path,
     predictor, file = calibrated(Wide(), frames), tmp_path / "model.onnx"
     segdepth.export_onnx(predictor, file, size=(32, 48), precision=precision, data=frames)
     onnx.checker.check_model(file, full_check=True)
-    wide = [tensor for tensor in onnx.load(file).graph.initializer if list(tensor.dims) == [256, 256]]
+    graph = onnx.load(file).graph
+    wide = [tensor for tensor in graph.initializer if list(tensor.dims) == [256, 256]]
     assert precision in [onnx.numpy_helper.to_array(tensor).dtype.name for tensor in wide]
+    needed = {name for node in graph.node for name in node.input} | {output.name for output in graph.output}
+    assert all(needed.intersection(node.output) for node in graph.node)  # onnxruntime would run the others too
 
     session, images = onnxruntime.InferenceSession(file), np.stack([each["image"] for each in frames])
     assert "probs" not in [output.name for output in session.get_outputs()]

@@ -1,5 +1,6 @@
 """ONNX forms of the operations that torch's exporter lacks, or writes in a way that suits only some runtimes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,14 @@ def translation_table() -> dict[Any, Callable[..., Value]]:
         powers = op.Exp(op.Sub(scores, op.ReduceMax(scores, [dim])))
         return op.Div(powers, op.ReduceSum(powers, [dim]))
 
+    def gelu(maps: Value, approximate: str = "none") -> Value:
+        if approximate == "tanh":
+            inner = op.Add(maps, op.Mul(op.Pow(maps, 3.0), 0.044715))
+            gate = op.Tanh(op.Mul(inner, math.sqrt(2 / math.pi)))
+        else:
+            gate = op.Erf(op.Div(maps, math.sqrt(2)))
+        return op.Mul(op.Mul(maps, op.Add(gate, 1.0)), 0.5)  # in the order that onnxruntime fuses into one kernel
+
     def root(number: Value) -> Value:
         return op.Sqrt(_float(number))
 
@@ -39,6 +48,7 @@ def translation_table() -> dict[Any, Callable[..., Value]]:
         torch.ops.aten._upsample_bilinear2d_aa.default: bilinear,
         torch.ops.aten._upsample_bicubic2d_aa.default: bicubic,
         torch.ops.aten.softmax.int: softmax,
+        torch.ops.aten.gelu.default: gelu,
         # The arithmetic of a working size.
         torch.sym_sqrt: root,
         round: nearest_integer,

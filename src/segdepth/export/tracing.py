@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 
 import onnx
+import onnx_ir
 import torch
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer
@@ -112,9 +113,10 @@ def trace(
 
 
 def drop_class_outputs(model: onnx.ModelProto) -> None:
-    """Remove the outputs with a class axis. Their nodes stay, since other outputs are computed from them."""
+    """Remove the outputs with a class axis, and the nodes that only they need: onnxruntime would still run those."""
     for output in [output for output in model.graph.output if output.name in _PER_CLASS]:
         model.graph.output.remove(output)
+    model.CopyFrom(onnx_ir.to_proto(passes.RemoveUnusedNodesPass()(onnx_ir.from_proto(model)).model))
 
 
 def _make_clamp_bounds_float(program: torch.export.ExportedProgram) -> None:

@@ -65,6 +65,14 @@ def test_a_frozen_encoder_does_not_drop_and_runs_once(mit):
     assert spread(network) == 0
 
 
+def test_an_encoder_without_dropout_runs_once(tmp_path):
+    tiny.checkpoint(tmp_path, "ResNet")
+    network, calls = tiny.network(tmp_path, mc_dropout=0.5), []
+    network.encoder.register_forward_hook(lambda *_: calls.append(1))
+    assert spread(network) > 1e-4
+    assert len(calls) == 1
+
+
 def test_the_seed_and_the_number_of_samples_are_followed(mit):
     network = tiny.network(mit, mc_dropout=0.2)
     first, other = (list(Predictor(network, samples=4, seed=seed).engine.samples(Batch(IMAGES))) for seed in (0, 1))

@@ -251,7 +251,7 @@ class Network(Member):
 
     def _dropout_samples(self, inputs: Inputs, draws: int, seed: int) -> Iterator[Sample]:
         (pixels, focal), heads = self.pixels_and_focal(inputs), self.architecture.heads
-        features = self.features_for(inputs) if self.encoder.frozen else None
+        features = None if list(_dropout_modules(self.encoder)) else self.features_for(inputs)
         if suits_stacking(pixels):  # the engine has seeded the device
             for group in stacks(draws, pixels) if heads == 1 else [slice(draw, draw + 1) for draw in range(draws)]:
                 count, head = group.stop - group.start, group.start % heads

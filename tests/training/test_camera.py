@@ -94,6 +94,12 @@ def test_no_depth_is_trusted_through_a_lens_far_beyond_those_calibrated(predicto
     assert not predictor(image, camera=lens(6)).depth_trusted.any()
 
 
+def test_a_risk_that_no_lens_meets_is_one_warning(predictor, examples, caplog):
+    strict = segdepth.calibrate(predictor, examples[16:], **TARGETS | {"depth_risk": 0.2})
+    assert len(strict.engine.calibration.lenses) > 1
+    assert len([message for message in caplog.messages if "The mask keeps nothing" in message]) == 1
+
+
 def test_an_unfamiliar_image_has_no_trusted_pixels(predictor):
     prediction = predictor(torch.tensor([255, 0, 255], dtype=torch.uint8).expand(*SIZE, 3), camera=CAMERA)
     assert prediction.unfamiliar

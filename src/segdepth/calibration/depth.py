@@ -84,6 +84,7 @@ def fit_depth(
     targets: CalibrationTargets,
     name: str,
     own_lens: TrustThreshold | None = None,
+    warn: bool = True,
 ) -> DepthCalibration:
     """Return one calibration whose level and risk hold in each group of frames, such as those of several lenses.
 
@@ -91,6 +92,7 @@ def fit_depth(
         groups: The first is the usual case, and sets the depth scale. Every frame must have some pixels.
         name: What to call the depths in a warning.
         own_lens: For crops that stand for a longer lens, the threshold of the frames' own.
+        warn: Whether to warn if no depth can be trusted.
     """
     frames = [frame for group in groups for frame in group]
     scales = DepthCalibration(depth_scale=_fit_depth_scale(groups[0]))
@@ -107,7 +109,7 @@ def fit_depth(
     if may_relax and own_lens and own_lens.threshold is not None and trust.kept < own_lens.kept / 2:
         relaxed = _trust_threshold(risks, targets.zoom_risk, own_lens.threshold)
         trust = relaxed if relaxed.kept > trust.kept else trust
-    if trust.threshold is None:
+    if warn and trust.threshold is None:
         warn_of_empty_mask(risks, targets.depth_risk, name)
     return scales.model_copy(update={"depth_interval": interval, "depth_trust": trust})
 

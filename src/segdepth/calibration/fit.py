@@ -113,10 +113,16 @@ def _fit_lenses(
     fitted: list[LensCalibration] = []
     for lens in usable:
         own_lens = fitted[0].depth_trust if fitted else None
-        parts = fit_depth([known[lens]], targets, _lens_name(lens / lenses[0]), own_lens)
+        parts = fit_depth([known[lens]], targets, _lens_name(lens / lenses[0]), own_lens, _all_trust(fitted))
         fitted.append(LensCalibration(relative_focal=lens, **dict(parts)))
-    without_camera = fit_depth([unknown[lens] for lens in usable], targets, "depths from an unknown camera")
+    groups = [unknown[lens] for lens in usable]
+    without_camera = fit_depth(groups, targets, "depths from an unknown camera", warn=_all_trust(fitted))
     return {**dict(without_camera), "lenses": tuple(fitted)}
+
+
+def _all_trust(lenses: Sequence[LensCalibration]) -> bool:
+    """Return whether each lens trusts some depths. Once one does not, harder cases need no warning of their own."""
+    return all(lens.depth_trust and lens.depth_trust.kept for lens in lenses)
 
 
 def _lens_views(frames: Split, lens: float, tells_camera: bool, description: str) -> Iterator[Example]:

@@ -236,7 +236,7 @@ def _print_coverage(scores: Mapping[str, Any]) -> None:
         target = f"≤ {alarm['false_alarms']:.3g}"
         rows.append(["share of unfamiliar frames", target, _number(alarm["share"]), _span(alarm["interval"])])
     if rows:
-        console.say("Calibration: its targets hold for images like the calibration frames")
+        console.say("Calibration, whose targets are only for images like the calibration frames")
         console.print_table(["score", "target", "reached", "95 % interval"], rows)
 
 

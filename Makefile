@@ -24,7 +24,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Many tests start a process, which would compile the package anew where PYTHONDONTWRITEBYTECODE is set.
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The tests with the oldest and the newest versions that pyproject.toml allows. Both need uv.

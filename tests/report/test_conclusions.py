@@ -81,6 +81,19 @@ def test_the_claims_out_of_domain_follow_the_plans_shifts(streets):
     assert {part.verdict for part in judged(streets, 1, *shifts[:2])[0].parts[2:4]} == {"not tested"}
 
 
+def test_methods_beyond_the_papers_change_no_verdict(streets):
+    class Contrary(MadeUp):
+        def merit(self, variant, key):
+            if variant.method.name in ACCURACY:
+                return super().merit(variant, key)
+            return 100 + {"mean": 1, "robust1": 2, "robust2": 3}.get(key.split("/")[-2], 0)
+
+    others = ["shifted=all", "methods.flips=true", "methods.student=true", "methods.recipes.other.recipe=own-data"]
+    results = Contrary(open_study("paper-nyuv2", streets, Path("unused"), others, "cpu"), 1)
+    assert len(results.variants()) == len(ACCURACY) + 3
+    assert {each.verdict for each in conclusions(results)} == {"held"}
+
+
 def test_a_conclusion_fails_with_most_of_its_claims():
     yes, no = (Claim("", [Check("", "", None, verdict)]) for verdict in ("held", "did not hold"))
     assert [Conclusion("", parts).verdict for parts in ([yes, no, no], [yes, no])] == ["did not hold", "partly held"]

@@ -30,6 +30,7 @@ def test_the_page_names_the_paper_averages_seeds_and_judges_only_real_data(cli, 
 
     printed, page = run()
     assert "gives no verdict on the paper" in page and "Ensembles are best" not in printed + page
+    assert "compared only on mIoU and depth RMSE." in page
     assert "Landgraf et al." in page and "The number of members Compare the paper's Figure 2." in page
 
     with (out / "tables/methods.csv").open(encoding="utf-8") as file:

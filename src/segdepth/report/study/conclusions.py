@@ -38,6 +38,7 @@ _MARGIN, _RELATIVE_RMSE_MARGIN = 0.01, 0.02
 _NEAR_TEN = range(8, 13)
 _LITTLE_LEFT = 0.1  # of the whole gain
 RULES_OF_JUDGING = (
+    "Flips, scales, the student and other recipes are not among the paper's methods, and take no part in these checks. "
     "A check holds if its 95 % interval lies on the side that the claim says, does not hold if it lies on the "
     "other, and is otherwise undecided. A claim of no loss or no gain holds only if the interval also rules out a "
     f"change of {_MARGIN:g}, or of {100 * _RELATIVE_RMSE_MARGIN:g} % in RMSE: the margin of equivalence. A claim holds "
@@ -153,9 +154,9 @@ def conclusions(results: StudyResults) -> list[Conclusion]:
 def _ensembles(results: StudyResults) -> Conclusion:
     """Test the paper's conclusion on deep ensembles."""
     parts = [
-        Claim("The deep ensemble is the most accurate", _against_the_best_rival(results, ACCURACY)),
-        Claim("It has the best uncertainty", _against_the_best_rival(results, UNCERTAINTY)),
-        Claim("It is the best of the methods scored out of domain", list(_best_out_of_domain(results))),
+        Claim("The deep ensemble is the paper's most accurate method", _against_the_best_rival(results, ACCURACY)),
+        Claim("It has the best uncertainty of them", _against_the_best_rival(results, UNCERTAINTY)),
+        Claim("It is the best of those that were scored out of domain", list(_best_out_of_domain(results))),
         Claim("Its lead over one model grows out of domain", list(_growing_lead(results))),
         Claim("It gains little after about ten members", list(_near_ten(results))),
     ]
@@ -290,7 +291,7 @@ def _faster(results: StudyResults, variant: Variant) -> Iterator[Check]:
 
 def _same_order(results: StudyResults) -> Iterator[Check]:
     """Check that all methods order each pair of rules the same way, beyond the noise."""
-    variants = results.variants()
+    variants = _comparable(results)
     for task in TASKS:
         for keys in zip(*(paper_keys(task, rule) for rule in RULES), strict=True):
             scores = [[results.score(variant, key) for key in keys] for variant in variants]
@@ -327,14 +328,16 @@ def _over_methods(results: StudyResults, key: str) -> BootstrapScore:
     return BootstrapScore.pooled(results.score(variant, key) for variant in _trained_apart(results))
 
 
-def _trained_apart(results: StudyResults, condition: Condition = CLEAR) -> list[Variant]:
-    """Return the methods that are independent repeats of one network.
-
-    The deep ensemble, flips and the student come from the single model, and another recipe is another network.
-    """
-    variants = [each for each in results.variants(condition=condition) if each.method.name != STUDENT]
+def _comparable(results: StudyResults, condition: Condition = CLEAR) -> list[Variant]:
+    """Return the methods that the verdicts compare: all but test-time augmentation, the student and other recipes."""
     return [
         each
-        for each in variants
-        if each.method.name == SINGLE or (each.method.has_own_models and not each.method.recipe)
+        for each in results.variants(condition=condition)
+        if not (each.method.recipe or each.method.augmentation or each.method.name == STUDENT)
     ]
+
+
+def _trained_apart(results: StudyResults, condition: Condition = CLEAR) -> list[Variant]:
+    """Return the methods that are independent repeats of one network. The deep ensemble holds the single model."""
+    comparable = _comparable(results, condition)
+    return [each for each in comparable if each.method.name == SINGLE or each.method.has_own_models]

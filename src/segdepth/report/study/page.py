@@ -10,7 +10,7 @@ from typing import Any
 from segdepth.report.blocks import Block, Caution, Details, Facts, Finding, Findings, Page, Section
 from segdepth.report.curves import calibration_curves, percentile_curves, quality_against_time, ranking_curves
 from segdepth.report.findings import difference_findings
-from segdepth.report.labels import listing
+from segdepth.report.labels import listing, score_name
 from segdepth.report.lookup import Results, with_protocol
 from segdepth.report.page import write_report
 from segdepth.report.paper import PAPER
@@ -116,12 +116,14 @@ def _findings(results: StudyResults) -> list[Block]:
     single, variants = results.variant(SINGLE), results.variants()
     differences = [results.difference(each, single, key) for each in variants if each != single for key in _MAIN_SCORES]
     times = {each.label: time for each in variants if (time := results.time_ratio(each))}
-    findings = difference_findings(list(filter(None, differences)), times, "single passes")
+    if not (found := list(filter(None, differences))):
+        return []
+    scores = listing(list(dict.fromkeys(score_name(each.key) for each in found)))
     about = (
-        f"These are the methods of the model for {KIND_LABELS[results.matrix.main].lower()}, on mIoU, RMSE, ECE, the "
-        "depth's NLL and both AUROCs. A score is better or worse if its difference's paired 95 % interval excludes 0."
+        f"These are the methods of the model for {KIND_LABELS[results.matrix.main].lower()}, compared only on "
+        f"{scores}. A score is better or worse if its difference's paired 95 % interval excludes 0."
     )
-    return [*findings, about] if findings else []
+    return [*difference_findings(found, times, "single passes"), about]
 
 
 def _verdicts(judged: Sequence[Conclusion]) -> list[Block]:
